@@ -1,0 +1,7 @@
+# hfpad.Policy.from_file("configs/qa.yaml"), which equals Policy.for_qa()
+format_version: 1
+max_length: 384
+truncation:
+  strategy: only_second # the question stays whole
+windows:
+  stride: 128 # an answer of up to this many tokens lies whole in some window

@@ -1,0 +1,3 @@
+from hfpad.cli import app
+
+app(prog_name="hfpad")

@@ -1,0 +1,1 @@
+"""Arrays, with no tokenizer."""

@@ -1,0 +1,73 @@
+"""From Python lists, NumPy arrays and tensors to flat NumPy values."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import sys
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from hfpad.arrays.ragged import Array
+
+
+def is_tensor(value: object) -> bool:
+    """Whether this is a torch tensor, without importing torch to find out."""
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def to_numpy(value: Any) -> Array:
+    """A list, an array or a tensor as an array. NumPy has no bfloat16, so that widens to float32."""
+    if not is_tensor(value):
+        return np.asarray(value)
+    value = value.detach().cpu()
+    return (value.float() if value.dtype == sys.modules["torch"].bfloat16 else value).numpy()
+
+
+def holds(dtype: np.dtype[Any], value: Any) -> bool:
+    """Whether a dtype can store a value. Rounding a float is storing it, and overflowing is not."""
+    value = np.asarray(value)
+    if value.dtype == dtype or value.dtype.kind not in "biuf":
+        return bool(np.can_cast(value.dtype, dtype))
+    with np.errstate(all="ignore"):
+        cast = value.astype(dtype)
+    return bool(np.all(np.isfinite(cast) == np.isfinite(value) if dtype.kind == "f" else cast == value))
+
+
+def with_room_for(values: Array, fill: Any) -> Array:
+    """The values in their own dtype if that holds the fill, and otherwise in a wider one."""
+    return (
+        values if holds(values.dtype, fill) else values.astype(np.promote_types(values.dtype, np.asarray(fill).dtype))
+    )
+
+
+def flatten(rows: Sequence[Any]) -> Array:
+    """The values of all rows end to end, in a dtype that holds every one. No values at all give integers."""
+    if all(type(row) is list for row in rows):
+        first = next(chain.from_iterable(rows), 0)
+        if type(first) is int and (values := _flatten_ints(rows)) is not None:
+            return values
+        return np.array(list(chain.from_iterable(rows)))
+    filled = [to_numpy(row) for row in rows if len(row)]
+    # An empty list has no dtype of its own, and NumPy's guess would turn integers into floats.
+    typed = [to_numpy(row) for row in rows[:1] if hasattr(row, "dtype")]
+    return np.concatenate(filled or typed or [np.zeros(0, np.int64)])
+
+
+def _flatten_ints(rows: Sequence[list[Any]]) -> Array | None:
+    """None unless every value is an integer.
+
+    `array` refuses floats where NumPy would round them, and its unsigned path is three times as fast as any other.
+    """
+    for code in "Qq":
+        with contextlib.suppress(OverflowError, TypeError):
+            buffer = array.array(code)
+            for row in rows:
+                buffer.fromlist(row)
+            values = np.frombuffer(buffer, np.int64)
+            if code == "q" or values.min(initial=0) >= 0:
+                return values
+    return None

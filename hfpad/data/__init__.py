@@ -1,0 +1,1 @@
+"""Tasks applied to `datasets`."""

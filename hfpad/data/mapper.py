@@ -1,0 +1,101 @@
+"""A task as a function for `datasets.map`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+from hfpad.arrays.arrow import to_arrow
+from hfpad.arrays.ragged import Array, Ragged
+from hfpad.encoding.encoder import Encoder
+from hfpad.errors import HfpadError, RowError, check_choice, show
+from hfpad.ledger import Ledger, Tally
+from hfpad.tasks.base import Rows, Task
+from hfpad.tasks.examples import Examples, as_python, check_columns
+
+OnInvalid = Literal["error", "skip"]
+
+
+class Mapper:
+    """Turns a block of source rows into model rows. `tok.mapper` makes one."""
+
+    def __init__(self, encoder: Encoder, task: Task, on_invalid: OnInvalid, keep_columns: Sequence[str]) -> None:
+        if not isinstance(task, Task):
+            raise HfpadError(f"task must be a task, such as hfpad.tasks.Classification('text'), not {show(task)}.")
+        check_choice("on_invalid", on_invalid, ("error", "skip"))
+        self.encoder = encoder
+        self.task = task
+        self.on_invalid = on_invalid
+        self.keep_columns = [keep_columns] if isinstance(keep_columns, str) else list(keep_columns)
+        self._tally = Tally("These are the counts so far, and this is the only warning; mapper.ledger keeps counting.")
+
+    @property
+    def ledger(self) -> Ledger:
+        """The totals of the blocks that were mapped in this process."""
+        return self._tally.ledger
+
+    @property
+    def columns(self) -> list[str]:
+        """The source columns that are read."""
+        return list(dict.fromkeys([*self.task.columns, *self.keep_columns]))
+
+    def __call__(self, block: Any, indices: Sequence[int] | None = None) -> pa.Table | dict[str, list[Any]]:
+        """Map a block, answering Arrow with Arrow and Python with Python."""
+        if indices is None or isinstance(indices, int):
+            raise HfpadError("A mapper needs the rows' numbers. Call map with batched=True and with_indices=True.")
+        block = getattr(block, "pa_table", block)  # what `Dataset.map` passes is a lazy view of a table
+        rows, used = self.rows(block, indices)
+        skipped = np.delete(indices, used).tolist()
+        self._tally.add(
+            rows.costs.ledger(len(rows.source), len(skipped)), self.task.remedy(self.encoder), skipped=skipped
+        )
+        if isinstance(block, pa.Table):
+            return self.table(block, indices, rows, used)
+        made = {name: column.tolist() for name, column in self._made_columns(indices, rows, used).items()}
+        kept = {name: as_python(block[name]) for name in self.keep_columns}
+        return {**made, **{name: [values[i] for i in used[rows.source]] for name, values in kept.items()}}
+
+    def rows(self, block: pa.Table | Mapping[str, Any], indices: Sequence[int]) -> tuple[Rows, Array]:
+        """Run the task. Returns its rows, and the places in the block of the examples that were not skipped."""
+        check_columns(self.keep_columns, block.column_names if isinstance(block, pa.Table) else block)
+        examples = Examples.of(block, self.task.columns)
+        used = np.arange(len(examples))
+        while True:
+            try:
+                return self.task.rows(examples.take(used), self.encoder), used
+            except RowError as error:
+                if self.on_invalid == "error":
+                    advice = "To leave out and count such rows, pass on_invalid='skip'."
+                    raise error.renumbered(np.asarray(indices)[used], advice) from None
+                used = np.delete(used, error.rows)
+
+    def table(self, block: pa.Table, indices: Sequence[int], rows: Rows, used: Array) -> pa.Table:
+        """The result of `rows` as Arrow."""
+        made = {name: to_arrow(column) for name, column in self._made_columns(indices, rows, used).items()}
+        return pa.table({**made, **{name: block[name].take(used[rows.source]) for name in self.keep_columns}})
+
+    def features(self, source: datasets.Features) -> datasets.Features:
+        """The features of the output, which are those of the output for no rows."""
+        empty = datasets.Features({name: source[name] for name in self.columns}).arrow_schema.empty_table()
+        features = datasets.Features.from_arrow_schema(self.table(empty, [], *self.rows(empty, [])).schema)
+        features.update({name: source[name] for name in self.keep_columns})
+        names = getattr(self.task, "label_names", None)
+        if names and features.get("labels") == datasets.Value("int64"):
+            features["labels"] = datasets.ClassLabel(names=list(names))
+        return features
+
+    def _made_columns(self, indices: Sequence[int], rows: Rows, used: Array) -> dict[str, Ragged | Array]:
+        input_ids = rows.columns["input_ids"]
+        assert isinstance(input_ids, Ragged)
+        columns = {
+            **rows.columns,
+            "length": input_ids.lengths.astype(np.int32),
+            "example_index": np.asarray(indices, np.int64)[used[rows.source]],
+        }
+        if clashes := [name for name in self.keep_columns if name in columns]:
+            raise HfpadError(f"keep_columns names {clashes[0]!r}, which the task writes itself. Rename that column.")
+        return columns

@@ -1,0 +1,121 @@
+"""A task over a whole dataset, with its record."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+from datasets.fingerprint import Hasher
+
+from hfpad import __version__
+from hfpad.data.mapper import Mapper
+from hfpad.data.record import Record
+from hfpad.encoding.encoder import Costs
+from hfpad.errors import HfpadError, RowError, check_int, show
+from hfpad.ledger import Ledger, warn_of_losses
+from hfpad.policies import Side
+from hfpad.tasks.examples import check_columns
+
+# The costs are written beside the rows and summed afterwards. That is what keeps the ledger right
+# when the work was done by other processes, or long ago and cached.
+_COST_COLUMNS = {field.name: f"hfpad_{field.name}" for field in fields(Costs)}
+
+
+def prepare(dataset: Any, mapper: Mapper, padding_side: Side, num_proc: int | None) -> Any:
+    """Map a dataset, a stream or a dict of either, and warn once of what was lost."""
+    if num_proc is not None:
+        check_int("num_proc", num_proc)
+    splits = dict(dataset) if isinstance(dataset, Mapping) else {"": dataset}
+    for split in splits.values():
+        _check_source(split, mapper)
+    encoder, task = mapper.encoder, mapper.task.settled(list(splits.values()))
+    policy = replace(
+        encoder.policy, max_length=encoder.max_length, padding=replace(encoder.policy.padding, side=padding_side)
+    )
+
+    prepared, total = {}, Ledger()
+    skipped: list[int] = []
+    for name, split in splits.items():
+        split_mapper = Mapper(encoder, task.for_split(split), mapper.on_invalid, mapper.keep_columns)
+        ledger = None
+        if isinstance(split, datasets.IterableDataset):
+            prepared[name] = _map_stream(split, split_mapper)
+        else:
+            try:
+                prepared[name], ledger, skipped = _map_dataset(split, split_mapper, num_proc)
+            except RowError as error:
+                raise error.renumbered(range(len(split)), f"The split is {name!r}." if name else "") from None
+            total += ledger
+        Record(policy, task, encoder.vocabulary.identity, ledger).attach(prepared[name])
+
+    warn_of_losses(total, task.remedy(encoder), skipped=skipped if len(splits) == 1 else ())
+    if not isinstance(dataset, Mapping):
+        return prepared[""]
+    has_streams = any(isinstance(split, datasets.IterableDataset) for split in splits.values())
+    return (datasets.IterableDatasetDict if has_streams else datasets.DatasetDict)(prepared)
+
+
+def _check_source(split: Any, mapper: Mapper) -> None:
+    if not isinstance(split, datasets.Dataset | datasets.IterableDataset):
+        raise HfpadError(
+            f"prepare takes a Dataset, a DatasetDict or a stream, not {show(split)}. "
+            "Make one with Dataset.from_dict, from_list or from_pandas."
+        )
+    if isinstance(split, datasets.Dataset) and split.format["type"] == "custom":
+        raise HfpadError("prepare reads the stored rows, and would miss this dataset's transform. Apply it with map.")
+    if split.column_names is not None:
+        check_columns(mapper.columns, split.column_names)
+
+
+def _map_stream(stream: datasets.IterableDataset, mapper: Mapper) -> datasets.IterableDataset:
+    # Not in Arrow format: there, `datasets` numbers a stream's rows by what the function returns, which windows
+    # and skipped rows throw off.
+    features = stream.features and mapper.features(stream.features)
+    source = stream.with_format(None).select_columns(mapper.columns)
+    return source.map(mapper, batched=True, with_indices=True, remove_columns=mapper.columns, features=features)
+
+
+def _map_dataset(
+    dataset: datasets.Dataset, mapper: Mapper, num_proc: int | None
+) -> tuple[datasets.Dataset, Ledger, list[int]]:
+    features = mapper.features(dataset.features)
+    if not len(dataset):
+        empty = datasets.Dataset(features.arrow_schema.empty_table(), split=dataset.split)
+        return empty, Ledger(), []
+    mapped = dataset.with_format("arrow").map(
+        _map_with_costs,
+        fn_kwargs={"mapper": mapper},
+        batched=True,
+        with_indices=True,
+        features=datasets.Features({**features, **dict.fromkeys(_COST_COLUMNS.values(), datasets.Value("int32"))}),
+        num_proc=None if num_proc == 1 else num_proc,
+        new_fingerprint=_fingerprint(dataset, mapper),
+        desc="Tokenizing",
+    )
+    used, first_rows = np.unique(mapped.data["example_index"].to_numpy(), return_index=True)
+    costs = Costs(**{name: mapped.data[column].to_numpy()[first_rows] for name, column in _COST_COLUMNS.items()})
+    skipped = np.delete(np.arange(len(dataset)), used).tolist()
+    prepared = mapped.with_format(None).remove_columns(list(_COST_COLUMNS.values()))
+    return prepared, costs.ledger(len(mapped), len(skipped)), skipped
+
+
+def _map_with_costs(block: pa.Table, indices: Sequence[int], mapper: Mapper) -> pa.Table:
+    rows, used = mapper.rows(block, indices)
+    table = mapper.table(block, indices, rows, used)
+    for name, column in _COST_COLUMNS.items():
+        table = table.append_column(column, pa.array(getattr(rows.costs, name)[rows.source].astype(np.int32)))
+    return table
+
+
+def _fingerprint(dataset: datasets.Dataset, mapper: Mapper) -> str:
+    """The cache key: all that decides the rows, and nothing that differs between processes. Padding does neither."""
+    encoder = mapper.encoder
+    policy = encoder.policy
+    rules = (encoder.max_length, policy.truncation, policy.windows, policy.special_text, encoder.has_type_ids)
+    options = (mapper.task, mapper.on_invalid, mapper.keep_columns)
+    tokenizer = encoder.vocabulary.engine.fingerprint
+    return Hasher.hash([__version__, dataset._fingerprint, tokenizer, repr(rules), repr(options)])

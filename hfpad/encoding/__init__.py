@@ -1,0 +1,1 @@
+"""From texts to rows of ids, and from rows to a padded batch."""

@@ -1,0 +1,43 @@
+"""What an engine is. It only tokenizes: whole texts, with no special tokens, truncation or padding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from hfpad.arrays.ragged import Array, Ragged
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    """The tokens of some texts.
+
+    Attributes:
+        spans: For each value of `ids`, its first character and the one after its last. None unless asked for.
+        words: For each value of `ids`, the number of its word in its text. None unless asked for.
+    """
+
+    ids: Ragged
+    spans: Array | None = None
+    words: Array | None = None
+
+    def take(self, rows: Array) -> Tokens:
+        """The given texts, in the given order."""
+        spans, words = (None if v is None else self.ids.like(v).take(rows).values for v in (self.spans, self.words))
+        return Tokens(self.ids.take(rows), spans, words)
+
+
+class Engine(Protocol):
+    """An engine has no settings that a call could change, so threads can share it."""
+
+    has_offsets: bool
+    ties_to_first: bool
+    """See `plan_cuts`."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever the ids could, and is the same in every process."""
+
+    def tokenize(self, texts: Sequence[str], *, escape: bool, spans: bool = False, words: bool = False) -> Tokens:
+        """Tokenize valid texts. With `escape`, the text of a control token is ordinary characters."""

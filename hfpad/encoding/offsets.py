@@ -1,0 +1,40 @@
+"""Mending character offsets, so that every character that produced a token lies in some token's span."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from hfpad.arrays.ragged import Array, Ragged
+
+_FIRST_COMBINING = 0x300
+_LONGEST_COMPOSITION = 8
+
+
+def cover_composed_characters(texts: Sequence[str], spans: Ragged, normalize: Callable[[str], str]) -> None:
+    """Widen spans, in place, over the characters that the normalizer merged into their last one.
+
+    NFC turns `e` and a combining accent into `é`, and the backend then reports the `e` alone: slicing the text by
+    that span would lose the accent. Only characters that lie in no span are looked at, and those are rare.
+    """
+    for row, text in enumerate(texts):
+        if text.isascii():
+            continue
+        stops = spans[row][:, 1]
+        reached: dict[int, int] = {}  # where a span now stops -> where it stopped at first
+        for place in _uncovered(text, spans[row]).tolist():
+            before = text[max(place - _LONGEST_COMPOSITION, 0) : place]
+            if normalize(before + text[place]).rstrip() != normalize(before).rstrip():
+                reached[place + 1] = reached.pop(place, place)
+        if reached:
+            moved = np.arange(len(text) + 1)
+            moved[list(reached.values())] = list(reached)
+            stops[:] = moved[stops]
+
+
+def _uncovered(text: str, spans: Array) -> Array:
+    size = len(text) + 1
+    depth = np.cumsum(np.bincount(spans[:, 0], minlength=size) - np.bincount(spans[:, 1], minlength=size))
+    codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
+    return np.flatnonzero((depth[:-1] == 0) & (codes >= _FIRST_COMBINING))

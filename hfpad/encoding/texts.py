@@ -1,0 +1,37 @@
+"""Checking that texts are texts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Any
+
+from hfpad.errors import HfpadError, RowError, show
+
+
+def as_list(texts: Any, name: str) -> list[Any]:
+    """A string, or any ordered collection (a `datasets` column, a Series, an array), as a list."""
+    if isinstance(texts, str):
+        return [texts]
+    is_table = isinstance(texts, Mapping) or hasattr(texts, "columns") or hasattr(texts, "column_names")
+    if is_table or isinstance(texts, bytes | Set) or not isinstance(texts, Iterable):
+        hint = " Pass one of its columns." if is_table else ""
+        raise HfpadError(f"{name} must be a string or a list of strings, not {show(texts)}.{hint}")
+    return texts.to_pylist() if hasattr(texts, "to_pylist") else list(texts)
+
+
+def check_texts(texts: Sequence[Any], column: str) -> None:
+    """Refuse the rows that are not valid Unicode strings."""
+    bad = [row for row, text in enumerate(texts) if not is_text(text)]
+    if bad:
+        value = texts[bad[0]]
+        what = "which holds a lone surrogate and so is not valid Unicode" if isinstance(value, str) else "not a string"
+        raise RowError(bad, f"is {show(value)}, {what}.", column)
+
+
+def is_text(value: object) -> bool:
+    if not isinstance(value, str):
+        return False
+    try:
+        return value.isascii() or bool(value.encode())
+    except UnicodeEncodeError:
+        return False

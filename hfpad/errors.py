@@ -1,0 +1,86 @@
+"""What hfpad raises and warns, and the small checks that most of it starts from."""
+
+from __future__ import annotations
+
+import difflib
+import numbers
+import reprlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+class HfpadError(ValueError):
+    """Bad input or an impossible request. The message says what would fix it."""
+
+
+class HfpadWarning(UserWarning):
+    """Something was cut or skipped, or deserves a second look."""
+
+
+class RowError(HfpadError):
+    """Some rows cannot be used; the others can.
+
+    Args:
+        rows: The bad rows.
+        problem: What is wrong with the first of them, and the fix. It follows "Row 3" in the message.
+        column: The column at fault, if one is.
+    """
+
+    def __init__(self, rows: Iterable[int], problem: str, column: str | None = None) -> None:
+        self.rows = [int(row) for row in rows]
+        self.problem = problem
+        self.column = column
+        super().__init__(self.rows, problem, column)
+
+    def __str__(self) -> str:
+        first, *others = self.rows
+        column = f" of column {self.column!r}" if self.column else ""
+        also = f" Also affected: {name_rows(others)}." if others else ""
+        return f"Row {first}{column} {self.problem}{also}"
+
+    def renumbered(self, numbers: Any, advice: str = "") -> RowError:
+        """The same error, with row `i` called `numbers[i]`."""
+        return RowError([numbers[row] for row in self.rows], f"{self.problem} {advice}".rstrip(), self.column)
+
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 60
+_SHORT.maxlist = _SHORT.maxtuple = 12
+
+
+def show(value: object) -> str:
+    """A user's value as it goes into a message: short, with control characters escaped."""
+    return _SHORT.repr(value)
+
+
+def count(number: int, noun: str) -> str:
+    """`1 row`, `1,200 rows`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def name_rows(rows: Sequence[int]) -> str:
+    """`row 3`, or `rows 3, 5, 8, 13, 21 and 4 more`."""
+    listed = ", ".join(str(row) for row in rows[:5])
+    more = f" and {len(rows) - 5:,} more" if len(rows) > 5 else ""
+    return f"row{'' if len(rows) == 1 else 's'} {listed}{more}"
+
+
+def suggest(word: object, options: Iterable[Any]) -> str:
+    """The sentences that point from a wrong name to the right ones."""
+    options = list(options)
+    close = difflib.get_close_matches(str(word), [option for option in options if isinstance(option, str)], n=1)
+    listed = ", ".join(map(show, options[:20])) + (", ..." if len(options) > 20 else "")
+    return (f"Did you mean {show(close[0])}? " if close else "") + f"Choose from {listed}."
+
+
+def check_choice(name: str, value: object, options: Sequence[str | None]) -> None:
+    """Refuse a value that is not one of the options."""
+    if not isinstance(value, str | None) or value not in options:
+        raise HfpadError(f"{name} cannot be {show(value)}. {suggest(value, options)}")
+
+
+def check_int(name: str, value: object, minimum: int = 1) -> int:
+    """Return a whole number of at least `minimum` as an `int`, and refuse anything else."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise HfpadError(f"{name} must be a whole number of at least {minimum}, not {show(value)}.")
+    return int(value)

@@ -1,0 +1,128 @@
+"""What a policy cost."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass
+from typing import Any
+
+from hfpad.errors import HfpadError, HfpadWarning, count, name_rows
+from hfpad.formats import read_records
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """Counts of what went in, what came out and what was lost. Ledgers add up with `+`.
+
+    Token counts leave out the special tokens that hfpad adds, and the rows that were skipped.
+
+    Attributes:
+        rows_in: Source rows, skipped ones included.
+        rows_out: Rows made; with windows, more than went in.
+        rows_truncated: Source rows that lost a token.
+        rows_skipped: Source rows left out under `on_invalid="skip"`.
+        tokens_in: Tokens before any cut.
+        tokens_dropped: Tokens that are in no row.
+        answers_lost: Questions whose answer lies whole in no row, and so are labelled as having none.
+    """
+
+    rows_in: int = 0
+    rows_out: int = 0
+    rows_truncated: int = 0
+    rows_skipped: int = 0
+    tokens_in: int = 0
+    tokens_dropped: int = 0
+    answers_lost: int = 0
+
+    def __add__(self, other: Ledger) -> Ledger:
+        return Ledger(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    def __str__(self) -> str:
+        losses = self._losses()
+        return f"{count(self.rows_in, 'row')} in, {self.rows_out:,} out; {'; '.join(losses) or 'nothing lost'}"
+
+    @classmethod
+    def of(cls, prepared: Any) -> Ledger:
+        """The ledger of the `prepare` run that made a dataset, whatever was filtered since.
+
+        For a `DatasetDict` it is the sum over the splits.
+        """
+        if isinstance(prepared, Mapping):
+            return sum((cls.of(split) for split in prepared.values()), cls())
+        records = read_records(prepared)
+        if len(records) > 1:
+            raise HfpadError("This dataset joins several prepared datasets. Add up Ledger.of(part) over the parts.")
+        if not records or records[0]["ledger"] is None:
+            raise HfpadError(
+                "This dataset has no ledger: only tok.prepare on a Dataset or DatasetDict attaches one. "
+                "For a stream or a map of your own, keep the result of tok.mapper(task) and read its .ledger."
+            )
+        return cls(**records[0]["ledger"])
+
+    def _losses(self) -> list[str]:
+        losses = []
+        if self.tokens_dropped:
+            share = self.tokens_dropped / self.tokens_in
+            losses.append(
+                f"{count(self.rows_truncated, 'row')} cut, "
+                f"{self.tokens_dropped:,} of {count(self.tokens_in, 'token')} dropped ({share:.1%})"
+            )
+        if self.answers_lost:
+            losses.append(f"{count(self.answers_lost, 'answer')} in no window, and so labelled as no answer")
+        if self.rows_skipped:
+            losses.append(f"{count(self.rows_skipped, 'row')} skipped")
+        return losses
+
+
+def warn_of_losses(ledger: Ledger, remedy: str, *, skipped: Sequence[int] = (), note: str = "") -> bool:
+    """Give one warning with the totals and the remedies, if anything was lost. Returns whether it did.
+
+    Args:
+        remedy: How to drop fewer tokens.
+        skipped: The numbers of the skipped rows.
+        note: A closing sentence.
+    """
+    if not ledger._losses():
+        return False
+    sentences = [f"{ledger}."]
+    if ledger.tokens_dropped:
+        sentences.append(remedy)
+    if ledger.answers_lost:
+        sentences.append("An answer needs a window that holds it whole: use windows, and raise the stride.")
+    if ledger.rows_skipped:
+        which = f" ({name_rows(skipped)})" if len(skipped) else ""
+        sentences.append(f"To see why a row was skipped{which}, pass on_invalid='error'.")
+    warn(" ".join([*sentences, note]).rstrip())
+    return True
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the first caller outside hfpad."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] == "hfpad":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, HfpadWarning, stacklevel=level)
+
+
+class Tally:
+    """A running ledger for work whose end hfpad cannot see. It warns once, at the first loss.
+
+    It is safe across threads. A pickled copy starts from zero, so that use never changes a cache key.
+    """
+
+    def __init__(self, note: str) -> None:
+        self.ledger = Ledger()
+        self._note = note
+        self._warned = False
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type[Tally], tuple[str]]:
+        return Tally, (self._note,)
+
+    def add(self, ledger: Ledger, remedy: str, *, skipped: Sequence[int] = ()) -> None:
+        with self._lock:
+            self.ledger += ledger
+            self._warned = self._warned or warn_of_losses(self.ledger, remedy, skipped=skipped, note=self._note)

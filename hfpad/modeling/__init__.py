@@ -1,0 +1,1 @@
+"""What hfpad knows about models."""

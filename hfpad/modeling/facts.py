@@ -1,0 +1,177 @@
+"""Facts about a model, read from its structure and never from a table of names."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from hfpad.errors import HfpadError, show
+from hfpad.settings import Settings
+
+_POSITION_TABLE = re.compile(r"(^|\.)(position_embeddings?|embed_positions|positions_embed|pos_emb|wpe)$")
+_POOLING_HEADS = ("ForSequenceClassification", "ForMultipleChoice", "ForNextSentencePrediction")
+_LABELS_BY_HEAD = {
+    "ForSequenceClassification": "classification",
+    "ForTokenClassification": "token_classification",
+    "ForMaskedLM": "token_classification",
+}
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+@dataclass(frozen=True)
+class ModelFacts(Settings):
+    """What batching must know about a model. The defaults stand for a model that hfpad has not seen.
+
+    Attributes:
+        name: The model's class, for messages.
+        max_length: How many positions it has.
+        limit_is_hard: Whether it looks positions up in a table, and so fails past `max_length`.
+        inputs: The names that its `forward` takes.
+        positions: How it places tokens when the padding is on the left. It counts columns unless it is
+            `"supplied"` position ids; or it counts columns and is `"fixed"` in that; or only `"relative"`
+            distances matter.
+        position_pad_id: For RoBERTa's family, the id that is skipped in counting positions. They start just above it.
+        pooled_column: The column that its head reads, whatever the mask says.
+        labels: The task that its head's labels belong to.
+    """
+
+    name: str = "The model"
+    max_length: int | None = None
+    limit_is_hard: bool = False
+    inputs: Sequence[str] | None = None
+    positions: Literal["supplied", "fixed", "relative"] = "supplied"
+    position_pad_id: int | None = None
+    pooled_column: Literal["first", "last"] | None = None
+    labels: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.inputs is not None:
+            self._set("inputs", tuple(self.inputs))
+
+    @classmethod
+    def of(cls, model: Any) -> ModelFacts:
+        """Read a model, a wrapper around one (PEFT, DDP, compiled), or a config."""
+        if isinstance(model, transformers.PreTrainedConfig):
+            skeleton = _skeleton(model)
+            if skeleton is None:
+                return cls(max_length=_positions_in(model))
+            # A config names the head it was saved with, which is often not the one that will be trained.
+            return cls._read(skeleton, skeleton, "seq2seq" if model.is_encoder_decoder else None)
+        inner = unwrap(model)
+        return cls._read(model, inner, _labels_of(inner))
+
+    @classmethod
+    def _read(cls, outer: Any, model: Any, labels: str | None) -> ModelFacts:
+        inputs = _parameters(outer) | _parameters(model)
+        tables = [module for name, module in model.named_modules() if _POSITION_TABLE.search(name)]
+        skipped = [table.padding_idx for table in tables if getattr(table, "padding_idx", None) is not None]
+        learned = any(isinstance(table, torch.nn.Embedding) for table in tables)
+        max_length = _positions_in(model.config)
+        if max_length and skipped and learned:
+            max_length -= skipped[0] + 1
+        takes_positions = "position_ids" in inputs | _parameters(model.base_model)
+        return cls(
+            name=type(model).__name__,
+            max_length=max_length,
+            limit_is_hard=learned,
+            inputs=sorted(inputs),
+            positions="supplied" if takes_positions else "fixed" if tables and not skipped else "relative",
+            position_pad_id=skipped[0] if skipped else None,
+            pooled_column=_pooled_column(model),
+            labels=labels,
+        )
+
+    def check_side(self, side: str) -> None:
+        """Refuse a padding side on which the model's answers would depend on the batch."""
+        if side == "left" and self.positions == "fixed":
+            reason = "numbers positions from column 0 and takes no position ids"
+        elif self.pooled_column == ("first" if side == "left" else "last"):
+            reason = f"classifies from the {self.pooled_column} column, which would be padding"
+        else:
+            return
+        other = "right" if side == "left" else "left"
+        raise HfpadError(
+            f"{self.name} {reason}, so padding on the {side} would change its answers. Use Padding(side={other!r})."
+        )
+
+    def first_position(self, pad_id: int) -> int | None:
+        """The number to count position ids from under left padding, or None if the model needs none."""
+        if self.positions != "supplied" or self.position_pad_id == pad_id:
+            return None
+        return 0 if self.position_pad_id is None else self.position_pad_id + 1
+
+
+def unwrap(model: Any) -> Any:
+    """The transformers model in a wrapper."""
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    for module in modules:
+        if isinstance(module, transformers.PreTrainedModel):
+            return module
+    raise HfpadError(f"model must be a transformers model, or a module that holds one, not {show(model)}.")
+
+
+def hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a `from_pretrained` call that say where files are."""
+    return {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
+
+
+def find_config(name: str, **kwargs: Any) -> Any | None:
+    """The model config that is stored beside a tokenizer, if there is one."""
+    with contextlib.suppress(OSError, ValueError):
+        trusted = bool(kwargs.get("trust_remote_code"))
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trusted, **hub_options(kwargs))
+    return None
+
+
+def _skeleton(config: Any) -> Any | None:
+    """The model without its weights, or None if transformers does not have its code."""
+    saved_as = getattr(transformers, (config.architectures or [""])[0], None)
+    config = copy.deepcopy(config)
+    with contextlib.suppress(ImportError, ValueError), torch.random.fork_rng(devices=[]), torch.device("meta"):
+        if getattr(saved_as, "config_class", None) is type(config):
+            return saved_as(config)  # type: ignore[misc]
+        return transformers.AutoModel.from_config(config, trust_remote_code=False)
+    return None
+
+
+def _parameters(module: Any) -> set[str]:
+    parameters = inspect.signature(module.forward).parameters.values()
+    return {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+
+
+def _positions_in(config: Any) -> int | None:
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return positions if isinstance(positions, int) and positions > 0 else None
+
+
+def _has_head(model: Any, suffixes: str | tuple[str, ...]) -> bool:
+    return any(kind.__name__.endswith(suffixes) for kind in type(model).__mro__)
+
+
+def _labels_of(model: Any) -> str | None:
+    if model.can_generate():
+        return "seq2seq" if model.config.is_encoder_decoder else "causal_lm"
+    return next((task for head, task in _LABELS_BY_HEAD.items() if _has_head(model, head)), None)
+
+
+def _pooled_column(model: Any) -> Literal["first", "last"] | None:
+    config = model.config
+    if not _has_head(model, _POOLING_HEADS) or config.is_encoder_decoder:
+        return None
+    if getattr(config, "summary_type", None) == "last":
+        return "last"
+    is_decoder = (
+        config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        and config.model_type not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    )
+    # A decoder's head looks for the last real token, and a masked mean does not care.
+    return None if is_decoder or getattr(config, "classifier_pooling", None) == "mean" else "first"

@@ -1,0 +1,140 @@
+"""Truncation and windows, which are one thing: a plan of spans, computed from lengths alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hfpad.arrays.ragged import Array, ranges
+from hfpad.errors import HfpadError, RowError
+from hfpad.policies import Truncation, Windows
+
+
+@dataclass(frozen=True, eq=False)
+class Spans:
+    """What each output row keeps of one text: tokens `starts[i, k]` up to `stops[i, k]`, for each piece `k`.
+
+    There is one piece, or two when the middle is cut out.
+    """
+
+    starts: Array
+    stops: Array
+
+    @classmethod
+    def of(cls, starts: Array, stops: Array) -> Spans:
+        """One piece a row."""
+        return cls(starts[:, None], stops[:, None])
+
+
+@dataclass(frozen=True, eq=False)
+class CutPlan:
+    """How examples of one or more texts become rows.
+
+    Attributes:
+        source: For each output row, its example. Ascending, and every example is there.
+        spans: For each text, what the rows keep of it.
+        kept: For each example, how many of its tokens are in some row.
+    """
+
+    source: Array
+    spans: tuple[Spans, ...]
+    kept: Array
+
+
+def plan_cuts(
+    lengths: Sequence[Array],
+    budget: int | None,
+    truncation: Truncation,
+    windows: Windows | None = None,
+    *,
+    ties_to_first: bool = False,
+) -> CutPlan:
+    """Fit single texts or pairs into `budget` tokens.
+
+    Args:
+        lengths: The token counts of the first texts and, for pairs, of the second.
+        budget: `max_length` less the special tokens, or None for no limit.
+        ties_to_first: Who gets the odd token when both texts of a pair are cut: the first text, as in the Python
+            tokenizers, or the longer one, as in the Rust ones.
+
+    Raises:
+        RowError: For the examples that this policy cannot fit.
+    """
+    if windows and len(lengths) == 2 and truncation.strategy == "longest_first":
+        raise HfpadError(
+            "Windows on a pair must know which text to slide over. "
+            "Use Truncation('only_second') or Truncation('only_first'), or Policy.for_qa()."
+        )
+    room = list(lengths) if budget is None else _share(lengths, budget, truncation, windows, ties_to_first)
+    if windows is None:
+        spans = tuple(_cut(length, kept, truncation.side) for length, kept in zip(lengths, room, strict=True))
+        return CutPlan(np.arange(len(lengths[0])), spans, np.sum(room, axis=0))
+
+    sliding = len(lengths) - 1 if truncation.strategy == "only_second" else 0
+    source, slid = _slide(lengths[sliding], room[sliding], windows.stride, truncation.side)
+    whole = [Spans.of(np.zeros_like(source), length[source]) for length in lengths]
+    return CutPlan(source, (*whole[:sliding], slid, *whole[sliding + 1 :]), np.sum(lengths, axis=0))
+
+
+def _share(
+    lengths: Sequence[Array], budget: int, truncation: Truncation, windows: Windows | None, ties_to_first: bool
+) -> list[Array]:
+    """How many tokens of each text go in a row."""
+    total = np.sum(lengths, axis=0)
+    over = total > budget
+    if not over.any():
+        return list(lengths)
+    strategy = truncation.strategy
+    if strategy == "error" or (strategy == "only_second" and len(lengths) == 1):
+        rows = np.flatnonzero(over)
+        reason = "forbids cutting" if strategy == "error" else "has no second text to cut"
+        raise RowError(
+            rows,
+            f"has {total[rows[0]]:,} tokens where max_length leaves room for {budget:,}, and Truncation({strategy!r}) "
+            f"{reason}. Raise max_length, or use Truncation('longest_first') or windows.",
+        )
+    if len(lengths) == 1:
+        return [np.minimum(total, budget)]
+
+    first, second = lengths
+    if strategy == "longest_first":
+        half = budget // 2 + budget % 2 * (ties_to_first | (first > second))
+        kept = np.minimum(first, np.maximum(half, budget - second))
+        return [kept, np.minimum(second, budget - kept)]
+
+    whole, cut = (second, first) if strategy == "only_first" else (first, second)
+    needed = windows.stride + 1 if windows else 1
+    if (rows := np.flatnonzero(over & (budget - whole < needed))).size:
+        which, length = "second" if strategy == "only_first" else "first", whole[rows[0]]
+        need, fix = (f"windows with stride={needed - 1} need {needed}", "lower the stride, ") if windows else ("", "")
+        raise RowError(
+            rows,
+            f"has a {which} text of {length:,} tokens, which leaves room for {max(budget - length, 0)} of the other"
+            f"{need and ', and '}{need}. Raise max_length, {fix}or shorten the {which} text.",
+        )
+    kept = np.minimum(cut, budget - whole)
+    return [kept, second] if strategy == "only_first" else [first, kept]
+
+
+def _cut(lengths: Array, kept: Array, side: str) -> Spans:
+    zero = np.zeros_like(lengths)
+    if side == "right":
+        return Spans.of(zero, kept)
+    if side == "left":
+        return Spans.of(lengths - kept, lengths)
+    tail = kept // 2
+    return Spans(np.stack([zero, lengths - tail], 1), np.stack([kept - tail, lengths], 1))
+
+
+def _slide(lengths: Array, room: Array, stride: int, side: str) -> tuple[Array, Spans]:
+    """Full windows from one end, and what is left in the last. Cutting left starts from the end of the text."""
+    step = np.maximum(room - stride, 1)
+    counts = 1 + -(-(lengths - room) // step)
+    source = np.repeat(np.arange(len(lengths)), counts)
+    starts = ranges(np.zeros_like(counts), counts) * step[source]
+    stops = np.minimum(starts + room[source], lengths[source])
+    if side == "left":
+        starts, stops = lengths[source] - stops, lengths[source] - starts
+    return source, Spans.of(starts, stops)

@@ -1,0 +1,60 @@
+"""The base of policies and tasks: frozen dataclasses that go to plain data and back, and refuse unknown keys."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from hfpad.errors import HfpadError, show, suggest
+
+S = TypeVar("S", bound="Settings")
+
+
+class UnknownSettingError(HfpadError, TypeError):
+    """A misspelt key. Also a `TypeError`, as Python's own answer to an unknown keyword is."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """A frozen dataclass whose misspelt keywords fail with the right spelling."""
+
+    def __new__(cls: type[S], *args: Any, **kwargs: Any) -> S:
+        cls._check_keys(kwargs)
+        return super().__new__(cls)
+
+    @classmethod
+    def _check_keys(cls, keys: Iterable[object]) -> None:
+        names = [field.name for field in dataclasses.fields(cls)]
+        for key in keys:
+            if key not in names:
+                raise UnknownSettingError(f"{cls.__name__} has no setting {show(key)}. {suggest(key, names)}")
+
+    def _set(self, name: str, value: object) -> None:
+        """Normalise a field during `__post_init__`."""
+        object.__setattr__(self, name, value)
+
+    @classmethod
+    def _nested(cls) -> Mapping[str, type[Settings]]:
+        """The fields that hold settings of their own."""
+        return {}
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings as plain data, fit for JSON and YAML."""
+        return {field.name: _plain(getattr(self, field.name)) for field in dataclasses.fields(self)}
+
+    @classmethod
+    def from_dict(cls: type[S], data: object) -> S:
+        """The inverse of `to_dict`. Missing keys take their defaults."""
+        if not isinstance(data, Mapping):
+            first = dataclasses.fields(cls)[0].name
+            raise HfpadError(f"{cls.__name__} needs a mapping such as {{{first}: ...}}, not {show(data)}.")
+        cls._check_keys(data)
+        nested = {key: kind.from_dict(data[key]) for key, kind in cls._nested().items() if data.get(key) is not None}
+        return cls(**{**data, **nested})
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Settings):
+        return value.to_dict()
+    return list(value) if isinstance(value, tuple) else value

@@ -1,0 +1,78 @@
+"""What a task is: columns in, labelled rows out."""
+
+from __future__ import annotations
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from hfpad.arrays.ragged import Array, Ragged
+from hfpad.encoding.encoder import Costs, Encoded, Encoder
+from hfpad.errors import HfpadError, show
+from hfpad.settings import Settings
+from hfpad.tasks.examples import Examples
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """What a task made of some examples.
+
+    Attributes:
+        source: For each row, its example.
+        columns: `input_ids` and the rest, with a value or a list for each row.
+        costs: What each example lost.
+    """
+
+    source: Array
+    columns: Mapping[str, Ragged | Array]
+    costs: Costs
+
+    @classmethod
+    def of(cls, encoded: Encoded, **columns: Ragged | Array) -> Rows:
+        """The model inputs of `encoded`, and more columns."""
+        return cls(encoded.plan.source, {**encoded.model_inputs(), **columns}, encoded.costs())
+
+
+@dataclass(frozen=True)
+class Task(Settings, ABC):
+    """The base of all tasks. A task is frozen, and its fields name the dataset's columns."""
+
+    name: ClassVar[str]
+    """The task's name in records, and for `Collator(task=...)`."""
+
+    column_fields: ClassVar[tuple[str, ...]]
+    """The fields that name columns. One that defaults to None is optional."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.name in self.column_fields and not (isinstance(value, str) or value is field.default):
+                raise HfpadError(f"{type(self).__name__}.{field.name} must name a column, not be {show(value)}.")
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that the task reads."""
+        named = (getattr(self, field) for field in self.column_fields)
+        return list(dict.fromkeys(column for column in named if column is not None))
+
+    def settled(self, splits: Sequence[Any]) -> Task:
+        """This task with whatever must be the same in every batch and split, such as label names, filled in."""
+        return self
+
+    def for_split(self, split: Any) -> Task:
+        """This task as it applies to one split."""
+        return self
+
+    def remedy(self, encoder: Encoder) -> str:
+        """How to drop fewer tokens."""
+        return encoder.remedy
+
+    @abstractmethod
+    def rows(self, examples: Examples, encoder: Encoder) -> Rows:
+        """Make the rows of some examples, which may be none.
+
+        Raises:
+            RowError: For examples that cannot be used. Under `on_invalid="skip"` the task is run again without them.
+        """

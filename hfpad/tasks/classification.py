@@ -1,0 +1,132 @@
+"""One label, several labels, or a number, for a text or a pair."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow.compute as pc
+
+from hfpad.arrays.ragged import Array
+from hfpad.encoding.encoder import Encoder
+from hfpad.errors import HfpadError, show
+from hfpad.tasks.base import Rows, Task
+from hfpad.tasks.examples import Examples
+from hfpad.tasks.label_names import LabelIds, blocks, checked_names, declared_names, element_of, settle_names
+
+
+@dataclass(frozen=True)
+class Classification(Task):
+    """Sequence classification and regression. Every window of a text gets the text's label.
+
+    The label column's type decides what `labels` holds:
+
+        "card_arrival", 3, True     a class id
+        0.7                         a float, for regression
+        ["a", "c"], [0, 2]          a multi-hot vector of floats
+        [1, 0, 1], [0.9, 0.0, 0.1]  the same vector, as floats
+
+    Args:
+        label: The label column, or None for rows without labels.
+        label_names: The names in the order of their ids. By default those of the column's `ClassLabel`, or else
+            its strings in all splits, sorted.
+    """
+
+    name = "classification"
+    column_fields = ("text", "text_pair", "label")
+
+    text: str = "text"
+    _: KW_ONLY
+    text_pair: str | None = None
+    label: str | None = None
+    label_names: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set("label_names", checked_names(self.label_names))
+
+    def settled(self, splits: Sequence[Any]) -> Classification:
+        if self.label is None:
+            return self
+        names = settle_names(self.label_names, self.label, splits) or _names_for_id_lists(self.label, splits)
+        return replace(self, label_names=names)
+
+    def for_split(self, split: Any) -> Classification:
+        """Benchmarks such as GLUE hide their test labels as a `ClassLabel` of -1. Such a split gets no labels."""
+        if (
+            self.label is not None
+            and isinstance(split, datasets.Dataset)
+            and isinstance(split.features[self.label], datasets.ClassLabel)
+            and {value for block in blocks(self.label, [split]) for value in block.unique().to_pylist()} == {-1}
+        ):
+            return replace(self, label=None)
+        return self
+
+    def rows(self, examples: Examples, encoder: Encoder) -> Rows:
+        texts = [examples.texts(column) for column in (self.text, self.text_pair) if column is not None]
+        labels = None if self.label is None else self._labels(examples, self.label)
+        encoded = encoder.encode(*map(encoder.tokenize, texts))
+        return Rows.of(encoded) if labels is None else Rows.of(encoded, labels=labels[encoded.plan.source])
+
+    def _labels(self, examples: Examples, column: str) -> Array:
+        values, feature = examples[column], examples.features.get(column)
+        ids = LabelIds(declared_names(self.label_names, column, [feature]), column)
+        lists = [value for value in values if isinstance(value, list | tuple)]
+        if lists or element_of(feature) is not feature:
+            ids.require_names(label for labels in lists for label in labels)
+            size = len(ids.names or next(filter(None, lists), ()))
+            vectors = examples.parse(column, lambda labels: _vector(labels, ids, size))
+            return np.array(vectors, np.float32).reshape(len(values), size)
+
+        ids.require_names(values)
+        has_floats = any(isinstance(value, float) and not math.isnan(value) for value in values)
+        if ids.names is None and (has_floats or "float" in getattr(feature, "dtype", "")):
+            return np.array(examples.parse(column, _number), np.float32)
+        # A column of ids with a gap in it comes out of pandas as floats.
+        return np.array(examples.parse(column, lambda label: ids(int(label) if _is_whole(label) else label)), np.int64)
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, float) and value.is_integer()
+
+
+def _number(value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise HfpadError(f"is {show(value)}, not a finite number.")
+    return float(value)
+
+
+def _vector(labels: Any, ids: LabelIds, size: int) -> list[float]:
+    if not isinstance(labels, list | tuple):
+        raise HfpadError(f"is {show(labels)}, where other rows have a list of labels.")
+    # From three classes up, a full row of 0s and 1s repeats a value, so it cannot be a list of ids.
+    is_multi_hot = len(labels) == size and all(label in (0, 1) for label in labels) and (size > 2 or not ids.names)
+    if is_multi_hot or any(isinstance(label, float | bool) for label in labels):
+        if len(labels) != size:
+            raise HfpadError(f"has {len(labels)} values, where a label vector has {size}.")
+        return [_number(label) for label in labels]
+    if ids.names is None:
+        raise HfpadError(f"is {show(labels)}, not a vector of {size} zeros and ones. For ids, pass label_names.")
+    chosen = {ids(label) for label in labels}
+    if len(chosen) < len(labels) and not isinstance(labels[0], str):
+        raise HfpadError(f"is {show(labels)}, which repeats an id. For multi-hot vectors, cast the column to floats.")
+    return [float(number in chosen) for number in range(size)]
+
+
+def _names_for_id_lists(column: str, splits: Sequence[Any]) -> list[str] | None:
+    """Lists of ids need the number of classes: name them "0", "1" and so on. Multi-hot vectors need no names."""
+    for split in splits:
+        feature = split.features[column] if isinstance(split, datasets.Dataset) else None
+        if element_of(feature) is feature or "int" not in getattr(element_of(feature), "dtype", ""):
+            return None
+    sizes, highest = set(), 0
+    for block in blocks(column, splits):
+        sizes.update(block.value_lengths().drop_null().unique().to_pylist())
+        highest = max(highest, pc.max(block.flatten()).as_py() or 0)
+    is_multi_hot = highest <= 1 and len(sizes) <= 1 and sizes != {1}
+    return None if is_multi_hot else [str(number) for number in range(highest + 1)]

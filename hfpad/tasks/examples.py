@@ -1,0 +1,94 @@
+"""A block of source rows, as a task sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+from hfpad.arrays.ragged import Array
+from hfpad.encoding.texts import check_texts
+from hfpad.errors import HfpadError, RowError, show, suggest
+
+T = TypeVar("T")
+
+
+class Examples:
+    """Columns of Python values, with the dataset's features where those are known."""
+
+    def __init__(self, columns: Mapping[str, list[Any]], features: Mapping[str, Any] | None = None) -> None:
+        self._columns = columns
+        self.features = features or {}
+
+    @classmethod
+    def of(cls, block: pa.Table | Mapping[str, Any], names: Sequence[str]) -> Examples:
+        """Read the named columns of an Arrow table or a mapping."""
+        if isinstance(block, pa.Table):
+            check_columns(names, block.column_names)
+            features = datasets.Features.from_arrow_schema(block.schema)
+            table = block.select(names)
+            return cls(features_decoded(table, features), features)
+        check_columns(names, block)
+        if any(isinstance(block[name], str | Mapping) or not isinstance(block[name], Iterable) for name in names):
+            raise HfpadError("A mapper takes many rows at once. Call map with batched=True.")
+        return cls({name: as_python(block[name]) for name in names})
+
+    def __len__(self) -> int:
+        return len(next(iter(self._columns.values())))
+
+    def __getitem__(self, column: str) -> list[Any]:
+        return self._columns[column]
+
+    def take(self, rows: Array) -> Examples:
+        chosen = rows.tolist()
+        return Examples({name: [values[i] for i in chosen] for name, values in self._columns.items()}, self.features)
+
+    def texts(self, column: str, *, may_be_blank: bool = True) -> list[str]:
+        """A column of valid strings."""
+        texts = self[column]
+        check_texts(texts, column)
+        if not may_be_blank and (blank := [row for row, text in enumerate(texts) if not text.strip()]):
+            raise RowError(blank, "is empty.", column)
+        return texts
+
+    def parse(self, column: str, read: Callable[..., T], *beside: Sequence[Any]) -> list[T]:
+        """`read(value, *values beside it)` for each row. The rows where it raises `HfpadError` make one `RowError`."""
+        parsed, problems = [], {}
+        for row, values in enumerate(zip(self[column], *beside, strict=True)):
+            try:
+                parsed.append(read(*values))
+            except HfpadError as error:
+                problems[row] = str(error)
+        if problems:
+            raise RowError(problems, next(iter(problems.values())), column)
+        return parsed
+
+
+def check_columns(needed: Iterable[str], present: Iterable[str]) -> None:
+    """Refuse a dataset that lacks a column."""
+    present = list(present)
+    for column in needed:
+        if column not in present:
+            raise HfpadError(f"There is no column {show(column)}. {suggest(column, present)}")
+
+
+def features_decoded(table: pa.Table, features: Any) -> dict[str, list[Any]]:
+    """A table's columns as lists. `datasets` stores a column of mixed types as JSON, which is read back here."""
+    columns = table.to_pydict()
+    return features.decode_batch(columns) if "Json" in repr([features[name] for name in columns]) else columns
+
+
+def as_python(values: Any) -> list[Any]:
+    """A column that a formatted dataset gave as arrays or tensors, as Python values."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
+        if isinstance(value, np.ndarray) and value.dtype == object:
+            return [plain(item) for item in value]
+        return value.tolist() if hasattr(value, "tolist") else value
+
+    return [plain(value) for value in values]

@@ -1,0 +1,91 @@
+"""Label names, which must mean the same ids in every batch and split."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import datasets
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hfpad.arrays.arrow import is_list
+from hfpad.errors import HfpadError, show, suggest
+
+
+def checked_names(names: Any) -> tuple[str, ...] | None:
+    """The `label_names` that a user gave, as a tuple."""
+    if names is None:
+        return None
+    listed = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str | set | frozenset) else ()
+    if not listed or not all(isinstance(name, str) for name in listed) or len(set(listed)) < len(listed):
+        raise HfpadError(
+            f"label_names must be a list of distinct strings, in the order of their ids, not {show(names)}."
+        )
+    return tuple(map(str, listed))
+
+
+def element_of(feature: Any) -> Any:
+    """The feature of a column's values, or of their elements if they are lists."""
+    return getattr(feature, "feature", feature)
+
+
+def settle_names(given: Sequence[str] | None, column: str, splits: Sequence[Any]) -> Sequence[str] | None:
+    """The names that were given, or the column's `ClassLabel`'s, or else its strings in all splits, sorted."""
+    names = declared_names(given, column, [(split.features or {}).get(column) for split in splits])
+    if names is not None or not all(isinstance(split, datasets.Dataset) for split in splits):
+        return names
+    found: set[Any] = set()
+    for block in blocks(column, splits):
+        found.update(pc.unique(block.flatten() if is_list(block.type) else block).to_pylist())
+    return tuple(sorted(value for value in found if isinstance(value, str) and value.strip())) or None
+
+
+def declared_names(given: Sequence[str] | None, column: str, features: Iterable[Any]) -> Sequence[str] | None:
+    """The one list of names that the user and the columns' `ClassLabel`s agree on, if any gives one."""
+    elements = map(element_of, features)
+    lists = {tuple(element.names) for element in elements if isinstance(element, datasets.ClassLabel)}
+    lists |= {tuple(given)} if given else set()
+    if len(lists) > 1:
+        raise HfpadError(
+            f"Column {column!r} is given different label names, {' and '.join(map(show, sorted(lists)))}, so an id "
+            "would have two meanings. Cast every split to one ClassLabel, and leave out label_names."
+        )
+    return next(iter(lists), None)
+
+
+def blocks(column: str, splits: Sequence[Any]) -> Iterator[pa.Array]:
+    """A column of some datasets, a part at a time."""
+    for split in splits:
+        for table in split.with_format("arrow", columns=[column]).iter(10_000):
+            yield table[column].combine_chunks()
+
+
+class LabelIds:
+    """Turns one label, a name or an id, into its id."""
+
+    def __init__(self, names: Sequence[str] | None, column: str) -> None:
+        self.names = names
+        self._column = column
+        self._ids = {name: number for number, name in enumerate(names or ())}
+
+    def require_names(self, values: Iterable[Any]) -> None:
+        """Refuse strings when there are no names. That is no fault of a row, so it is never skipped."""
+        if self.names is None and any(isinstance(value, str) and value.strip() for value in values):
+            raise HfpadError(
+                f"Column {self._column!r} holds strings, and a stream or a mapper cannot see them all to number them. "
+                "Pass label_names=[...] to the task, or cast the column to a ClassLabel."
+            )
+
+    def __call__(self, label: Any) -> int:
+        if isinstance(label, str) and label.strip():
+            if label not in self._ids:
+                raise HfpadError(f"is {show(label)}, which is not in label_names. {suggest(label, self._ids)}")
+            return self._ids[label]
+        if not isinstance(label, numbers.Integral):
+            raise HfpadError(f"is {show(label)}, not a label.")
+        if int(label) < 0 or (self.names and int(label) >= len(self.names)):
+            allowed = f"from 0 to {len(self.names) - 1}" if self.names else "from 0 up"
+            raise HfpadError(f"is {label}, and label ids run {allowed}.")
+        return int(label)
