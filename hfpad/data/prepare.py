@@ -75,8 +75,16 @@ def _map_stream(stream: datasets.IterableDataset, mapper: Mapper) -> datasets.It
     # Not in Arrow format: there, `datasets` numbers a stream's rows by what the function returns, which windows
     # and skipped rows throw off.
     features = stream.features and mapper.features(stream.features)
-    source = stream.with_format(None).select_columns(mapper.columns)
+    source = stream.with_format(None)
+    if stream.column_names is None:
+        source = source.map(_checked_block, batched=True, fn_kwargs={"columns": mapper.columns})
+    source = source.select_columns(mapper.columns)
     return source.map(mapper, batched=True, with_indices=True, remove_columns=mapper.columns, features=features)
+
+
+def _checked_block(block: dict[str, Any], columns: Sequence[str]) -> dict[str, Any]:
+    check_columns(columns, block)
+    return block
 
 
 def _map_dataset(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from hfpad.arrays.ragged import Array, Ragged
+from hfpad.arrays.ragged import Array, Ragged, offsets_of
 
 _FIRST_COMBINING = 0x300
 _LONGEST_COMPOSITION = 8
@@ -31,6 +31,18 @@ def cover_composed_characters(texts: Sequence[str], spans: Ragged, normalize: Ca
             moved = np.arange(len(text) + 1)
             moved[list(reached.values())] = list(reached)
             stops[:] = moved[stops]
+
+
+def recount_spans(text: str, tokens: Sequence[str], lacking: Array, spans: Array) -> None:
+    """Work out a byte-level tokenizer's spans afresh, in place, for a text with bytes that its vocabulary lacks.
+
+    The backend leaves such a byte out, and then places the rest of the word that much too early.
+    """
+    data = np.frombuffer(text.encode(), np.uint8)
+    characters = (np.cumsum(data & 0xC0 != 0x80) - 1)[~np.isin(data, lacking)]
+    bounds = offsets_of([len(token) for token in tokens])
+    if bounds[-1] == len(characters):  # unless a normalizer changed the text too
+        spans[:, 0], spans[:, 1] = characters[bounds[:-1]], characters[bounds[1:] - 1] + 1
 
 
 def _uncovered(text: str, spans: Array) -> Array:

@@ -19,9 +19,9 @@ import numpy as np
 import tokenizers
 
 from hfpad.arrays.convert import flatten
-from hfpad.arrays.ragged import Ragged
+from hfpad.arrays.ragged import Array, Ragged
 from hfpad.encoding.engine import Tokens
-from hfpad.encoding.offsets import cover_composed_characters
+from hfpad.encoding.offsets import cover_composed_characters, recount_spans
 
 
 class RustEngine:
@@ -48,14 +48,30 @@ class RustEngine:
         rows = [encoding.ids for encoding in encodings]
         ids = Ragged.from_lengths(flatten(rows).astype(np.int32), [len(row) for row in rows])
 
-        characters = None
-        if spans:
-            bounds = chain.from_iterable(chain.from_iterable(encoding.offsets for encoding in encodings))
-            characters = np.fromiter(bounds, np.int32, 2 * len(ids.values)).reshape(-1, 2)
-            if backend.normalizer is not None:
-                cover_composed_characters(texts, ids.like(characters), backend.normalizer.normalize_str)
         numbers = flatten([encoding.word_ids for encoding in encodings]).astype(np.int32) if words else None
-        return Tokens(ids, characters, numbers)
+        return Tokens(ids, self._spans(backend, texts, encodings, ids) if spans else None, numbers)
+
+    def _spans(self, backend: Any, texts: Sequence[str], encodings: Sequence[Any], ids: Ragged) -> Array:
+        bounds = chain.from_iterable(chain.from_iterable(encoding.offsets for encoding in encodings))
+        spans = ids.like(np.fromiter(bounds, np.int32, 2 * len(ids.values)).reshape(-1, 2))
+        if lacking := self._lacking_bytes:
+            for row, text in enumerate(texts):
+                if len((data := text.encode()).translate(None, lacking)) < len(data):
+                    recount_spans(text, encodings[row].tokens, np.frombuffer(lacking, np.uint8), spans[row])
+        if backend.normalizer is not None:
+            cover_composed_characters(texts, spans, backend.normalizer.normalize_str)
+        return spans.values
+
+    @cached_property
+    def _lacking_bytes(self) -> bytes:
+        """The bytes for which a byte-level vocabulary has no token, not even an unknown one."""
+        model = self._parsing.model
+        if "ByteLevel" not in repr(self._parsing.pre_tokenizer) or getattr(model, "unk_token", "") is not None:
+            return b""
+        # The alphabet spells a printable byte as itself, and the others, in order, from U+0100 up.
+        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        order = sorted(range(256), key=lambda byte: chr(byte) not in alphabet)
+        return bytes(byte for byte, letter in zip(order, alphabet, strict=True) if model.token_to_id(letter) is None)
 
     @cached_property
     def _parsing(self) -> Any:
@@ -81,9 +97,10 @@ def _build(spec: dict[str, Any], *, split_controls: bool) -> Any:
 
 
 def _with_true_offsets(normalizer: dict[str, Any] | None) -> dict[str, Any] | None:
-    """Delete leading control characters before SentencePiece's normalizer can.
+    """Delete control characters before SentencePiece's normalizer can.
 
-    When it deletes one from the start of a text, it shifts every later offset by one character.
+    It loses its place when it deletes one from the start of a text, or after a character that it expanded. Those
+    that might keep two characters from combining are left to it, so the ids stay the same.
     """
     if normalizer and normalizer["type"] == "Sequence":
         return {**normalizer, "normalizers": [_with_true_offsets(step) for step in normalizer["normalizers"]]}
@@ -91,7 +108,8 @@ def _with_true_offsets(normalizer: dict[str, Any] | None) -> dict[str, Any] | No
         return normalizer
     normalize = tokenizers.normalizers.Precompiled(base64.b64decode(normalizer["precompiled_charsmap"])).normalize_str
     deleted = "".join(rf"\x{{{code:x}}}" for code in range(0xA0) if not normalize(chr(code)))
-    strip = {"type": "Replace", "pattern": {"Regex": rf"\A[{deleted}]+"}, "content": ""}
+    pattern = rf"\A[{deleted}]+|[{deleted}]++(?![^ -~\p{{Lu}}\p{{Ll}}\p{{Han}}\p{{N}}\p{{P}}])"
+    strip = {"type": "Replace", "pattern": {"Regex": pattern}, "content": ""}
     return {"type": "Sequence", "normalizers": [strip, normalizer]} if deleted else normalizer
 
 
