@@ -1,4 +1,4 @@
-# hfpad.Policy.from_file("configs/qa.yaml"), which equals Policy.for_qa()
+# python recipes/answer.py DEV_FILE --train TRAIN_FILE --config configs/qa.yaml
 format_version: 1
 max_length: 384
 truncation:

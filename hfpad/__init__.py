@@ -14,28 +14,54 @@ if TYPE_CHECKING:
     from hfpad.arrays.padding import pad_sequences as pad_sequences
     from hfpad.arrays.padding import padding_waste as padding_waste
     from hfpad.data.record import Record as Record
+    from hfpad.data.squad import read_squad as read_squad
     from hfpad.encoding.batch import Batch as Batch
     from hfpad.errors import HfpadError as HfpadError
     from hfpad.errors import HfpadWarning as HfpadWarning
+    from hfpad.inference.answers import decode_answers as decode_answers
+    from hfpad.inference.generation import generate as generate
+    from hfpad.inference.metrics import squad_metrics as squad_metrics
+    from hfpad.inference.pooled import classify as classify
+    from hfpad.inference.pooled import embed as embed
+    from hfpad.inference.qa_pipeline import pipeline as pipeline
+    from hfpad.inference.qa_pipeline import register_pipelines as register_pipelines
+    from hfpad.inference.tagging import tag as tag
     from hfpad.ledger import Ledger as Ledger
     from hfpad.loading.collator import Collator as Collator
+    from hfpad.loading.loader import make_loader as make_loader
+    from hfpad.loading.sampler import LengthBatchSampler as LengthBatchSampler
+    from hfpad.planning.buckets import choose_buckets as choose_buckets
     from hfpad.policies import Padding as Padding
     from hfpad.policies import PadToken as PadToken
     from hfpad.policies import Policy as Policy
     from hfpad.policies import Truncation as Truncation
     from hfpad.policies import Windows as Windows
     from hfpad.tokenizer import PolicyTokenizer as PolicyTokenizer
+    from hfpad.training.trainer import Seq2SeqTrainer as Seq2SeqTrainer
+    from hfpad.training.trainer import Trainer as Trainer
+    from hfpad.training.trainer import TrainerMixin as TrainerMixin
 
 _SUBMODULES = ("masks", "tasks")
 _EXPORTS = {
     "arrays.padding": ("pad_sequences", "padding_waste"),
     "data.record": ("Record",),
+    "data.squad": ("read_squad",),
     "encoding.batch": ("Batch",),
     "errors": ("HfpadError", "HfpadWarning"),
+    "inference.answers": ("decode_answers",),
+    "inference.generation": ("generate",),
+    "inference.metrics": ("squad_metrics",),
+    "inference.pooled": ("classify", "embed"),
+    "inference.qa_pipeline": ("pipeline", "register_pipelines"),
+    "inference.tagging": ("tag",),
     "ledger": ("Ledger",),
     "loading.collator": ("Collator",),
+    "loading.loader": ("make_loader",),
+    "loading.sampler": ("LengthBatchSampler",),
+    "planning.buckets": ("choose_buckets",),
     "policies": ("Padding", "PadToken", "Policy", "Truncation", "Windows"),
     "tokenizer": ("PolicyTokenizer",),
+    "training.trainer": ("Seq2SeqTrainer", "Trainer", "TrainerMixin"),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

@@ -48,10 +48,11 @@ class Ledger:
     def of(cls, prepared: Any) -> Ledger:
         """The ledger of the `prepare` run that made a dataset, whatever was filtered since.
 
-        For a `DatasetDict` it is the sum over the splits.
+        For a `DatasetDict` it is the sum over the splits. Splits made of one prepared dataset count once.
         """
         if isinstance(prepared, Mapping):
-            return sum((cls.of(split) for split in prepared.values()), cls())
+            runs = {(cls.of(split), read_records(split)[0]["run"]) for split in prepared.values()}
+            return sum((ledger for ledger, _ in runs), cls())
         records = read_records(prepared)
         if len(records) > 1:
             raise HfpadError("This dataset joins several prepared datasets. Add up Ledger.of(part) over the parts.")

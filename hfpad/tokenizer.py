@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import transformers
 
@@ -16,14 +17,15 @@ from hfpad.data.prepare import prepare
 from hfpad.encoding.batch import Batch
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.padder import IGNORE, TENSOR_KINDS, Padder, TensorKind, convert
-from hfpad.encoding.texts import as_list, check_texts
+from hfpad.encoding.texts import text_columns
 from hfpad.encoding.vocabulary import Vocabulary
 from hfpad.errors import HfpadError, check_choice, show
 from hfpad.formats import read_yaml, write_yaml
 from hfpad.ledger import Ledger, Tally
 from hfpad.modeling.facts import ModelFacts, find_config, hub_options
 from hfpad.modeling.pad_token import set_pad_token
-from hfpad.policies import Policy, Side
+from hfpad.policies import Policy, Side, Truncation
+from hfpad.settings import UnknownSettingError
 from hfpad.tasks.base import Task
 
 SAVED_FILE = "hfpad.yaml"
@@ -65,20 +67,22 @@ class PolicyTokenizer:
             model: A model or a config, to use in place of the config that is stored with the tokenizer.
             **kwargs: For `AutoTokenizer.from_pretrained`.
         """
-        if misplaced := {"max_length", "padding", "truncation", "stride"} & kwargs.keys():
+        if misplaced := {"max_length", "padding", "truncation", "truncation_side", "stride"} & kwargs.keys():
             raise HfpadError(f"{min(misplaced)} would be ignored here. Set it in the policy: see hfpad.Policy.")
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **kwargs)
         saved = _read_saved(str(name), kwargs)
         if model is None:
             model = find_config(str(name), **kwargs)
         facts = ModelFacts.from_dict(saved.get("model", {})) if model is None else ModelFacts.of(model)
+        if policy is None and saved:
+            policy = Policy.from_dict(saved["policy"])
         self = cls.__new__(cls)
-        self._start(tokenizer, Policy.from_dict(saved.get("policy", {})) if policy is None else policy, facts, engine)
+        self._start(tokenizer, policy, facts, engine)
         return self
 
     def _start(self, tokenizer: Any, policy: Policy | None, facts: ModelFacts, engine: str) -> None:
         check_choice("engine", engine, ("auto",))
-        policy = Policy() if policy is None else _checked(policy)
+        policy = Policy(truncation=Truncation(side=tokenizer.truncation_side)) if policy is None else _checked(policy)
         self._settle(Vocabulary(tokenizer, policy.pad_token), policy, facts)
         self._tally = _new_tally()
 
@@ -88,8 +92,11 @@ class PolicyTokenizer:
 
     def with_policy(self, policy: Policy) -> PolicyTokenizer:
         """The same tokenizer under another policy. It is cheap, and leaves this one as it is."""
+        return self._variant(_checked(policy), self._encoder.facts)
+
+    def _variant(self, policy: Policy, facts: ModelFacts) -> PolicyTokenizer:
         other = copy.copy(self)
-        other._settle(self._encoder.vocabulary.with_pad_token(_checked(policy).pad_token), policy, self._encoder.facts)
+        other._settle(self._encoder.vocabulary.with_pad_token(policy.pad_token), policy, facts)
         other._tally = _new_tally()
         return other
 
@@ -111,6 +118,7 @@ class PolicyTokenizer:
         *,
         return_tensors: TensorKind = "pt",
         return_offsets_mapping: bool = False,
+        **misplaced: NoReturn,
     ) -> Batch:
         """Turn texts, or pairs of texts, into one padded batch.
 
@@ -121,11 +129,13 @@ class PolicyTokenizer:
                 have no batch axis, unless there are windows.
             return_offsets_mapping: Fill `batch.offset_mapping`. With windows it is filled anyway.
         """
+        if misplaced:
+            raise UnknownSettingError(f"A call takes no {min(misplaced)}: the policy decides. See tok.with_policy.")
         check_choice("return_tensors", return_tensors, TENSOR_KINDS)
         encoder, padder = self._encoder, self._padder
         has_offsets = encoder.vocabulary.engine.has_offsets
         spans = return_offsets_mapping or (has_offsets and self.policy.windows is not None)
-        columns = _text_columns(text, text_pair)
+        columns = text_columns(text, text_pair)
         encoded = encoder.encode(*(encoder.tokenize(texts, spans=spans, words=has_offsets) for texts in columns))
 
         cells = padder.cells(encoded.input_ids.lengths)
@@ -165,7 +175,7 @@ class PolicyTokenizer:
             keep_columns: Source columns to carry along, repeated for each window. All others are left out.
         """
         mapper = self.mapper(task, on_invalid=on_invalid, keep_columns=keep_columns)
-        return prepare(dataset, mapper, self.padding_side, num_proc)
+        return prepare(dataset, mapper, self._policy_in_force, num_proc)
 
     def mapper(self, task: Task, *, on_invalid: OnInvalid = "error", keep_columns: Sequence[str] = ()) -> Mapper:
         """What `prepare` does to each block of rows, for a `map` of your own. Its `.ledger` keeps the totals.
@@ -200,6 +210,12 @@ class PolicyTokenizer:
     @property
     def policy(self) -> Policy:
         return self._encoder.policy
+
+    @property
+    def _policy_in_force(self) -> Policy:
+        """The policy, with what it leaves to the tokenizer and the model filled in."""
+        padding = replace(self.policy.padding, side=self.padding_side)
+        return replace(self.policy, max_length=self.max_length, padding=padding)
 
     @property
     def ledger(self) -> Ledger:
@@ -247,16 +263,6 @@ def _checked(policy: object) -> Policy:
     if not isinstance(policy, Policy):
         raise HfpadError(f"policy must be a Policy, not {show(policy)}. Use Policy(...) or Policy.from_file(path).")
     return policy
-
-
-def _text_columns(text: Any, text_pair: Any) -> list[list[str]]:
-    given = {"text": text} if text_pair is None else {"text": text, "text_pair": text_pair}
-    columns = {name: as_list(texts, name) for name, texts in given.items()}
-    if len(sizes := dict.fromkeys(map(len, columns.values()))) > 1:
-        raise HfpadError("text has {} rows and text_pair has {}. Give one of each for every pair.".format(*sizes))
-    for name, texts in columns.items():
-        check_texts(texts, name)
-    return list(columns.values())
 
 
 def _read_saved(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:

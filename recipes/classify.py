@@ -1,13 +1,14 @@
-"""Fine-tune a text classifier with the stock Trainer and length grouping.
+"""Fine-tune a text classifier, in batches of similar lengths.
 
 python recipes/classify.py banking77_train.csv --test banking77_test.csv --label category
-python recipes/classify.py fancyzhx/ag_news
+python recipes/classify.py fancyzhx/ag_news --max-tokens 2048
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+from functools import partial
 from pathlib import Path
 
 import datasets
@@ -29,13 +30,19 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--epochs", type=float, default=5)
     parser.add_argument("--max-steps", type=int, default=-1)
     parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--max-tokens", type=int, help="fill batches up to this many tokens, whatever their rows")
+    parser.add_argument("--random", action="store_true", help="do not group by length")
+    parser.add_argument("--stock", action="store_true", help="use transformers.Trainer, with hfpad's collator")
     parser.add_argument("--learning-rate", type=float, default=3e-4)
     parser.add_argument("--seed", type=int, default=0)
-    return parser.parse_args()
+    args = parser.parse_args()
+    if args.max_tokens and (args.stock or args.random):
+        parser.error("--max-tokens goes with neither --stock nor --random")
+    return args
 
 
-class CountingTrainer(transformers.Trainer):
-    """The stock Trainer, counting the cells of its training batches."""
+class StockTrainer(transformers.Trainer):
+    """The stock Trainer, counting the padding that hfpad.Trainer would log."""
 
     real = cells = 0
 
@@ -63,11 +70,12 @@ def main() -> None:
         args.model, id2label=dict(enumerate(names)), label2id={name: i for i, name in enumerate(names)}
     )
     tok.configure(model)
-    trainer = CountingTrainer(
+    make_trainer = StockTrainer if args.stock else partial(hfpad.Trainer, max_tokens=args.max_tokens)
+    trainer = make_trainer(
         model,
         transformers.TrainingArguments(
             args.out,
-            train_sampling_strategy="group_by_length",
+            train_sampling_strategy="random" if args.random else "group_by_length",
             num_train_epochs=args.epochs,
             max_steps=args.max_steps,
             per_device_train_batch_size=args.batch_size,
@@ -82,10 +90,11 @@ def main() -> None:
         train_dataset=prepared["train"],
         compute_metrics=lambda result: {"accuracy": (result.predictions.argmax(-1) == result.label_ids).mean()},
     )
-    seconds = trainer.train().metrics["train_runtime"]
+    metrics = trainer.train().metrics
+    padding = 1 - trainer.real / trainer.cells if args.stock else metrics["padding_share"]
     accuracy = trainer.evaluate(prepared["test"])["eval_accuracy"]
     trainer.save_model()
-    print(json.dumps({"accuracy": accuracy, "padding": 1 - trainer.real / trainer.cells, "seconds": seconds}))
+    print(json.dumps({"accuracy": accuracy, "padding": padding, "seconds": metrics["train_runtime"]}))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 import pytest
 from datasets import ClassLabel, Dataset, DatasetDict, List
 
-from hfpad import HfpadError, Policy, Record, Windows, tasks
+from hfpad import HfpadError, HfpadWarning, Policy, Record, Windows, tasks
 from tests.support import LONG, SHORT, tok
 
 TASK = tasks.Classification(label="y")
@@ -93,3 +93,21 @@ def test_a_split_with_hidden_labels_gets_none():
 def test_every_window_gets_its_texts_label():
     dataset = Dataset.from_dict({"text": [LONG, SHORT], "y": [4, 7]})
     assert tok(policy=Policy(8, windows=Windows(2))).prepare(dataset, TASK)["labels"][:] == [4, 4, 4, 7]
+
+
+@pytest.mark.parametrize(("train", "test"), [([0, 1], ["0", "1"]), ([0.5], [1]), (["a"], [["a"]])])
+def test_splits_whose_label_types_differ_are_refused(train, test):
+    with pytest.raises(HfpadError, match="would not mean the same"):
+        tok().prepare(DatasetDict(train=of(train), test=of(test)), TASK)
+
+
+def test_labels_that_could_be_misread_are_pointed_out():
+    with pytest.raises(HfpadError, match="must be a list"):
+        tasks.Classification(label="y", label_names={"yes": 1, "no": 0})
+    with pytest.raises(HfpadError, match="multi-hot pairs"):
+        tok().prepare(of([[0, 1], [1, 0]]), tasks.Classification(label="y", label_names=["a", "b"]))
+    with pytest.raises(HfpadError, match="not a label"):
+        tok().prepare(of([{"a": 1}]), TASK)
+    with pytest.warns(HfpadWarning) as caught:
+        tok().prepare(of([0.0, None, 2.0]), TASK, on_invalid="skip")
+    assert any("If they are classes" in str(warning.message) for warning in caught)

@@ -7,7 +7,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hfpad import Collator, HfpadError, Padding, Policy, PolicyTokenizer, tasks
+from hfpad import Collator, HfpadError, HfpadWarning, Padding, Policy, PolicyTokenizer, tasks
 from tests.support import TEXTS, assert_close, either_side, stock, tiny, tok
 
 LEFT = Policy(padding=Padding(side="left"))
@@ -137,12 +137,22 @@ def test_a_column_that_the_model_takes_reaches_it():
     assert set(batch) == {"input_ids", "attention_mask", "weight"}
 
 
-def test_padding_that_the_rows_already_have_stays_masked():
-    given = rows([[50256, 6, 7], [8, 9]], attention_mask=[[0, 1, 1], [1, 1]])
-    batch = collate(given, "gpt2", LEFT, task="causal_lm")
-    assert batch["attention_mask"].tolist() == [[0, 1, 1]] * 2
-    assert batch["position_ids"].tolist() == [[0, 0, 1]] * 2
-    assert batch["labels"].tolist() == [[-100, -100, 7], [-100, -100, 9]]
+@either_side
+def test_padding_that_the_rows_already_have_is_taken_off(side):
+    policy = Policy(padding=Padding(side=side))
+    padded = rows(
+        [[0, 5, 6, 7], [8, 9, 0, 0]],
+        attention_mask=[[0, 1, 1, 1], [1, 1, 0, 0]],
+        labels=[[0, 5, 6, 7], [8, 9, 0, 0]],
+        start_positions=[2, 1],
+    )
+    expected = collate(rows(labels=IDS, start_positions=[1, 1]), "gpt2", policy)
+    torch.testing.assert_close(dict(collate(padded, "gpt2", policy)), dict(expected))
+
+
+def test_a_pad_value_for_no_column_is_pointed_out():
+    with pytest.warns(HfpadWarning, match="pad_values names 'wieghts'"):
+        collate(rows(weights=IDS), pad_values={"wieghts": 0})
 
 
 @pytest.mark.parametrize(

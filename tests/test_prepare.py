@@ -118,8 +118,13 @@ def test_the_record_survives_filtering_and_saving(tmp_path):
     assert source.info.description == "Reviews"
 
 
+def test_a_run_counts_once_however_it_is_split():
+    assert Ledger.of(tok().prepare(of(TEXTS), TASK).train_test_split(0.5)).rows_in == 4
+    assert Ledger.of(tok().prepare(DatasetDict(a=of(TEXTS), b=of(TEXTS)), TASK)).rows_in == 8
+
+
 def test_where_there_is_no_ledger_it_says_so():
-    prepared = [tok().prepare(of(texts), TASK) for texts in (TEXTS, [SHORT])]
+    prepared = [tok().prepare(of(texts), TASK) for texts in (TEXTS, TEXTS[::-1])]
     stream = tok().prepare(of(TEXTS).to_iterable_dataset(), TASK)
     for dataset in (of(TEXTS), stream, mapped(of(TEXTS), tok().mapper(TASK)), [1]):
         with pytest.raises(HfpadError, match="has no ledger"):

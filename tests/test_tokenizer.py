@@ -258,6 +258,13 @@ def test_saves_and_loads_with_its_policy_and_what_it_knows_of_the_model(tmp_path
     assert transformers.AutoTokenizer.from_pretrained(tmp_path).pad_token_id == 50257
 
 
+def test_with_no_policy_the_tokenizers_own_sides_hold():
+    theirs = transformers.AutoTokenizer.from_pretrained(NAMES["bert"], truncation_side="left", model_max_length=6)
+    assert (
+        PolicyTokenizer(theirs)([LONG], return_tensors=None)["input_ids"] == theirs([LONG], truncation=True).input_ids
+    )
+
+
 def test_decoding_skips_ignored_labels():
     assert tok().batch_decode(torch.tensor([[-100, 2166, -100], [-100] * 3])) == ["life", ""]
 
@@ -270,6 +277,8 @@ def test_decoding_skips_ignored_labels():
         (lambda: PolicyTokenizer(stock("bert"), 128), "must be a Policy"),
         (lambda: PolicyTokenizer(stock("bert"), model="bert"), "must be a transformers model"),
         (lambda: PolicyTokenizer(stock("bert"), engine="fastest"), "engine cannot be"),
+        (lambda: tok()(SHORT, padding=True), "the policy decides"),
+        (lambda: tok()(SHORT).char_to_token(0), "Use its offset_mapping"),
         (lambda: tok()(SHORT, return_tensors="tf"), "'pt', 'np', None"),
     ],
 )

@@ -82,11 +82,13 @@ def padding_waste(lengths: Iterable[int], width: int | None = None) -> float:
 
 def as_lengths(lengths: Any) -> Array:
     """Any collection of row lengths as a checked array."""
-    if isinstance(lengths, Iterable) and not hasattr(lengths, "__array__"):
-        lengths = lengths if type(lengths) is list else list(lengths)
-        sizes = flatten([lengths]) if all(isinstance(size, numbers.Number) for size in lengths[:1]) else np.array(None)
-    else:
-        sizes = to_numpy(lengths)
+    if hasattr(lengths, "source") and hasattr(lengths.source, "with_format"):  # a `datasets` column, read in one go
+        lengths = lengths.source.with_format("arrow", columns=[lengths.column_name])[:][lengths.column_name]
+    try:
+        is_plain = isinstance(lengths, Iterable) and not hasattr(lengths, "__array__")
+        sizes = flatten([lengths if type(lengths) is list else list(lengths)]) if is_plain else to_numpy(lengths)
+    except ValueError:  # rows of unequal length, not their lengths
+        sizes = np.array(None)
     if sizes.ndim != 1 or (sizes.size and (sizes.dtype.kind not in "iu" or sizes.min() < 0)):
         raise HfpadError(f"lengths must be one whole number of at least 0 for each row, not {show(lengths)}.")
     return sizes.astype(np.int64, copy=False)

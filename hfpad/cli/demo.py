@@ -1,4 +1,4 @@
-"""`hfpad demo`: one sample under several policies."""
+"""`hfpad demo`: one sample under several policies, and a question about it."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ from rich.table import Table
 
 from hfpad import masks, tasks
 from hfpad.errors import HfpadWarning
+from hfpad.inference.qa_pipeline import pipeline
 from hfpad.ledger import Ledger
 from hfpad.loading.collator import Collator
 from hfpad.policies import Padding, Policy, Windows
 from hfpad.tokenizer import PolicyTokenizer
 
 BATCH_SIZE = 8
+QUESTION = "When does the last train leave the summit?"
 RUNS = (  # what it is called, the policy, and whether rows are sorted by length
     ("pad to 256", Policy(256, padding=Padding("max_length")), False),
     ("pad to the longest", Policy(256), False),
@@ -37,7 +39,7 @@ def sample_texts() -> list[str]:
     return resources.files("hfpad.cli").joinpath("sample.txt").read_text(encoding="utf-8").splitlines()
 
 
-def run_demo(model_name: str) -> None:
+def run_demo(model_name: str, qa_model_name: str) -> None:
     datasets.disable_progress_bars()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -55,7 +57,12 @@ def run_demo(model_name: str) -> None:
     for name, policy, is_sorted in RUNS:
         table.add_row(name, *_measure(model, tok.with_policy(policy), sample, is_sorted))
     console.print("", table, "", sep="\n")
-    console.print("Drift is the largest change in an embedding against its row run alone: rounding, and no more.")
+    console.print("Drift: the largest change in an embedding, against its row run alone.")
+
+    text = " ".join(sample_texts())
+    answer = pipeline(model=qa_model_name)(question=QUESTION, context=text)
+    console.print(f"\nAll {len(text.split())} words as one text, through {qa_model_name}\n")
+    console.print(f" {QUESTION}\n {answer['answer']!r} at character {answer['start']}, score {answer['score']:.2f}")
 
 
 def _measure(model: Any, tok: PolicyTokenizer, sample: datasets.Dataset, is_sorted: bool) -> list[str]:

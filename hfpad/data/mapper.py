@@ -31,7 +31,9 @@ class Mapper:
         self.task = task
         self.on_invalid = on_invalid
         self.keep_columns = [keep_columns] if isinstance(keep_columns, str) else list(keep_columns)
-        self._tally = Tally("These are the counts so far, and this is the only warning; mapper.ledger keeps counting.")
+        self._tally = Tally(
+            "These are the counts so far, and this is the only warning. For totals, see tok.mapper(task).ledger."
+        )
 
     @property
     def ledger(self) -> Ledger:
@@ -89,11 +91,9 @@ class Mapper:
         return features
 
     def _made_columns(self, indices: Sequence[int], rows: Rows, used: Array) -> dict[str, Ragged | Array]:
-        input_ids = rows.columns["input_ids"]
-        assert isinstance(input_ids, Ragged)
         columns = {
             **rows.columns,
-            "length": input_ids.lengths.astype(np.int32),
+            "length": rows.input_ids.lengths.astype(np.int32),
             "example_index": np.asarray(indices, np.int64)[used[rows.source]],
         }
         if clashes := [name for name in self.keep_columns if name in columns]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 import datasets
@@ -17,7 +17,7 @@ from hfpad.data.record import Record
 from hfpad.encoding.encoder import Costs
 from hfpad.errors import HfpadError, RowError, check_int, show
 from hfpad.ledger import Ledger, warn_of_losses
-from hfpad.policies import Side
+from hfpad.policies import Policy
 from hfpad.tasks.examples import check_columns
 
 # The costs are written beside the rows and summed afterwards. That is what keeps the ledger right
@@ -25,17 +25,17 @@ from hfpad.tasks.examples import check_columns
 _COST_COLUMNS = {field.name: f"hfpad_{field.name}" for field in fields(Costs)}
 
 
-def prepare(dataset: Any, mapper: Mapper, padding_side: Side, num_proc: int | None) -> Any:
+def prepare(dataset: Any, mapper: Mapper, policy: Policy, num_proc: int | None) -> Any:
     """Map a dataset, a stream or a dict of either, and warn once of what was lost."""
     if num_proc is not None:
         check_int("num_proc", num_proc)
     splits = dict(dataset) if isinstance(dataset, Mapping) else {"": dataset}
-    for split in splits.values():
-        _check_source(split, mapper)
+    for name, split in splits.items():
+        try:
+            _check_source(split, mapper)
+        except HfpadError as error:
+            raise HfpadError(f"In split {name!r}: {error}" if name else str(error)) from None
     encoder, task = mapper.encoder, mapper.task.settled(list(splits.values()))
-    policy = replace(
-        encoder.policy, max_length=encoder.max_length, padding=replace(encoder.policy.padding, side=padding_side)
-    )
 
     prepared, total = {}, Ledger()
     skipped: list[int] = []
@@ -50,7 +50,9 @@ def prepare(dataset: Any, mapper: Mapper, padding_side: Side, num_proc: int | No
             except RowError as error:
                 raise error.renumbered(range(len(split)), f"The split is {name!r}." if name else "") from None
             total += ledger
-        Record(policy, task, encoder.vocabulary.identity, ledger).attach(prepared[name])
+        Record(policy, task, encoder.vocabulary.identity, ledger).attach(
+            prepared[name], f"{name}:{getattr(split, '_fingerprint', '')}"
+        )
 
     warn_of_losses(total, task.remedy(encoder), skipped=skipped if len(splits) == 1 else ())
     if not isinstance(dataset, Mapping):

@@ -59,8 +59,10 @@ class Record:
             )
         return replace(records[0], ledger=None)
 
-    def attach(self, dataset: Any) -> None:
+    def attach(self, dataset: Any, run: str) -> None:
+        """Store the record. `run` tells it from an equal record of other rows."""
         stored = {
+            "run": run,
             "policy": self.policy.to_dict(),
             "task": {"name": self.task.name, **self.task.to_dict()},
             "tokenizer": dict(self.tokenizer),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from transformers import BatchEncoding
 
@@ -24,6 +24,7 @@ class Batch(BatchEncoding):
             padding. It is there with windows, and with `return_offsets_mapping=True`.
         ledger: What making this batch cost.
         extras: The collated columns that are not model inputs.
+        indices: From hfpad's loader, the places of the rows in the dataset.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Batch(BatchEncoding):
         self.offset_mapping = offset_mapping
         self.ledger = ledger
         self.extras = extras or {}
+        self.indices: list[int] | None = None
         self._token_origins = token_origins or {}
 
     def __getitem__(self, key: Any) -> Any:
@@ -58,6 +60,11 @@ class Batch(BatchEncoding):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
 
+    @property
+    def is_filler(self) -> bool:
+        """Whether this batch only keeps a rank in step with the others. It must have no weight in the loss."""
+        return self.indices == []
+
     def copy(self) -> Batch:
         return self.__copy__()
 
@@ -68,6 +75,12 @@ class Batch(BatchEncoding):
     def word_ids(self, batch_index: int = 0) -> list[int | None]:
         """For each token of a row: the number of its word in its text, or None at special tokens and padding."""
         return self._origins("word_ids", batch_index)
+
+    def _unsupported(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise HfpadError("A Batch has no such look-up. Use its offset_mapping, sequence_ids and word_ids.")
+
+    tokens = token_to_sequence = token_to_word = token_to_chars = _unsupported
+    word_to_tokens = word_to_chars = char_to_token = char_to_word = _unsupported
 
     def _origins(self, name: str, row: int) -> list[int | None]:
         if name not in self._token_origins:

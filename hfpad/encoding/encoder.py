@@ -112,7 +112,8 @@ class Encoder:
     @property
     def remedy(self) -> str:
         """How to drop fewer tokens."""
-        return f"To keep more, raise max_length (now {self.max_length}) or add windows=Windows() to the policy."
+        stride = (self.max_length or 0) // 4
+        return f"To keep more, raise max_length (now {self.max_length}) or add windows=Windows({stride}) to the policy."
 
     def tokenize(self, texts: Sequence[str], *, spans: bool = False, words: bool = False) -> Tokens:
         """Whole texts to tokens. The texts must have passed `check_texts`."""

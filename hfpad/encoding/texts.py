@@ -8,6 +8,17 @@ from typing import Any
 from hfpad.errors import HfpadError, RowError, show
 
 
+def text_columns(text: Any, text_pair: Any = None) -> list[list[str]]:
+    """The first and, if given, second texts of a call, checked."""
+    given = {"text": text} if text_pair is None else {"text": text, "text_pair": text_pair}
+    columns = {name: as_list(texts, name) for name, texts in given.items()}
+    if len(sizes := dict.fromkeys(map(len, columns.values()))) > 1:
+        raise HfpadError("text has {} rows and text_pair has {}. Give one of each for every pair.".format(*sizes))
+    for name, texts in columns.items():
+        check_texts(texts, name)
+    return list(columns.values())
+
+
 def as_list(texts: Any, name: str) -> list[Any]:
     """A string, or any ordered collection (a `datasets` column, a Series, an array), as a list."""
     if isinstance(texts, str):

@@ -56,6 +56,8 @@ class Columns:
         expected = next((shape for shape in shapes if shape is not None), None)
         bad = [row for row, shape in enumerate(shapes) if shape is None or shape != expected] or [0]
         cell = column[bad[0]]
+        if all(shape and len(shape) > 1 for shape in shapes):
+            raise HfpadError(f"Column {name!r} holds lists of lists. Give each row flat, with no batch axis.")
         if cell is None:
             raise RowError(bad, "is missing. Give every row a value, or none of them.", name)
         raise RowError(bad, f"is {show(cell)}. This column needs a number, or a list of numbers, in every row.", name)

@@ -110,13 +110,18 @@ class ModelFacts(Settings):
         return 0 if self.position_pad_id is None else self.position_pad_id + 1
 
 
-def unwrap(model: Any) -> Any:
-    """The transformers model in a wrapper."""
-    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    for module in modules:
-        if isinstance(module, transformers.PreTrainedModel):
-            return module
-    raise HfpadError(f"model must be a transformers model, or a module that holds one, not {show(model)}.")
+def find_model(wrapper: Any) -> Any | None:
+    """The transformers model in a wrapper, if it holds one."""
+    modules = wrapper.modules() if isinstance(wrapper, torch.nn.Module) else ()
+    return next((module for module in modules if isinstance(module, transformers.PreTrainedModel)), None)
+
+
+def unwrap(wrapper: Any) -> Any:
+    """The transformers model in a wrapper, which must hold one."""
+    model = find_model(wrapper)
+    if model is None:
+        raise HfpadError(f"model must be a transformers model, or a module that holds one, not {show(wrapper)}.")
+    return model
 
 
 def hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -158,9 +163,8 @@ def _has_head(model: Any, suffixes: str | tuple[str, ...]) -> bool:
 
 
 def _labels_of(model: Any) -> str | None:
-    if model.can_generate():
-        return "seq2seq" if model.config.is_encoder_decoder else "causal_lm"
-    return next((task for head, task in _LABELS_BY_HEAD.items() if _has_head(model, head)), None)
+    generative = ("seq2seq" if model.config.is_encoder_decoder else "causal_lm") if model.can_generate() else None
+    return next((task for head, task in _LABELS_BY_HEAD.items() if _has_head(model, head)), generative)
 
 
 def _pooled_column(model: Any) -> Literal["first", "last"] | None:

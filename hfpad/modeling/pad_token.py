@@ -2,12 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from hfpad.errors import HfpadError
 from hfpad.ledger import warn
 from hfpad.modeling.facts import unwrap
+
+
+@contextlib.contextmanager
+def borrowed(model: Any, pad_id: int) -> Iterator[None]:
+    """Run a model for inference, and hand it back as it was. A decoder's classifier finds rows' ends by the pad id."""
+    inner = unwrap(model)
+    if pad_id >= inner.get_input_embeddings().num_embeddings:
+        raise HfpadError(f"The model has no embedding for the pad id {pad_id}. Call tok.configure(model) first.")
+    config = inner.config.get_text_config()
+    own_pad_id = getattr(config, "pad_token_id", None)
+    training = [module for module in model.modules() if module.training]
+    config.pad_token_id = pad_id
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        config.pad_token_id = own_pad_id
+        for module in training:
+            module.training = True
 
 
 def set_pad_token(model: Any, pad_id: int) -> None:

@@ -78,6 +78,18 @@ def plan_cuts(
     return CutPlan(source, (*whole[:sliding], slid, *whole[sliding + 1 :]), np.sum(lengths, axis=0))
 
 
+def best_placed(source: Array, spans: Spans) -> Spans:
+    """Share a text out among its windows: each token goes to the one where it has the most context.
+
+    window 0   a a a a . .
+    window 1       . . b b b b      they meet in the middle of their overlap
+    """
+    starts, stops = spans.starts[:, 0].copy(), spans.stops[:, 0].copy()
+    before = np.flatnonzero(source[1:] == source[:-1])
+    stops[before] = starts[before + 1] = (stops[before] + starts[before + 1] + 1) // 2
+    return Spans.of(starts, stops)
+
+
 def _share(
     lengths: Sequence[Array], budget: int, truncation: Truncation, windows: Windows | None, ties_to_first: bool
 ) -> list[Array]:

@@ -29,6 +29,12 @@ class Rows:
     columns: Mapping[str, Ragged | Array]
     costs: Costs
 
+    @property
+    def input_ids(self) -> Ragged:
+        input_ids = self.columns["input_ids"]
+        assert isinstance(input_ids, Ragged)
+        return input_ids
+
     @classmethod
     def of(cls, encoded: Encoded, **columns: Ragged | Array) -> Rows:
         """The model inputs of `encoded`, and more columns."""

@@ -15,9 +15,10 @@ import pyarrow.compute as pc
 from hfpad.arrays.ragged import Array
 from hfpad.encoding.encoder import Encoder
 from hfpad.errors import HfpadError, show
+from hfpad.ledger import warn
 from hfpad.tasks.base import Rows, Task
 from hfpad.tasks.examples import Examples
-from hfpad.tasks.label_names import LabelIds, blocks, checked_names, declared_names, element_of, settle_names
+from hfpad.tasks.label_names import LabelIds, blocks, checked_names, declared_names, element_of, kind_of, settle_names
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,16 @@ class Classification(Task):
     def settled(self, splits: Sequence[Any]) -> Classification:
         if self.label is None:
             return self
-        names = settle_names(self.label_names, self.label, splits) or _names_for_id_lists(self.label, splits)
+        names = settle_names(self.label_names, self.label, splits)
+        stored = [split for split in splits if isinstance(split, datasets.Dataset)]
+        if len(stored) == len(splits) and not declared_names(
+            None, self.label, [s.features[self.label] for s in stored]
+        ):
+            kinds = {kind_of(split.data[self.label].type) for split in stored}
+            if "lists of integers" in kinds:
+                names = _names_for_integer_lists(self.label, stored, names)
+            elif "floats" in kinds and names is None:
+                _warn_of_ids_as_floats(self.label, stored)
         return replace(self, label_names=names)
 
     def for_split(self, split: Any) -> Classification:
@@ -118,15 +128,26 @@ def _vector(labels: Any, ids: LabelIds, size: int) -> list[float]:
     return [float(number in chosen) for number in range(size)]
 
 
-def _names_for_id_lists(column: str, splits: Sequence[Any]) -> list[str] | None:
+def _names_for_integer_lists(column: str, splits: Sequence[Any], names: Sequence[str] | None) -> Sequence[str] | None:
     """Lists of ids need the number of classes: name them "0", "1" and so on. Multi-hot vectors need no names."""
-    for split in splits:
-        feature = split.features[column] if isinstance(split, datasets.Dataset) else None
-        if element_of(feature) is feature or "int" not in getattr(element_of(feature), "dtype", ""):
-            return None
     sizes, highest = set(), 0
     for block in blocks(column, splits):
         sizes.update(block.value_lengths().drop_null().unique().to_pylist())
         highest = max(highest, pc.max(block.flatten()).as_py() or 0)
     is_multi_hot = highest <= 1 and len(sizes) <= 1 and sizes != {1}
-    return None if is_multi_hot else [str(number) for number in range(highest + 1)]
+    if is_multi_hot and sizes == {2} and names and len(names) == 2:
+        raise HfpadError(
+            f"Column {column!r} looks like multi-hot pairs, which label_names would turn into lists of ids. "
+            "Cast it to floats, or leave out label_names."
+        )
+    return names or (None if is_multi_hot else [str(number) for number in range(highest + 1)])
+
+
+def _warn_of_ids_as_floats(column: str, splits: Sequence[Any]) -> None:
+    values = np.concatenate([[], *(block.to_numpy(zero_copy_only=False) for block in blocks(column, splits))])
+    present = values[np.isfinite(values)]
+    if 0 < len(present) < len(values) and not (present % 1).any():
+        warn(
+            f"Column {column!r} holds whole numbers as floats, as pandas makes of class ids with a gap. "
+            "They are read as targets for regression. If they are classes, pass label_names."
+        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import datasets
@@ -18,6 +18,8 @@ def checked_names(names: Any) -> tuple[str, ...] | None:
     """The `label_names` that a user gave, as a tuple."""
     if names is None:
         return None
+    if isinstance(names, Mapping):
+        raise HfpadError("label_names must be a list in the order of the ids. For a config: list(id2label.values()).")
     listed = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str | set | frozenset) else ()
     if not listed or not all(isinstance(name, str) for name in listed) or len(set(listed)) < len(listed):
         raise HfpadError(
@@ -36,10 +38,31 @@ def settle_names(given: Sequence[str] | None, column: str, splits: Sequence[Any]
     names = declared_names(given, column, [(split.features or {}).get(column) for split in splits])
     if names is not None or not all(isinstance(split, datasets.Dataset) for split in splits):
         return names
+    kinds = {kind_of(split.data[column].type) for split in splits} - {"nothing"}
+    if len(kinds) > 1:
+        raise HfpadError(
+            f"Column {column!r} holds {' in one split and '.join(sorted(kinds))} in another, so its labels would not "
+            "mean the same. Cast the splits to one type, or pass label_names."
+        )
     found: set[Any] = set()
-    for block in blocks(column, splits):
+    for block in blocks(column, splits) if kinds & {"strings", "lists of strings"} else ():
         found.update(pc.unique(block.flatten() if is_list(block.type) else block).to_pylist())
-    return tuple(sorted(value for value in found if isinstance(value, str) and value.strip())) or None
+    return tuple(sorted(value for value in found if value and value.strip())) or None
+
+
+def kind_of(arrow_type: pa.DataType) -> str:
+    """What a column holds, in words."""
+    types = pa.types
+    if is_list(arrow_type):
+        inner = kind_of(arrow_type.value_type)
+        return inner if inner == "nothing" else f"lists of {inner}"
+    if types.is_dictionary(arrow_type):
+        return kind_of(arrow_type.value_type)
+    if types.is_integer(arrow_type) or types.is_boolean(arrow_type):
+        return "integers"
+    if "string" in str(arrow_type) and not types.is_nested(arrow_type):
+        return "strings"
+    return "floats" if types.is_floating(arrow_type) else "nothing" if types.is_null(arrow_type) else "other values"
 
 
 def declared_names(given: Sequence[str] | None, column: str, features: Iterable[Any]) -> Sequence[str] | None:

@@ -60,14 +60,15 @@ class QuestionAnswering(Task):
         question, context = (encoder.tokenize(texts, spans=True) for texts in (questions, contexts))
         plan = encoder.plan([np.minimum(question.ids.lengths, self.max_question_length), context.ids.lengths])
         encoded = encoder.encode(question, context, plan=plan)
-        rows = Rows.of(encoded, offset_mapping=encoded.offset_mapping(), sequence_ids=encoded.layout.sequence_ids())
+        sequence_ids = encoded.layout.sequence_ids()
+        rows = Rows.of(encoded, offset_mapping=encoded.offset_mapping(), sequence_ids=sequence_ids)
         if answers is None:
             return rows
 
         characters = np.array(answers, np.int64).reshape(-1, 2)
         assert context.spans is not None
         start, end, holds_answer = _columns(encoded, *_answer_tokens(context.ids.like(context.spans), characters))
-        no_answer = no_answer_columns(encoded.input_ids, encoder.vocabulary.tokenizer.cls_token_id)
+        no_answer = no_answer_columns(sequence_ids)
         positions = {
             "start_positions": np.where(holds_answer, start, no_answer),
             "end_positions": np.where(holds_answer, end, no_answer),
@@ -77,10 +78,14 @@ class QuestionAnswering(Task):
         return Rows(rows.source, {**rows.columns, **positions}, replace(rows.costs, answers_lost=is_lost))
 
 
-def no_answer_columns(input_ids: Ragged, cls_id: int | None) -> Array:
-    """The column that stands for "no answer" in each row: the last if the CLS token is there (XLNet), else 0."""
-    first, last = input_ids.values[input_ids.starts], input_ids.values[input_ids.offsets[1:] - 1]
-    return np.where((last == cls_id) & (first != cls_id), input_ids.lengths - 1, 0)
+def no_answer_columns(sequence_ids: Ragged) -> Array:
+    """The column that stands for "no answer" in each row: where the CLS token is, and 0 if there is none.
+
+    CLS is first, or else, as in XLNet, it follows the separator at the end.
+    """
+    is_special, ends = sequence_ids.values < 0, sequence_ids.offsets[1:]
+    is_last = ~is_special[sequence_ids.starts] & is_special[ends - 1] & is_special[ends - 2]
+    return np.where(is_last, sequence_ids.lengths - 1, 0)
 
 
 def _answer_characters(answers: Any, context: str) -> tuple[int, int]:

@@ -1,0 +1,69 @@
+"""Reading SQuAD-format JSON."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from hfpad.errors import HfpadError, show
+
+_TEXT = datasets.Value("string")
+_FEATURES = datasets.Features(
+    id=_TEXT,
+    title=_TEXT,
+    context=_TEXT,
+    question=_TEXT,
+    answers={"text": datasets.List(_TEXT), "answer_start": datasets.List(datasets.Value("int32"))},
+)
+
+
+def read_squad(path: str | Path) -> datasets.Dataset:
+    """A SQuAD 1.1 or 2.0 file as a dataset with the hub's columns: `id`, `title`, `context`, `question`, `answers`.
+
+    An unanswerable question has empty `answers`.
+    """
+    try:
+        content = json.loads(Path(path).read_bytes())  # which tells UTF-8, -16 and -32 apart, with or without a BOM
+    except UnicodeDecodeError as error:
+        raise HfpadError(f"{path} is not UTF-8: see byte {error.start}. Save it as UTF-8.") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise HfpadError(f"Cannot read {path} as JSON: {error}") from None
+    rows = list(_questions(content, str(path)))
+    try:
+        return datasets.Dataset.from_dict({name: [row[name] for row in rows] for name in _FEATURES}, _FEATURES)
+    except (OverflowError, ValueError) as error:
+        raise HfpadError(f"{path} holds a value that cannot be stored: {error}") from None
+
+
+def _questions(content: Any, path: str) -> Iterator[dict[str, Any]]:
+    for a, article in enumerate(_field(content, "data", list, path)):
+        for p, paragraph in enumerate(_field(article, "paragraphs", list, f"{path}: data[{a}]")):
+            place = f"{path}: data[{a}].paragraphs[{p}]"
+            context = _field(paragraph, "context", str, place)
+            for q, entry in enumerate(_field(paragraph, "qas", list, place)):
+                where = f"{place}.qas[{q}]"
+                question = _field(entry, "question", str, where)
+                is_open = entry.get("is_impossible") is True or "answers" not in entry
+                answers = [] if is_open else _field(entry, "answers", list, where)
+                yield {
+                    "id": str(entry.get("id", f"{a}-{p}-{q}")),
+                    "title": str(article.get("title") or ""),
+                    "context": context,
+                    "question": question,
+                    "answers": {
+                        key: [_field(answer, key, kind, f"{where}.answers") for answer in answers]
+                        for key, kind in (("text", str), ("answer_start", int))
+                    },
+                }
+
+
+def _field(holder: Any, key: str, kind: type, where: str) -> Any:
+    value = holder.get(key) if isinstance(holder, dict) else None
+    if not isinstance(value, kind):
+        found = show(value) if isinstance(holder, dict) and key in holder else "nothing"
+        raise HfpadError(f"{where} needs {key!r} of type {kind.__name__} to be SQuAD format, and has {found}.")
+    return value

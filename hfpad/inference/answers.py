@@ -1,0 +1,205 @@
+"""From start and end logits to answers, with all the windows of a document on one scale."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any
+
+import datasets
+import numpy as np
+
+from hfpad.arrays.arrow import from_arrow
+from hfpad.arrays.convert import to_numpy
+from hfpad.arrays.ragged import Array, Ragged, ranges
+from hfpad.data.record import Record
+from hfpad.errors import HfpadError, RowError, check_choice, check_int, show
+from hfpad.inference.words import Words
+from hfpad.policies import Side
+from hfpad.tasks.examples import check_columns
+from hfpad.tasks.question_answering import CONTEXT, no_answer_columns
+
+Answer = dict[str, Any]
+_TRAINER_FILL = -100  # what `Trainer.predict` pads logits with, on the right, to join batches of different widths
+
+
+@dataclass(frozen=True, eq=False)
+class Scored:
+    """Windows with their logits.
+
+    Attributes:
+        source: For each window, its question.
+        logits: For each token, its start and end logit.
+        offset_mapping, sequence_ids: The columns that `QuestionAnswering` writes.
+    """
+
+    source: Array
+    logits: Ragged
+    offset_mapping: Ragged
+    sequence_ids: Ragged
+
+    @classmethod
+    def of(cls, source: Array, columns: Mapping[str, Any], logits: Ragged) -> Scored:
+        return cls(source, logits, columns["offset_mapping"], columns["sequence_ids"])
+
+    def by_question(self, questions: int) -> Iterator[Scored]:
+        order = np.argsort(self.source, kind="stable")
+        for start, stop in pairwise(np.searchsorted(self.source[order], np.arange(questions + 1))):
+            rows = order[start:stop]
+            yield Scored(
+                self.source[rows], *(c.take(rows) for c in (self.logits, self.offset_mapping, self.sequence_ids))
+            )
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Ranks spans by start logit + end logit over the whole document.
+
+    A softmax for each window would let windows without the answer vote as loudly as the one that has it. Here a span
+    that several windows hold counts once, and one softmax over all spans and "no answer" gives the scores.
+    """
+
+    top_k: int = 1
+    max_answer_len: int = 15
+    handle_impossible_answer: bool = False
+    align_to_words: bool = True
+
+    def __post_init__(self) -> None:
+        check_int("top_k", self.top_k)
+        check_int("max_answer_len", self.max_answer_len)
+
+    def decode(self, windows: Scored, contexts: Sequence[str]) -> Iterator[list[Answer]]:
+        """For each question, its best answers; the empty one if there is no other."""
+        if not np.isfinite(windows.logits.values).all():
+            rows = windows.logits.row_numbers()[~np.isfinite(windows.logits.values).all(1)]
+            raise RowError(np.unique(windows.source[rows]), "has logits that are NaN or infinite. Check the model.")
+        words = lru_cache(maxsize=1)(Words)  # Questions about one context usually come together.
+        for own, context in zip(windows.by_question(len(contexts)), contexts, strict=True):
+            yield self._answers(own, context, words(context)) if len(own.source) else [_answer(context, 0, 0, 0)]
+
+    def _answers(self, windows: Scored, context: str, words: Words) -> list[Answer]:
+        starts, stops, scores = self._spans(windows, words)
+        # The window that is surest of an answer speaks for the document: the others were bound to have none.
+        no_answer = windows.logits.values[windows.logits.starts + no_answer_columns(windows.sequence_ids)].sum(1).min()
+        starts, stops, scores = _merged(starts, stops, scores, np.maximum)
+        total = np.logaddexp.reduce(scores, initial=no_answer)
+        if self.align_to_words:
+            starts, stops, scores = _merged(*words.widened(starts, stops), scores, np.logaddexp)
+        if self.handle_impossible_answer or not len(scores):
+            starts, stops, scores = np.append(starts, 0), np.append(stops, 0), np.append(scores, no_answer)
+        best = np.argsort(-scores, kind="stable")[: self.top_k]
+        return [_answer(context, starts[i], stops[i], np.exp(scores[i] - total)) for i in best]
+
+    def _spans(self, windows: Scored, words: Words) -> tuple[Array, Array, Array]:
+        """The characters and score of every run of context tokens, in every window, that is short enough."""
+        tokens = np.flatnonzero(windows.sequence_ids.values == CONTEXT)
+        window_stops = np.cumsum(windows.sequence_ids.like(windows.sequence_ids.values == CONTEXT).row_sums())
+        places = np.arange(len(tokens))
+        reach = np.minimum(window_stops[windows.logits.row_numbers()[tokens]] - places, self.max_answer_len)
+        first, last = np.repeat(tokens, reach), tokens[ranges(places, reach)]
+
+        characters, logits = windows.offset_mapping.values, windows.logits.values.astype(np.float64)
+        starts, stops = words.trimmed(characters[first, 0], characters[last, 1])
+        has_text = starts < stops
+        return starts[has_text], stops[has_text], (logits[first, 0] + logits[last, 1])[has_text]
+
+
+def _merged(starts: Array, stops: Array, scores: Array, combine: np.ufunc) -> tuple[Array, Array, Array]:
+    """One score for each distinct span."""
+    if not len(scores):
+        return starts, stops, scores
+    keys = starts << 32 | stops
+    order = np.argsort(keys, kind="stable")
+    firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+    return starts[order[firsts]], stops[order[firsts]], combine.reduceat(scores[order], firsts)
+
+
+def _answer(context: str, start: Any, end: Any, score: Any) -> Answer:
+    return {"score": min(float(score), 1.0), "start": int(start), "end": int(end), "answer": context[start:end]}
+
+
+def decode_answers(
+    prepared: datasets.Dataset,
+    examples: Any,
+    start_logits: Any,
+    end_logits: Any,
+    *,
+    top_k: int = 1,
+    max_answer_len: int = 15,
+    handle_impossible_answer: bool = False,
+    align_to_words: bool = True,
+    padding_side: Side | None = None,
+) -> list[Any]:
+    """The pipeline's decoder, for `Trainer.predict`: for each example, `{"score", "start", "end", "answer"}`.
+
+        answers = hfpad.decode_answers(prepared, examples, *trainer.predict(prepared).predictions)
+
+    With `top_k` over 1 each example gets a list. One that has no rows gets the empty answer, with a score of 0.
+
+    Args:
+        prepared: Made from `examples` with `tasks.QuestionAnswering`.
+        examples: The source dataset, or a list of its rows.
+        start_logits, end_logits: One row for each row of `prepared`, in its order.
+        padding_side: How the batches were padded; by default as the policy of `prepared` says.
+    """
+    check_choice("padding_side", padding_side, ("right", "left", None))
+    decoder = Decoder(top_k, max_answer_len, handle_impossible_answer, align_to_words)
+    needed = ("example_index", "offset_mapping", "sequence_ids")
+    if not isinstance(prepared, datasets.Dataset) or not set(needed) <= set(prepared.column_names):
+        raise HfpadError(
+            f"prepared must be a Dataset with {needed}, from tasks.QuestionAnswering, not {show(prepared)}."
+        )
+    record = Record.find(prepared)
+    contexts = _contexts(examples, getattr(record and record.task, "context", "context"))
+    if not len(prepared):
+        return [[_answer("", 0, 0, 0)] if top_k > 1 else _answer("", 0, 0, 0) for _ in contexts]
+
+    table = prepared.with_format("arrow", columns=list(needed))[:]
+    columns: dict[str, Any] = {name: from_arrow(table[name]) for name in needed}
+    side = padding_side or (record.policy.padding.side if record else "right")
+    layout = columns["sequence_ids"]
+    logits = np.stack([_unpadded(part, layout.lengths, side == "left") for part in (start_logits, end_logits)], 1)
+    windows = Scored.of(columns["example_index"], columns, layout.like(logits))
+    _check_same_examples(windows, contexts, record)
+    return [answers if top_k > 1 else answers[0] for answers in decoder.decode(windows, contexts)]
+
+
+def _contexts(examples: Any, column: str) -> list[str]:
+    if isinstance(examples, datasets.Dataset | Mapping):
+        check_columns([column], getattr(examples, "column_names", examples))
+        contexts = examples[column][:]
+    else:
+        contexts = [example.get(column) if isinstance(example, Mapping) else None for example in examples]
+    return [context if isinstance(context, str) else "" for context in contexts]  # `prepare` skipped the others
+
+
+def _unpadded(logits: Any, lengths: Array, is_left: bool) -> Array:
+    """The logits of the real tokens, end to end."""
+    if len(logits) != len(lengths):
+        raise HfpadError(f"There are {len(logits)} rows of logits for {len(lengths)} prepared rows.")
+    rows = []
+    for number, (row, length) in enumerate(zip(map(to_numpy, logits), lengths.tolist(), strict=True)):
+        width = len(row) - int(np.argmax(row[::-1] != _TRAINER_FILL))
+        if length > width:
+            raise RowError(
+                [number],
+                f"has {length} tokens but {width} logits, so the logits are not in the order of the prepared rows. "
+                "The stock Trainer shuffles them when it groups by length; hfpad.Trainer does not.",
+            )
+        rows.append(row[width - length : width] if is_left else row[:length])
+    return np.concatenate(rows)
+
+
+def _check_same_examples(windows: Scored, contexts: Sequence[str], record: Record | None) -> None:
+    expected = record.ledger.rows_in if record and record.ledger else len(contexts)
+    in_context = windows.sequence_ids.values == CONTEXT
+    source = windows.source[windows.sequence_ids.row_numbers()[in_context]]
+    sizes = np.array([len(context) for context in contexts])
+    if (
+        expected != len(contexts)
+        or windows.source.max() >= len(contexts)
+        or (windows.offset_mapping.values[in_context, 1] > sizes[source]).any()
+    ):
+        raise HfpadError("These are not the examples that the rows were prepared from. Pass them all, in that order.")

@@ -1,0 +1,90 @@
+"""Taking rows straight from a dataset's Arrow buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hfpad.arrays.arrow import from_arrow
+from hfpad.arrays.ragged import Array, Ragged, offsets_of
+from hfpad.loading.columns import Column, Columns
+
+
+def is_stored(dataset: Any) -> bool:
+    """Whether a dataset's rows are what its Arrow table holds."""
+    return isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom"
+
+
+def stored_lengths(dataset: datasets.Dataset, column: str) -> Array:
+    """For each row, the length of its list in a column, or the column's number. No token is read."""
+    stored = dataset.data[column]
+    values = stored if pa.types.is_integer(stored.type) else pc.list_value_length(stored)
+    lengths, order = values.fill_null(0).to_numpy().astype(np.int64), _row_order(dataset)
+    return lengths if order is None else lengths[order]
+
+
+def _row_order(dataset: datasets.Dataset) -> Array | None:
+    """Where the rows are in the table, after `shuffle` or `select`. `datasets` has no public name for this."""
+    return None if dataset._indices is None else dataset._indices.column(0).to_numpy().astype(np.int64)
+
+
+class Gatherer:
+    """Columns for any rows of a dataset. Tokens stay in their memory-mapped file until a batch needs them."""
+
+    def __init__(self, dataset: datasets.Dataset, names: Sequence[str]) -> None:
+        self._dataset = dataset
+        self._names = names
+
+    def __reduce__(self) -> tuple[type[Gatherer], tuple[Any, ...]]:
+        return Gatherer, (
+            self._dataset,
+            self._names,
+        )  # A dataset pickles as its file's name; the views would be copied.
+
+    @cached_property
+    def _order(self) -> Array | None:
+        return _row_order(self._dataset)
+
+    @cached_property
+    def _readers(self) -> dict[str, Array | _Lists | pa.ChunkedArray]:
+        return {name: _reader(self._dataset.data[name]) for name in self._names}
+
+    def __call__(self, indices: Sequence[int]) -> Columns:
+        rows = np.array(indices) if self._order is None else self._order[indices]
+        columns: dict[str, Column] = {}
+        for name, reader in self._readers.items():
+            is_numeric = isinstance(reader, np.ndarray | _Lists)
+            columns[name] = reader[rows] if is_numeric else [reader[row].as_py() for row in rows.tolist()]
+        return Columns(columns)
+
+
+class _Lists:
+    """A column of lists of numbers, in the chunks that Arrow keeps it in."""
+
+    def __init__(self, chunks: Sequence[Ragged]) -> None:
+        self._values = [chunk.values for chunk in chunks]
+        # For each row: its chunk, and where it starts and stops there.
+        self._places = np.concatenate(
+            [np.stack([np.full(len(c), n), c.starts, c.offsets[1:]], 1) for n, c in enumerate(chunks)],
+            dtype=np.int32 if max(map(len, self._values)) < 2**31 else np.int64,
+        )
+
+    def __getitem__(self, rows: Array) -> Ragged:
+        places, values = self._places[rows], self._values
+        parts = [values[chunk][start:stop] for chunk, start, stop in places.tolist()]
+        return Ragged(np.concatenate(parts), offsets_of(places[:, 2] - places[:, 1]))
+
+
+def _reader(column: pa.ChunkedArray) -> Array | _Lists | pa.ChunkedArray:
+    chunks = [from_arrow(chunk) for chunk in column.chunks if len(chunk)]
+    lists = [chunk for chunk in chunks if isinstance(chunk, Ragged)]
+    if len(lists) == len(chunks) and len({chunk.values.shape[1:] for chunk in lists}) == 1:
+        return _Lists(lists)
+    numbers = [chunk for chunk in chunks if isinstance(chunk, np.ndarray)]
+    return np.concatenate(numbers) if numbers and len(numbers) == len(chunks) else column

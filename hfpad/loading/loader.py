@@ -1,0 +1,144 @@
+"""From a prepared dataset to batches of tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+import torch
+
+from hfpad.data.record import Record
+from hfpad.encoding.batch import Batch
+from hfpad.errors import HfpadError, check_int, show
+from hfpad.loading.collator import Collator
+from hfpad.loading.sampler import EpochSampler
+from hfpad.loading.sources import Batching, Collate, IndexedSource, StreamSource, lengths_of
+from hfpad.planning.batches import Budget
+from hfpad.tasks.base import Task
+from hfpad.tokenizer import PolicyTokenizer
+
+BUFFER_SIZE = 10_000
+
+
+def make_loader(
+    prepared: Any,
+    tok: PolicyTokenizer,
+    *,
+    batch_size: int | None = None,
+    max_tokens: int | None = None,
+    quadratic_length: int | None = None,
+    shuffle: bool = True,
+    seed: int = 0,
+    rank: int | None = None,
+    world_size: int | None = None,
+    task: Task | str | None = None,
+    pad_values: Mapping[str, float] | None = None,
+    buffer_size: int = BUFFER_SIZE,
+    **dataloader_kwargs: Any,
+) -> Loader:
+    """A `DataLoader` that batches by length, as `LengthBatchSampler` describes, and pads as `Collator` does.
+
+        for batch in make_loader(prepared, tok, max_tokens=4096):
+            model(**batch.to(model.device)).loss.backward()
+
+    Args:
+        prepared: A dataset, a stream, or a list of rows.
+        rank, world_size: By default those of `torch.distributed`, if it is running.
+        task: By default the one in the dataset's record.
+        buffer_size: How many rows of a stream are grouped at a time.
+        **dataloader_kwargs: For `DataLoader`, such as `num_workers` and `pin_memory`.
+    """
+    if taken := {"sampler", "batch_sampler", "collate_fn", "drop_last"} & dataloader_kwargs.keys():
+        raise HfpadError(
+            f"make_loader decides {min(taken)} itself. For more control, use LengthBatchSampler and Collator."
+        )
+    Budget(batch_size, max_tokens, quadratic_length)  # A stream would not meet a mistake until it is read.
+    collator = Collator(tok, task=task or task_of(prepared), pad_values=pad_values)
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if world_size is None:
+        world_size = torch.distributed.get_world_size() if is_distributed else 1
+    if rank is None:
+        if world_size > 1 and not is_distributed:
+            raise HfpadError(f"With world_size={world_size}, say which rank this is: pass rank=.")
+        rank = torch.distributed.get_rank() if world_size > 1 else 0
+    batching = Batching(batch_size, max_tokens, quadratic_length, tok._policy_in_force, shuffle, seed, rank, world_size)
+    return Loader(prepared, collator, batching, buffer_size=check_int("buffer_size", buffer_size), **dataloader_kwargs)
+
+
+def task_of(dataset: Any) -> Task | None:
+    """The task that a dataset was prepared for, if it says."""
+    record = Record.find(dataset)
+    return record.task if record else None
+
+
+class Loader(torch.utils.data.DataLoader[Any]):
+    """The loader of `make_loader` and the Trainers. Each pass over it is the next epoch."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        collate: Collate,
+        batching: Batching,
+        *,
+        buffer_size: int = BUFFER_SIZE,
+        with_extras: bool = True,
+        length_column: str = "length",
+        **options: Any,
+    ) -> None:
+        is_indexed = isinstance(dataset, Sized) and not isinstance(dataset, torch.utils.data.IterableDataset)
+        if isinstance(dataset, Mapping | str) or not (is_indexed or isinstance(dataset, Iterable)):
+            raise HfpadError(f"A loader takes one dataset, such as prepared['train'], not {show(dataset)}.")
+        # DataLoader would otherwise draw from the global generator, and a resumed run's dropout would differ.
+        options.setdefault("generator", torch.Generator().manual_seed(batching.seed + batching.rank))
+        self._epochs: EpochSampler | StreamSource
+        if is_indexed:
+            self._epochs = batching.sampler(len(dataset), lambda: lengths_of(dataset, length_column))
+            source = IndexedSource(dataset, collate, with_extras=with_extras)
+            super().__init__(source, batch_sampler=self._epochs, collate_fn=_unchanged, **options)
+        else:
+            self._epochs = StreamSource(dataset, collate, batching, buffer_size)
+            super().__init__(self._epochs, batch_size=None, collate_fn=_unchanged, **options)
+        self.batching = batching
+        self._seen: dict[str, int] = {}
+        # `accelerator.prepare` hands back a loader with this mark, where it would shard it a second time.
+        self._is_accelerate_prepared = batching.world_size > 1
+
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        epoch = self._epochs.epoch
+        first = self._epochs.next_batch if isinstance(self._epochs, EpochSampler) else 0
+        for seen, batch in enumerate(self._batches(), first + 1):
+            self._seen = {"epoch": epoch, "batch": seen}
+            yield batch
+        self.set_epoch(epoch + 1)
+
+    def _batches(self) -> Iterator[Batch]:
+        if isinstance(self.dataset, IndexedSource) and not self.num_workers and not self.pin_memory:
+            # With nothing to do but pass a batch along, DataLoader's iterator takes a third of the time.
+            return map(self.dataset.__getitems__, self._sampler)
+        return super().__iter__()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of an epoch. A state that was just loaded for that epoch is kept."""
+        self._epochs.set_epoch(epoch)
+        self._seen = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The sampler's state at the last batch that was handed out, however far workers have fetched ahead."""
+        return {**self._sampler.state_dict(), **self._seen}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass continue with the batch after that one."""
+        self._sampler.load_state_dict(state)
+        self._seen = {}
+
+    @property
+    def _sampler(self) -> EpochSampler:
+        if not isinstance(self._epochs, EpochSampler):
+            raise HfpadError(
+                "A stream's loader has no state. To resume, call set_epoch and skip the batches that were seen."
+            )
+        return self._epochs
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

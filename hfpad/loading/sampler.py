@@ -1,0 +1,163 @@
+"""Batch samplers: every row once an epoch, as many steps on every rank, and a state of a few integers."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from hfpad.arrays.padding import as_lengths
+from hfpad.arrays.ragged import Array
+from hfpad.errors import HfpadError, check_int, show
+from hfpad.formats import unversioned, versioned
+from hfpad.planning.batches import BatchPlanner, Budget, PlainPlanner
+from hfpad.policies import Policy
+
+
+class Indices(list[int]):
+    """The rows of a batch. It tells a loader's workers which epoch it belongs to."""
+
+    __slots__ = ("epoch",)
+    epoch: int
+
+
+class EpochSampler:
+    """Deals one rank its share of a planner's batches. The plan depends only on the seed and the epoch.
+
+    Args:
+        identity: What, besides the arguments here, decides the plan.
+    """
+
+    def __init__(
+        self,
+        planner: BatchPlanner | PlainPlanner,
+        identity: Mapping[str, Any],
+        *,
+        shuffle: bool,
+        seed: int,
+        rank: int,
+        world_size: int,
+    ) -> None:
+        self._planner = planner
+        self.shuffle = bool(shuffle)
+        self.seed = check_int("seed", seed, minimum=0)
+        self.rank = check_int("rank", rank, minimum=0)
+        self.world_size = world_size
+        if rank >= world_size:
+            raise HfpadError(f"rank={rank} does not exist in world_size={world_size}. Ranks count from 0.")
+        self._identity = {"world_size": world_size, **identity, "shuffle": self.shuffle, "seed": self.seed}
+        self.epoch = 0
+        self._dealt = 0
+        self._is_resuming = False
+
+    def __len__(self) -> int:
+        return self._planner.steps
+
+    def __iter__(self) -> Iterator[list[int]]:
+        """Yield this epoch's batches, then move on to the next epoch."""
+        epoch, self._dealt, self._is_resuming = self.epoch, self.next_batch, False
+        batches, schedule = self._planner.plan(np.random.default_rng([self.seed, epoch]) if self.shuffle else None)
+        mine = schedule[self._dealt :, self.rank]
+        for start, stop in zip(batches.offsets[mine].tolist(), batches.offsets[mine + 1].tolist(), strict=True):
+            indices = Indices(batches.values[start:stop].tolist())
+            indices.epoch = epoch
+            self._dealt += 1
+            yield indices
+        self.epoch, self._dealt = epoch + 1, 0
+
+    @property
+    def next_batch(self) -> int:
+        """Where a new pass would begin: at 0, unless a state was just loaded."""
+        return self._dealt if self._is_resuming else 0
+
+    @property
+    def drop_last(self) -> bool:
+        """Always False. Whatever asks is about to shard the batches, which would lose rows if they are already."""
+        if self.world_size > 1:
+            raise HfpadError(
+                "This sampler already gives each rank its share, and sharding it again would lose rows. "
+                "Keep its DataLoader out of accelerator.prepare, or use hfpad.make_loader."
+            )
+        return False
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of an epoch. A state that was just loaded for that epoch is kept."""
+        if check_int("epoch", epoch, minimum=0) != self.epoch or not self._is_resuming:
+            self.epoch, self._dealt, self._is_resuming = int(epoch), 0, False
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the sampler is, as plain data that is the same on every rank.
+
+        Workers fetch ahead of what training has seen. With them, take the state from `make_loader`'s loader.
+        """
+        return versioned({"epoch": self.epoch, "batch": self._dealt, **self._identity})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass continue from a state. It must be of the same data, settings and world size."""
+        stored = unversioned(state, "The sampler's state")
+        for name, value in self._identity.items():
+            if stored.get(name) != value:
+                change = "other data" if name == "lengths" else f"{name}={show(stored.get(name))}, not {show(value)}"
+                raise HfpadError(f"This state was saved with {change}, so resuming from it would repeat and miss rows.")
+        self.epoch, self._dealt = (check_int(name, stored.get(name), minimum=0) for name in ("epoch", "batch"))
+        self._is_resuming = True
+
+
+class LengthBatchSampler(EpochSampler):
+    """Batches of rows with similar lengths, for a `DataLoader`'s `batch_sampler`.
+
+    Every row comes once an epoch. Membership and order change each epoch and follow the seed, but `len()` does not
+    change. The most expensive batch is first, so that running out of memory happens at once. Ranks get equal step
+    counts by splitting batches; only where there are too few rows for that does a rank get an empty batch.
+
+    Args:
+        batch_size: The most rows in a batch.
+        max_tokens: The most that `rows x padded width` may be. A row that is over it alone is an error.
+        quadratic_length: Count a row of width `w` as `w + w * w / quadratic_length` tokens, for attention.
+        policy: The collator's policy, if it rounds widths up.
+        shuffle: If False, every epoch runs from the most expensive batch to the least.
+    """
+
+    def __init__(
+        self,
+        lengths: Iterable[int],
+        *,
+        batch_size: int | None = None,
+        max_tokens: int | None = None,
+        quadratic_length: int | None = None,
+        policy: Policy | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+    ) -> None:
+        if not isinstance(policy, Policy | None):
+            raise HfpadError(f"policy must be a Policy, such as tok.policy, not {show(policy)}.")
+        policy = policy or Policy()
+        if policy.padding.strategy == "max_length" and policy.max_length is None:
+            raise HfpadError("The sampler cannot see the model's limit. Give the policy a max_length.")
+        sizes, world_size = as_lengths(lengths), check_int("world_size", world_size)
+        budget = Budget(batch_size, max_tokens, quadratic_length, policy.padding, policy.max_length)
+        super().__init__(
+            BatchPlanner(sizes, budget, world_size),
+            identity_of(sizes, budget),
+            shuffle=shuffle,
+            seed=seed,
+            rank=rank,
+            world_size=world_size,
+        )
+
+
+def identity_of(lengths: Array, budget: Budget) -> dict[str, Any]:
+    """What a saved state must share with the sampler that loads it."""
+    padding = budget.padding
+    return {
+        "rows": len(lengths),
+        "lengths": hashlib.sha256(lengths.astype("<u4").data).hexdigest()[:16],
+        "batch_size": budget.batch_size,
+        "max_tokens": budget.max_tokens,
+        "quadratic_length": budget.quadratic_length,
+        "widths": [padding.strategy, padding.multiple_of, list(padding.buckets or ()), budget.max_length],
+    }

@@ -1,0 +1,170 @@
+"""Batches of rows with similar lengths, under a row count and a token budget."""
+
+from __future__ import annotations
+
+import heapq
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+
+from hfpad.arrays.ragged import Array, Ragged, offsets_of
+from hfpad.errors import HfpadError, RowError, check_int
+from hfpad.planning.widths import padded_width
+from hfpad.policies import Padding
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What one batch may hold.
+
+    Attributes:
+        max_tokens: The most that `rows x padded width` may be.
+        quadratic_length: The width at which attention costs as much as the rest of the model. With it, a row of
+            width `w` counts as `w + w * w / quadratic_length` tokens.
+        padding, max_length: How widths are rounded.
+        extra_width: What each row will grow by after padding, as in generation.
+    """
+
+    batch_size: int | None = None
+    max_tokens: int | None = None
+    quadratic_length: int | None = None
+    padding: Padding = field(default_factory=Padding)
+    max_length: int | None = None
+    extra_width: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("batch_size", "max_tokens", "quadratic_length"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, check_int(name, getattr(self, name)))
+        if self.batch_size is None and self.max_tokens is None:
+            raise HfpadError("Say how large a batch may be: set batch_size, max_tokens, or both.")
+
+    def row_cost(self, longest: int) -> int:
+        """What each row counts for in a batch whose longest row has this length."""
+        width = max(padded_width(longest, self.padding, self.max_length), longest, 1) + self.extra_width
+        return width + (-(-width * width // self.quadratic_length) if self.quadratic_length else 0)
+
+    def rows(self, longest: int) -> int:
+        """How many rows such a batch may hold."""
+        by_tokens = self.max_tokens and self.max_tokens // self.row_cost(longest)
+        return min(limit for limit in (self.batch_size, by_tokens) if limit is not None)
+
+
+class BatchPlanner:
+    """Cuts the rows, longest first, into batches that are as full as the budget allows.
+
+    The batches' sizes depend on the lengths alone, so every epoch has as many. Their number is a multiple of
+    `world_size`, and the batches that are split to get there are those with the shortest rows.
+    """
+
+    def __init__(self, lengths: Array, budget: Budget, world_size: int = 1) -> None:
+        self._lengths = lengths
+        self._world_size = world_size
+        longest = int(lengths.max(initial=0))
+        # NumPy sorts 16-bit keys by radix, in linear time.
+        self._order = np.argsort((longest - lengths).astype(np.min_scalar_type(longest)), kind="stable")
+        distinct, counts = _histogram(lengths)
+        self._groups = offsets_of(counts)  # where each length begins in `_order`
+        self._costs = np.array([budget.row_cost(length) for length in distinct], np.int64)
+        self._capacities = np.array([budget.rows(length) for length in distinct], np.int64)
+        self._distinct = np.array(distinct, np.int64)
+        if len(lengths) and not self._capacities[0]:
+            rows = np.flatnonzero(lengths >= self._distinct[self._capacities == 0][-1])
+            length = int(lengths[rows[0]])
+            raise RowError(
+                rows,
+                f"counts for {budget.row_cost(length):,} tokens, over max_tokens={budget.max_tokens}. "
+                f"Raise max_tokens to {self._costs[0]:,}, or prepare the rows with a lower max_length.",
+            )
+        self._bounds = offsets_of(_evened(self._fullest_sizes(), world_size))
+        self.steps = (len(self._bounds) - 1) // world_size
+
+    def plan(self, rng: np.random.Generator | None = None) -> tuple[Ragged, Array]:
+        """One epoch: the batches, and a (steps, world_size) table of which rank takes which at each step.
+
+        A step's batches have similar costs, and the most expensive step is first, so that running out of memory
+        happens at once. With `rng`, membership and the order of the other steps are random.
+        """
+        batches = Ragged(self._order if rng is None else self._mixed(rng), self._bounds)
+        sizes = batches.lengths
+        costs = np.zeros_like(sizes)
+        if (filled := sizes > 0).any():
+            longest = np.maximum.reduceat(self._lengths[batches.values], batches.starts[filled])
+            costs[filled] = sizes[filled] * self._costs[np.searchsorted(-self._distinct, -longest)]
+        schedule = np.argsort(-costs, kind="stable").reshape(-1, self._world_size)
+        if rng is not None:
+            schedule[1:] = rng.permuted(schedule[1:][rng.permutation(len(schedule[1:]))], axis=1)
+        return batches, schedule
+
+    def _fullest_sizes(self) -> list[int]:
+        sizes: list[int] = []
+        placed = 0
+        for stop, capacity in zip(self._groups[1:].tolist(), self._capacities.tolist(), strict=True):
+            count = max(-(-(stop - placed) // capacity), 0)  # the batches whose longest row has this length
+            sizes += [capacity] * count
+            placed += capacity * count
+        if sizes:
+            sizes[-1] -= placed - len(self._order)
+        return sizes
+
+    def _mixed(self, rng: np.random.Generator) -> Array:
+        """Shuffle rows of equal length, then let neighbouring batches trade a quarter of theirs, within budget."""
+        order = self._order.copy()
+        for start, stop in pairwise(self._groups.tolist()):
+            rng.shuffle(order[start:stop])
+
+        sizes, seams = np.diff(self._bounds), self._bounds[1:-1]
+        longest_allowed = self._groups[np.searchsorted(self._capacities, sizes[1:])]
+        reach = np.minimum(np.maximum(sizes // 4, 1), sizes // 2)
+        starts, stops = np.maximum(seams - reach[:-1], longest_allowed), seams + reach[1:]
+        crossed = np.searchsorted(self._groups, stops, "left") - np.searchsorted(self._groups, starts, "right")
+        for start, stop in zip(starts[crossed > 0].tolist(), stops[crossed > 0].tolist(), strict=True):
+            rng.shuffle(order[start:stop])
+        return order
+
+
+class PlainPlanner:
+    """Batches of a fixed size, whatever the lengths: in the dataset's order, or at random. Ranks take turns."""
+
+    def __init__(self, rows: int, batch_size: int, world_size: int = 1) -> None:
+        full, rest = divmod(rows, batch_size)
+        self._bounds = offsets_of(_evened([batch_size] * full + [rest] * (rest > 0), world_size))
+        self._schedule = np.arange(len(self._bounds) - 1).reshape(-1, world_size)
+        self.steps = len(self._schedule)
+
+    def plan(self, rng: np.random.Generator | None = None) -> tuple[Ragged, Array]:
+        """See `BatchPlanner.plan`."""
+        rows = int(self._bounds[-1])
+        return Ragged(np.arange(rows) if rng is None else rng.permutation(rows), self._bounds), self._schedule
+
+
+def _evened(sizes: list[int], world_size: int) -> list[int]:
+    """Split the last batches until every rank has as many. Only if there are too few rows, add empty ones."""
+    missing = -len(sizes) % world_size
+    if not missing:
+        return sizes
+    first = len(sizes) - len(sizes) % world_size
+    spare = sum(sizes[first:]) - len(sizes[first:])
+    while first and spare < missing:
+        first -= 1
+        spare += sizes[first] - 1
+    parts = dict.fromkeys(range(first, len(sizes)), 1)
+    queue = [(-float(sizes[batch]), batch) for batch in parts]
+    heapq.heapify(queue)
+    for _ in range(min(missing, spare)):
+        _, batch = heapq.heappop(queue)
+        parts[batch] += 1
+        heapq.heappush(queue, (-sizes[batch] / parts[batch], batch))
+    split = [(sizes[batch] + part) // count for batch, count in parts.items() for part in range(count)]
+    return [*sizes[:first], *split, *[0] * max(missing - spare, 0)]
+
+
+def _histogram(lengths: Array) -> tuple[list[int], Array]:
+    """The distinct lengths, longest first, and how often each occurs."""
+    if lengths.max(initial=0) > len(lengths):
+        distinct, counts = np.unique(lengths, return_counts=True)
+    else:
+        counts = np.bincount(lengths)
+        distinct, counts = np.flatnonzero(counts), counts[counts > 0]
+    return distinct[::-1].tolist(), counts[::-1]

@@ -1,0 +1,110 @@
+"""Small training jobs. As a script it runs them under torchrun, or runs one that is killed midway."""
+
+import os
+import signal
+import sys
+
+import datasets
+import numpy as np
+import torch
+import transformers
+
+import hfpad
+from tests.support import tiny
+
+HEADS = {
+    "classification": ("bert", "ForSequenceClassification"),
+    "multi_label": ("bert", "ForSequenceClassification"),
+    "decoder_classification": ("llama", "ForSequenceClassification"),
+    "tagging": ("bert", "ForTokenClassification"),
+    "masked": ("bert", "ForMaskedLM"),
+    "qa": ("bert", "ForQuestionAnswering"),
+    "causal": ("gpt2", "ForCausalLM"),
+    "seq2seq": ("t5", "ForSeq2SeqLM"),
+}
+
+
+def job(task, rows=11, policy=None, **overrides):
+    """A model with 50 tokens, its tokenizer, and rows of very uneven lengths and target counts."""
+    model, tokenizer = tiny(*HEADS[task], policy, **overrides)
+    if task != "causal":  # whose pad id is its last token
+        model.resize_token_embeddings(50)
+    rng = np.random.default_rng(0)
+
+    def row(number):
+        ids = rng.integers(5, 50, rng.integers(2, 20))
+        is_target = (rng.random(len(ids)) < 0.6) & (number % 4 != 3)  # Some rows have no target at all.
+        if task == "qa":
+            return {"input_ids": ids, "start_positions": len(ids) // 2, "end_positions": len(ids) - 1}
+        labels = {
+            "multi_label": rng.integers(0, 2, 2).astype(float),
+            "tagging": np.where(is_target, ids % 2, -100),
+            "masked": np.where(is_target, ids, -100),
+            "causal": np.where(is_target, ids, -100),
+            "seq2seq": rng.integers(5, 50, rng.integers(1, 9)),
+        }
+        return {"input_ids": ids, "labels": labels.get(task, number % 2)}
+
+    return model, tokenizer, datasets.Dataset.from_list([row(number) for number in range(rows)])
+
+
+def arguments(folder, kind=transformers.TrainingArguments, **options):
+    """One epoch of plain gradient descent at rate 1, so that a step's change is its gradient."""
+    plain = {"optim": "sgd", "learning_rate": 1, "max_grad_norm": 0, "lr_scheduler_type": "constant"}
+    quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "logging_steps": 1, "use_cpu": True}
+    return kind(folder, **{"num_train_epochs": 1, **plain, **quiet, **options})
+
+
+def weights(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters() if parameter.requires_grad])
+
+
+SHARED_JOBS = [  # the task, its rows, whether they are a stream, and how they are batched
+    ("classification", 11, False, {"per_device_train_batch_size": 2}),
+    ("classification", 1, False, {}),
+    ("multi_label", 3, False, {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}),
+    ("tagging", 11, False, {"train_sampling_strategy": "group_by_length", "per_device_train_batch_size": 3}),
+    ("qa", 3, False, {"max_tokens": 19}),
+    ("causal", 11, False, {"max_tokens": 40, "prediction_loss_only": True}),
+    ("seq2seq", 11, False, {"max_tokens": 40}),
+    ("tagging", 11, True, {"max_tokens": 40}),
+]
+
+
+def run_shared(folder):
+    """For each job: the evaluation before a step over all rows, and the loss and weights of that step."""
+    results = []
+    for task, rows, is_stream, options in SHARED_JOBS:
+        model, tokenizer, data = job(task, rows)
+        data, options = data.to_iterable_dataset() if is_stream else data, dict(options)
+        budget = options.pop("max_tokens", None)
+        args = arguments(folder, gradient_accumulation_steps=99, max_steps=1, **options)
+        trainer = hfpad.Trainer(model, args, train_dataset=data, processing_class=tokenizer, max_tokens=budget)
+        predicted = trainer.predict(data)
+        results.append((predicted, trainer.train().training_loss, weights(model)))
+    return results
+
+
+class Kill(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step == 8:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def resumable(folder, callbacks=None, **options):
+    """Three epochs with dropout and Adam, saved after every step."""
+    model, tokenizer, data = job("tagging", 30, hidden_dropout_prob=0.3)
+    options = {"num_train_epochs": 3, "save_strategy": "steps", "save_steps": 1, **options}
+    args = arguments(folder, optim="adamw_torch", learning_rate=0.01, gradient_accumulation_steps=2, **options)
+    return hfpad.Trainer(
+        model, args, train_dataset=data, processing_class=tokenizer, max_tokens=45, callbacks=callbacks
+    )
+
+
+if __name__ == "__main__":
+    command, folder = sys.argv[1:]
+    if command == "killed":
+        resumable(folder, [Kill()]).train()
+    else:
+        torch.save(run_shared(folder), f"{folder}/rank{os.environ['RANK']}.pt")
+        torch.distributed.destroy_process_group()
