@@ -60,7 +60,7 @@ def test_tokens_stay_on_disk_and_never_become_python_rows(tmp_path, monkeypatch)
     assert next(iter(loader))["input_ids"].shape == (8, 500)
     assert pa.total_allocated_bytes() - before < 100_000
     gatherer = loader.dataset._gatherer
-    assert not any(chunk.flags.owndata for chunk in gatherer._readers["input_ids"]._values)
+    assert all(chunk.readonly for chunk in gatherer._readers["input_ids"]._bytes)
     assert len(pickle.dumps(gatherer)) < 100_000
 
 

@@ -16,7 +16,8 @@ Array = NDArray[Any]
 def offsets_of(lengths: Array | Sequence[int]) -> Array:
     """`[2, 0, 3]` -> `[0, 2, 2, 5]`."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    offsets[1:] = lengths
+    np.add.accumulate(offsets, out=offsets)
     return offsets
 
 
@@ -92,7 +93,8 @@ class Ragged:
 
     def padded(self, cells: Array, fill: Any, dtype: DTypeLike | None = None) -> Array:
         """A rectangle with the values in `cells` (see `real_cells`) and `fill` elsewhere."""
-        out = np.full(cells.shape + self.values.shape[1:], fill, self.values.dtype if dtype is None else dtype)
+        out = np.empty(cells.shape + self.values.shape[1:], self.values.dtype if dtype is None else dtype)
+        out[...] = fill
         out[cells] = self.values
         return out
 

@@ -27,6 +27,9 @@ class Batch(BatchEncoding):
         indices: From hfpad's loader, the places of the rows in the dataset.
     """
 
+    # All that `BatchEncoding.__init__` would add, and slowly, for a batch with no `tokenizers` encodings.
+    _encodings = _n_sequences = None
+
     def __init__(
         self,
         data: Mapping[str, Any] | None = None,
@@ -37,7 +40,6 @@ class Batch(BatchEncoding):
         extras: dict[str, Any] | None = None,
         token_origins: Mapping[str, Array] | None = None,
     ) -> None:
-        super().__init__()
         self.data = dict(data or {})
         self.overflow_to_sample_mapping = overflow_to_sample_mapping
         self.offset_mapping = offset_mapping

@@ -73,7 +73,7 @@ class Collator:
 
     def __call__(self, rows: Any) -> Batch:
         """Collate a list of rows, a dict of columns or an Arrow table."""
-        columns = rows if isinstance(rows, Columns) else Columns.of(rows)
+        columns = rows if type(rows) is Columns else Columns.of(rows)
         padder = self.tokenizer._padder
         tokens = self._token_inputs(columns)
         frame = Frame.of(tokens["input_ids"], tokens.get("attention_mask"), padder)
@@ -91,16 +91,13 @@ class Collator:
             labels.ignore_targets_after_padding(own, inputs["attention_mask"])
             batch["labels"] = self._output(own)
 
-        for name in self.pad_values.keys() - {*columns.values, "labels"} if len(frame.cells) else ():
-            warn(
-                f"pad_values names {name!r}, which the rows do not have. Check its spelling, "
-                "and in the stock Trainer set remove_unused_columns=False."
-            )
+        if self.pad_values and len(frame.cells):
+            self._check_pad_values_apply(columns)
         extras = {}
         for name, column in columns.values.items():
             if name in tokens or name == label_column:
                 continue
-            if self.is_input(name) and name not in (*_TOKEN_INPUTS, *_LABEL_NAMES):
+            if self.is_input(name) and name not in _TOKEN_INPUTS + _LABEL_NAMES:
                 padded = self._other_input(name, columns.numeric(name), frame)
                 batch[name] = self._output(padded, columns.typed.get(name), widen=name not in self.pad_values)
             else:
@@ -111,6 +108,13 @@ class Collator:
         """Whether a column is among a batch's keys, or is needed to make them."""
         accepted = self.tokenizer._encoder.facts.inputs or self.tokenizer.tokenizer.model_input_names
         return column in _KNOWN_INPUTS or column in self.pad_values or column in accepted
+
+    def _check_pad_values_apply(self, columns: Columns) -> None:
+        for name in self.pad_values.keys() - {*columns.values, "labels"}:
+            warn(
+                f"pad_values names {name!r}, which the rows do not have. Check its spelling, "
+                "and in the stock Trainer set remove_unused_columns=False."
+            )
 
     def _token_inputs(self, columns: Columns) -> dict[str, Ragged]:
         if "input_ids" not in columns.values:
@@ -172,9 +176,10 @@ class Collator:
 
         With `widen`, whole numbers become int64 in any case, as losses and embeddings need.
         """
-        if values.dtype.kind in ("biu" if widen else "iu") and (widen or dtype is None):
+        kind = values.dtype.kind
+        if (kind in "biu" and widen) or (kind in "iu" and dtype is None):
             values = values.astype(np.int64, copy=False)
-        elif values.dtype == np.float64 and dtype is None and self.return_tensors == "pt":
+        elif kind == "f" and values.itemsize == 8 and dtype is None and self.return_tensors == "pt":
             values = values.astype(np.float32)
         output = convert(values, self.return_tensors)
         return output.bfloat16() if dtype is torch.bfloat16 and self.return_tensors == "pt" else output

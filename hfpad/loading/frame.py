@@ -38,7 +38,7 @@ class Frame:
             np.maximum.at(stops, mask.row_numbers()[real], mask.positions()[real] + 1)
             lengths = np.maximum(stops - starts, 0)
             kept = starts, lengths
-        if not lengths.all():
+        if np.count_nonzero(lengths) < len(lengths):
             problem = "is empty, so a model would have nothing to read. Leave it out."
             raise RowError(np.flatnonzero(lengths == 0), problem, "input_ids")
         return cls(input_ids, kept, padder.cells(lengths))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -12,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hfpad.arrays.arrow import from_arrow
-from hfpad.arrays.ragged import Array, Ragged, offsets_of
-from hfpad.loading.columns import Column, Columns
+from hfpad.arrays.ragged import Array, Ragged
+from hfpad.loading.columns import Columns
 
 
 def is_stored(dataset: Any) -> bool:
@@ -52,39 +53,55 @@ class Gatherer:
         return _row_order(self._dataset)
 
     @cached_property
-    def _readers(self) -> dict[str, Array | _Lists | pa.ChunkedArray]:
+    def _readers(self) -> dict[str, Array | _Lists | _Objects]:
         return {name: _reader(self._dataset.data[name]) for name in self._names}
 
     def __call__(self, indices: Sequence[int]) -> Columns:
-        rows = np.array(indices) if self._order is None else self._order[indices]
-        columns: dict[str, Column] = {}
-        for name, reader in self._readers.items():
-            is_numeric = isinstance(reader, np.ndarray | _Lists)
-            columns[name] = reader[rows] if is_numeric else [reader[row].as_py() for row in rows.tolist()]
-        return Columns(columns)
+        rows = np.fromiter(indices, np.intp, len(indices)) if self._order is None else self._order[indices]
+        return Columns({name: reader[rows] for name, reader in self._readers.items()})
 
 
 class _Lists:
-    """A column of lists of numbers, in the chunks that Arrow keeps it in."""
+    """A column of lists of numbers, in the chunks that Arrow keeps it in.
+
+    Rows are joined as bytes, which for short ones is several times as fast as concatenating arrays.
+    """
 
     def __init__(self, chunks: Sequence[Ragged]) -> None:
-        self._values = [chunk.values for chunk in chunks]
-        # For each row: its chunk, and where it starts and stops there.
+        self._dtype, self._shape = chunks[0].values.dtype, (-1, *chunks[0].values.shape[1:])
+        self._bytes = [chunk.values.reshape(-1).view(np.uint8).data for chunk in chunks]
+        size = self._dtype.itemsize * math.prod(self._shape[1:])
+        self._lengths = np.concatenate([chunk.lengths for chunk in chunks])
+        # For each row: its chunk, and the bytes where it starts and stops there.
         self._places = np.concatenate(
-            [np.stack([np.full(len(c), n), c.starts, c.offsets[1:]], 1) for n, c in enumerate(chunks)],
-            dtype=np.int32 if max(map(len, self._values)) < 2**31 else np.int64,
+            [np.stack([np.full(len(c), n), c.starts * size, c.offsets[1:] * size], 1) for n, c in enumerate(chunks)],
+            dtype=np.int32 if max(map(len, self._bytes)) < 2**31 else np.int64,
         )
 
     def __getitem__(self, rows: Array) -> Ragged:
-        places, values = self._places[rows], self._values
-        parts = [values[chunk][start:stop] for chunk, start, stop in places.tolist()]
-        return Ragged(np.concatenate(parts), offsets_of(places[:, 2] - places[:, 1]))
+        chunks = self._bytes
+        joined = bytearray().join([chunks[n][start:stop] for n, start, stop in self._places.take(rows, 0).tolist()])
+        return Ragged.from_lengths(np.frombuffer(joined, self._dtype).reshape(self._shape), self._lengths[rows])
 
 
-def _reader(column: pa.ChunkedArray) -> Array | _Lists | pa.ChunkedArray:
+class _Objects:
+    """Any other column, as Python values."""
+
+    def __init__(self, column: pa.ChunkedArray) -> None:
+        self._column = column
+
+    def __getitem__(self, rows: Array) -> list[Any]:
+        return [self._column[row].as_py() for row in rows.tolist()]
+
+
+def _reader(column: pa.ChunkedArray) -> Array | _Lists | _Objects:
     chunks = [from_arrow(chunk) for chunk in column.chunks if len(chunk)]
     lists = [chunk for chunk in chunks if isinstance(chunk, Ragged)]
-    if len(lists) == len(chunks) and len({chunk.values.shape[1:] for chunk in lists}) == 1:
+    if (
+        len(lists) == len(chunks)
+        and len({chunk.values.shape[1:] for chunk in lists}) == 1
+        and 0 not in lists[0].values.shape[1:]
+    ):
         return _Lists(lists)
     numbers = [chunk for chunk in chunks if isinstance(chunk, np.ndarray)]
-    return np.concatenate(numbers) if numbers and len(numbers) == len(chunks) else column
+    return np.concatenate(numbers) if numbers and len(numbers) == len(chunks) else _Objects(column)

@@ -76,9 +76,9 @@ def finished(collate: Collate, fetch: Callable[[Sequence[int]], Any], indices: S
         made = collate(fetch(indices or [0]))
     except RowError as error:
         raise error.renumbered([first + index for index in indices or [0]]) from None
-    if not isinstance(made, Mapping):
+    if type(made) is not Batch and not isinstance(made, Mapping):
         raise HfpadError(f"The collator must return a dict of tensors, not {show(made)}.")
-    batch = made if isinstance(made, Batch) else Batch(made)
+    batch = made if type(made) is Batch else Batch(made)
     batch.indices = [first + index for index in indices] if first else list(indices)
     if not indices:
         if torch.is_tensor(labels := batch.get("labels")) and not labels.is_floating_point():
