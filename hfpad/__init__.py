@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from hfpad.inference.metrics import squad_metrics as squad_metrics
     from hfpad.inference.pooled import classify as classify
     from hfpad.inference.pooled import embed as embed
+    from hfpad.inference.predictions import decode_tags as decode_tags
     from hfpad.inference.qa_pipeline import pipeline as pipeline
     from hfpad.inference.qa_pipeline import register_pipelines as register_pipelines
     from hfpad.inference.tagging import tag as tag
@@ -52,6 +53,7 @@ _EXPORTS = {
     "inference.generation": ("generate",),
     "inference.metrics": ("squad_metrics",),
     "inference.pooled": ("classify", "embed"),
+    "inference.predictions": ("decode_tags",),
     "inference.qa_pipeline": ("pipeline", "register_pipelines"),
     "inference.tagging": ("tag",),
     "ledger": ("Ledger",),

@@ -9,32 +9,22 @@ from __future__ import annotations
 import argparse
 import json
 from functools import partial
-from pathlib import Path
 
-import datasets
+import common
 import transformers
-from sources import CONFIGS, load
 
 import hfpad
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", help="a file, or a hub dataset's name")
+    model = "sentence-transformers/all-MiniLM-L6-v2"
+    parser = common.training_options(__doc__, model, "classification", learning_rate=3e-4, epochs=5, max_tokens=None)
     parser.add_argument("--test", help="a test file or a hub split; by default a tenth of the data is held out")
     parser.add_argument("--text", default="text", help="the text column")
     parser.add_argument("--label", default="label", help="the label column")
-    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--config", default=CONFIGS / "classification.yaml", help="the policy")
-    parser.add_argument("--out", default="runs/classify")
-    parser.add_argument("--epochs", type=float, default=5)
-    parser.add_argument("--max-steps", type=int, default=-1)
     parser.add_argument("--batch-size", type=int, default=32)
-    parser.add_argument("--max-tokens", type=int, help="fill batches up to this many tokens, whatever their rows")
     parser.add_argument("--random", action="store_true", help="do not group by length")
     parser.add_argument("--stock", action="store_true", help="use transformers.Trainer, with hfpad's collator")
-    parser.add_argument("--learning-rate", type=float, default=3e-4)
-    parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     if args.max_tokens and (args.stock or args.random):
         parser.error("--max-tokens goes with neither --stock nor --random")
@@ -54,14 +44,13 @@ class StockTrainer(transformers.Trainer):
 
 def main() -> None:
     args = parse_arguments()
-    transformers.set_seed(args.seed)
-    if args.test:
-        test = load(args.test) if Path(args.data).is_file() else load(args.data, args.test)
-        splits = datasets.DatasetDict(train=load(args.data), test=test)
-    else:
-        splits = load(args.data).train_test_split(0.1, seed=args.seed)
-
-    tok = hfpad.PolicyTokenizer.from_pretrained(args.model, hfpad.Policy.from_file(args.config))
+    training = common.training_arguments(
+        args,
+        train_sampling_strategy="random" if args.random else "group_by_length",
+        per_device_train_batch_size=args.batch_size,
+        per_device_eval_batch_size=args.batch_size,
+    )
+    tok, splits = common.tokenizer(args), common.train_and_test(args.data, args.test)
     prepared = tok.prepare(splits, hfpad.tasks.Classification(args.text, label=args.label))
     print(hfpad.Ledger.of(prepared))
     names = hfpad.Record.of(prepared).label_names or [str(i) for i in range(max(prepared["train"]["labels"]) + 1)]
@@ -73,19 +62,7 @@ def main() -> None:
     make_trainer = StockTrainer if args.stock else partial(hfpad.Trainer, max_tokens=args.max_tokens)
     trainer = make_trainer(
         model,
-        transformers.TrainingArguments(
-            args.out,
-            train_sampling_strategy="random" if args.random else "group_by_length",
-            num_train_epochs=args.epochs,
-            max_steps=args.max_steps,
-            per_device_train_batch_size=args.batch_size,
-            per_device_eval_batch_size=args.batch_size,
-            learning_rate=args.learning_rate,
-            warmup_steps=0.1,
-            seed=args.seed,
-            save_strategy="no",
-            report_to="none",
-        ),
+        training,
         data_collator=hfpad.Collator(tok),
         train_dataset=prepared["train"],
         compute_metrics=lambda result: {"accuracy": (result.predictions.argmax(-1) == result.label_ids).mean()},

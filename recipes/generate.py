@@ -9,21 +9,17 @@ from __future__ import annotations
 import argparse
 import json
 
+import common
 import transformers
-from sources import CONFIGS, load
-from tqdm import tqdm
 
 import hfpad
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", help="a file, or a hub dataset's name")
+    parser = common.options(__doc__, "distilbert/distilgpt2", "generation")
     parser.add_argument("--split", default="train", help="the split of a hub dataset")
     parser.add_argument("--text", default="text", help="the prompt column")
     parser.add_argument("--limit", type=int, help="use only the first rows")
-    parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--config", default=CONFIGS / "generation.yaml", help="the policy")
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--max-new-tokens", type=int, default=32)
     return parser.parse_args()
@@ -31,18 +27,12 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    prompts = load(args.data, args.split)[: args.limit][args.text]
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.model)
-    tok = hfpad.PolicyTokenizer.from_pretrained(args.model, hfpad.Policy.from_file(args.config))
-    tok.configure(model)
-
-    for start in tqdm(range(0, len(prompts), args.batch_size)):
-        texts = prompts[start : start + args.batch_size]
-        batch = tok(texts).to(model.device)
-        output = model.generate(**batch, max_new_tokens=args.max_new_tokens, do_sample=False)
-        continuations = tok.batch_decode(output[:, batch["input_ids"].shape[1] :], skip_special_tokens=True)
-        for prompt, continuation in zip(texts, continuations, strict=True):
-            print(json.dumps({"prompt": prompt, "continuation": continuation}))
+    prompts = common.load(args.data, args.split)[: args.limit][args.text]
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, device_map="auto")
+    options = {"batch_size": args.batch_size, "max_new_tokens": args.max_new_tokens, "do_sample": False}
+    continuations = hfpad.generate(model, common.tokenizer(args), prompts, **options)
+    for prompt, continuation in zip(prompts, continuations, strict=True):
+        print(json.dumps({"prompt": prompt, "continuation": continuation}))
 
 
 if __name__ == "__main__":

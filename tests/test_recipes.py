@@ -35,22 +35,23 @@ def test_demo():
     rows = {line[:23].strip(): line[23:].split() for line in result.stdout.splitlines() if " ms " in line}
     assert result.exit_code == 0
     assert int(rows["cut at 48"][3]) > int(rows["windows of 48"][3]) == 0
+    assert "quarter past five" in result.stdout
     assert all(float(row[-1]) < 1e-4 for row in rows.values())
 
 
-@pytest.mark.parametrize("source", ["file", "dataset"])
-def test_classify(run, source, tmp_path):
+@pytest.mark.parametrize(("source", "way"), [("file", "--stock"), ("dataset", "--max-tokens=40")])
+def test_classify(run, source, way, tmp_path):
     data = datasets.Dataset.from_dict({"text": [*TEXTS, "NA"] * 4, "label": ["007", "7"] * 10})
     if source == "file":
         data.to_csv(name := "data.csv")
     else:
         (tmp_path / (name := "reviews")).mkdir()
         data.to_parquet(f"{name}/train.parquet")
-    [result] = run("classify.py", ["bert"], name, "--max-steps", "2", "--batch-size", "4")
+    [result] = run("classify.py", ["bert"], name, way, "--max-steps", "2", "--batch-size", "4")
     assert 0 <= result["accuracy"] <= 1
     assert 0 < result["padding"] < 1
-    assert transformers.AutoConfig.from_pretrained("runs/classify").label2id == {"007": 0, "7": 1}
-    assert PolicyTokenizer.from_pretrained("runs/classify").max_length == 128
+    assert transformers.AutoConfig.from_pretrained("runs/classification").label2id == {"007": 0, "7": 1}
+    assert PolicyTokenizer.from_pretrained("runs/classification").max_length == 128
 
 
 def test_generate_gives_the_same_in_any_batch_size(run, tmp_path):
@@ -61,3 +62,43 @@ def test_generate_gives_the_same_in_any_batch_size(run, tmp_path):
     )
     assert one == three
     assert [line["prompt"] for line in one] == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("recipe", "model", "figure"),
+    [
+        ("chat.py", ["llama", "ForCausalLM"], "test_loss"),
+        ("tag.py", ["bert"], "word_accuracy"),
+        ("seq2seq.py", ["t5", "ForSeq2SeqLM"], "test_loss"),
+    ],
+)
+def test_fine_tuning(run, recipe, model, figure):
+    rows = [
+        {
+            "messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": text}],
+            "tokens": text.split(),
+            "ner_tags": ["B-X" if word.istitle() else "O" for word in text.split()],
+            "source": "Hi",
+            "target": text,
+        }
+        for text in TEXTS * 3
+    ]
+    datasets.Dataset.from_list(rows).to_json("data.jsonl")
+    [result] = run(recipe, model, "data.jsonl", "--max-steps", "3", "--out", "out")
+    assert 0 <= result[figure] < 100
+    assert PolicyTokenizer.from_pretrained("out").policy.max_length
+
+
+def test_answer(run, tmp_path):
+    qas = [{"question": "What?", "answers": [{"text": "Chai", "answer_start": 0}]}]
+    (tmp_path / "squad.json").write_text(json.dumps({"data": [{"paragraphs": [{"context": TEXTS[0], "qas": qas}]}]}))
+    options = ["--train", "squad.json", "--max-steps", "30", "--learning-rate", "0.01"]
+    assert run("answer.py", ["bert"], "squad.json", *options) == [{"exact_match": 100, "f1": 100}]
+
+
+def test_perplexity(run, tmp_path):
+    (tmp_path / "text.txt").write_text(f"{TEXTS[1]}\n\n")
+    [result] = run("perplexity.py", ["gpt2", "ForCausalLM"], "text.txt")
+    model, tokenizer = tiny("gpt2", "ForCausalLM")
+    ids = tokenizer(TEXTS[1] + "<|endoftext|>")["input_ids"]
+    assert result["perplexity"] == pytest.approx(model(ids, labels=ids).loss.exp().item(), rel=1e-3)

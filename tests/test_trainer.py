@@ -186,7 +186,8 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(tmp_path):
     unbroken.train()
     killed = subprocess.run([sys.executable, "-m", "tests.training", "killed", tmp_path / "killed"], cwd=ROOT)
     assert killed.returncode == -9
-    assert 7 % (epoch := unbroken.state.max_steps // 3)  # The last checkpoint is in the middle of an epoch.
+    epoch = unbroken.state.max_steps // 3
+    assert 7 % epoch  # The last checkpoint is in the middle of an epoch.
     for folder, checkpoint in [("killed", True), ("other", str(tmp_path / "unbroken" / f"checkpoint-{epoch}"))]:
         resumed = resumable(tmp_path / folder)
         resumed.train(checkpoint)
@@ -195,7 +196,7 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(tmp_path):
     last = tmp_path / "killed" / "checkpoint-7"
     assert transformers.AutoTokenizer.from_pretrained(last)("Chai")["input_ids"] == [101, 15775, 2072, 102]
     assert transformers.AutoModel.from_pretrained(last).config.vocab_size == 50
-    with pytest.raises(HfpadError, match="seed=42, not 1.*ignore_data_skip"):
+    with pytest.raises(HfpadError, match=r"seed=42, not 1.*ignore_data_skip"):
         resumable(tmp_path / "other", data_seed=1).train(str(last))
 
 

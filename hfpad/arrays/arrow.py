@@ -5,16 +5,16 @@ from __future__ import annotations
 import numpy as np
 import pyarrow as pa
 
-from hfpad.arrays.ragged import Array, Ragged
+from hfpad.arrays.ragged import Array, Nested, Ragged
 
 
 def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
-def to_arrow(column: Ragged | Array) -> pa.Array:
+def to_arrow(column: Nested | Ragged | Array) -> pa.Array:
     """A column as Arrow. Extra axes become lists."""
-    if isinstance(column, Ragged):
+    if isinstance(column, Nested | Ragged):
         return pa.ListArray.from_arrays(pa.array(column.offsets, pa.int32()), to_arrow(column.values))
     if column.ndim == 1:
         return pa.array(column)

@@ -87,6 +87,12 @@ class Ragged:
         """A part of each row."""
         return Ragged.from_lengths(self.values[ranges(self.starts + starts, lengths)], lengths)
 
+    def lasts(self, default: Any) -> Array:
+        """The last value of each row, or `default` for an empty one."""
+        lasts, is_filled = np.full(len(self), default, self.values.dtype), self.lengths > 0
+        lasts[is_filled] = self.values[self.offsets[1:][is_filled] - 1]
+        return lasts
+
     def row_sums(self) -> Array:
         """The sum of each row of whole numbers or booleans."""
         return np.diff(offsets_of(self.values)[self.offsets])
@@ -101,3 +107,24 @@ class Ragged:
     def tolist(self) -> list[list[Any]]:
         values = self.values.tolist()
         return [values[start:stop] for start, stop in pairwise(self.offsets.tolist())]
+
+
+@dataclass(frozen=True, eq=False)
+class Nested:
+    """Rows of several sequences each: row `i` is rows `offsets[i]` up to `offsets[i + 1]` of `values`."""
+
+    values: Ragged
+    offsets: Array
+
+    @classmethod
+    def from_counts(cls, values: Ragged, counts: Array) -> Nested:
+        return cls(values, offsets_of(counts))
+
+    @property
+    def lengths(self) -> Array:
+        """The length of each row's longest sequence. No row is without one."""
+        return np.maximum.reduceat(self.values.lengths, self.offsets[:-1])
+
+    def tolist(self) -> list[list[Any]]:
+        sequences = self.values.tolist()
+        return [sequences[start:stop] for start, stop in pairwise(self.offsets.tolist())]

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from hfpad.arrays.arrow import to_arrow
-from hfpad.arrays.ragged import Array, Ragged
+from hfpad.arrays.ragged import Array, Nested, Ragged
 from hfpad.encoding.encoder import Encoder
 from hfpad.errors import HfpadError, RowError, check_choice, show
 from hfpad.ledger import Ledger, Tally
@@ -27,6 +27,8 @@ class Mapper:
         if not isinstance(task, Task):
             raise HfpadError(f"task must be a task, such as hfpad.tasks.Classification('text'), not {show(task)}.")
         check_choice("on_invalid", on_invalid, ("error", "skip"))
+        if encoder.policy.windows and not task.takes_windows:
+            raise HfpadError(f"{type(task).__name__} makes one row of each example. Leave windows out of the policy.")
         self.encoder = encoder
         self.task = task
         self.on_invalid = on_invalid
@@ -90,10 +92,12 @@ class Mapper:
             features["labels"] = datasets.ClassLabel(names=list(names))
         return features
 
-    def _made_columns(self, indices: Sequence[int], rows: Rows, used: Array) -> dict[str, Ragged | Array]:
+    def _made_columns(self, indices: Sequence[int], rows: Rows, used: Array) -> dict[str, Nested | Ragged | Array]:
+        input_ids = rows.columns["input_ids"]
+        assert isinstance(input_ids, Nested | Ragged)
         columns = {
             **rows.columns,
-            "length": rows.input_ids.lengths.astype(np.int32),
+            "length": input_ids.lengths.astype(np.int32),
             "example_index": np.asarray(indices, np.int64)[used[rows.source]],
         }
         if clashes := [name for name in self.keep_columns if name in columns]:

@@ -54,6 +54,10 @@ def prepare(dataset: Any, mapper: Mapper, policy: Policy, num_proc: int | None) 
             prepared[name], f"{name}:{getattr(split, '_fingerprint', '')}"
         )
 
+    if total.rows_in and not total.rows_out and task.label_kind in ("causal_lm", "masked_lm"):
+        raise HfpadError(
+            "Every row was skipped, so there is no token to train on. To see why, pass on_invalid='error'."
+        )
     warn_of_losses(total, task.remedy(encoder), skipped=skipped if len(splits) == 1 else ())
     if not isinstance(dataset, Mapping):
         return prepared[""]
@@ -126,6 +130,6 @@ def _fingerprint(dataset: datasets.Dataset, mapper: Mapper) -> str:
     encoder = mapper.encoder
     policy = encoder.policy
     rules = (encoder.max_length, policy.truncation, policy.windows, policy.special_text, encoder.has_type_ids)
-    options = (mapper.task, mapper.on_invalid, mapper.keep_columns)
-    tokenizer = encoder.vocabulary.engine.fingerprint
-    return Hasher.hash([__version__, dataset._fingerprint, tokenizer, repr(rules), repr(options)])
+    options = (mapper.on_invalid, mapper.keep_columns)
+    tokenizer, task = encoder.vocabulary.fingerprint, mapper.task.cache_key(encoder)
+    return Hasher.hash([__version__, dataset._fingerprint, tokenizer, task, repr(rules), repr(options)])

@@ -77,7 +77,8 @@ class Encoder:
         self.policy = policy
         self.facts = facts
         known = [limit for limit in (vocabulary.max_length, facts.max_length) if limit]
-        self.max_length = policy.max_length or min(known, default=None)
+        self.model_limit = min(known, default=None)
+        self.max_length = policy.max_length or self.model_limit
         declared = vocabulary.tokenizer.model_input_names
         self.has_type_ids = "token_type_ids" in declared and "token_type_ids" in (facts.inputs or declared)
         self._check_limit()

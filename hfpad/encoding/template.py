@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,11 @@ class Template:
     @property
     def special_count(self) -> int:
         return sum(slot.text is None for slot in self.slots)
+
+    def opening(self, texts: int = 1) -> Template:
+        """The special tokens that come before the text, then so many texts, and nothing after."""
+        before = takewhile(lambda slot: slot.text is None, self.slots)
+        return Template((*before, *(Slot(text=number) for number in range(texts))))
 
     def lay_out(self, texts: Sequence[Ragged], plan: CutPlan) -> Layout:
         """Work out where every token of every planned row comes from."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from hfpad.arrays.ragged import Array
 from hfpad.encoding.engine import Engine, Tokens
 from hfpad.encoding.python_engine import PythonEngine
 from hfpad.encoding.rust_engine import RustEngine
@@ -19,6 +20,7 @@ from hfpad.errors import HfpadError, RowError, show
 from hfpad.policies import PadToken
 
 _NEW_PAD_TOKEN = "<|pad|>"
+_WORD_MARKS = ("##", ("Ġ", "Ċ", "ĉ"), "▁")  # WordPiece's continuation; the white space of bytes and of SentencePiece
 _NO_LIMIT = 10**9  # transformers writes "no limit" as 1e30
 
 
@@ -36,6 +38,11 @@ class Vocabulary:
         is_fast = hasattr(self.tokenizer, "backend_tokenizer")
         self.engine: Engine = RustEngine(self.tokenizer) if is_fast else PythonEngine(self.tokenizer)
         self._templates: dict[int, Template | HfpadError] = {texts: self._learn(texts) for texts in (1, 2)}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # What is cached is cheap to make again, and a pickled tokenizer can forget that it was in target mode.
+        cached = {name for name, member in vars(Vocabulary).items() if isinstance(member, cached_property)}
+        return {name: value for name, value in vars(self).items() if name not in cached}
 
     def _learn(self, texts: int) -> Template | HfpadError:
         try:
@@ -55,6 +62,23 @@ class Vocabulary:
         is_same = pad_token == self._fallback or self.tokenizer is self._source
         return self if is_same else Vocabulary(self._source, pad_token)
 
+    @cached_property
+    def for_targets(self) -> Vocabulary:
+        """This vocabulary as `text_target` uses it: with another language's code, or another SentencePiece model."""
+        if not hasattr(self.tokenizer, "_switch_to_target_mode"):
+            return self
+        # transformers switches modes inside each call, which threads could not share. This copy stays switched.
+        tokenizer = copy.deepcopy(self.tokenizer)
+        tokenizer._switch_to_target_mode()
+        tokenizer._in_target_context_manager = True
+        return Vocabulary(tokenizer, self._fallback)
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever the rows made with this vocabulary could, and is the same in every process."""
+        tokenizer = self.tokenizer
+        return repr((self.engine.fingerprint, self._templates, tokenizer.special_tokens_map, tokenizer.chat_template))
+
     @property
     def max_length(self) -> int | None:
         """The limit that the tokenizer declares."""
@@ -73,6 +97,33 @@ class Vocabulary:
         tokenizer = self.tokenizer
         added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
         return {**dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True)), **added}
+
+    @cached_property
+    def is_control(self) -> Array:
+        """For each id, whether it is a control token, or a gap in the vocabulary."""
+        ids = list(self.tokenizer.get_vocab().values())
+        flags = np.ones(max(ids) + 1, bool)
+        flags[ids] = False
+        flags[list(self.controls.values())] = True
+        return flags
+
+    @cached_property
+    def continues_word(self) -> Array:
+        """For each id, whether its piece joins the one before it, by the mark that this vocabulary uses most."""
+        pieces = self.tokenizer.get_vocab()
+        marked = {mark: [n for piece, n in pieces.items() if piece.startswith(mark)] for mark in _WORD_MARKS}
+        mark = max(marked, key=lambda mark: len(marked[mark]))
+        if not marked[mark]:
+            raise HfpadError("This tokenizer's pieces do not show where words begin. Leave out whole_word.")
+        flags = np.full(len(self.is_control), mark != "##")
+        flags[marked[mark]] = mark == "##"
+        return flags
+
+    @property
+    def mask_id(self) -> int:
+        if self.tokenizer.mask_token_id is None:
+            raise HfpadError("This tokenizer has no mask token. Add one with add_special_tokens before you wrap it.")
+        return self.tokenizer.mask_token_id
 
     def tokenize(self, texts: Sequence[str], *, escape: bool, spans: bool = False, words: bool = False) -> Tokens:
         """Tokenize valid texts, each distinct one once."""

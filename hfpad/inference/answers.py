@@ -11,18 +11,16 @@ from typing import Any
 import datasets
 import numpy as np
 
-from hfpad.arrays.arrow import from_arrow
-from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array, Ragged, ranges
 from hfpad.data.record import Record
-from hfpad.errors import HfpadError, RowError, check_choice, check_int, show
+from hfpad.errors import HfpadError, RowError, check_int
+from hfpad.inference.predictions import at_real_tokens, read_columns
 from hfpad.inference.words import Words
 from hfpad.policies import Side
 from hfpad.tasks.examples import check_columns
 from hfpad.tasks.question_answering import CONTEXT, no_answer_columns
 
 Answer = dict[str, Any]
-_TRAINER_FILL = -100  # what `Trainer.predict` pads logits with, on the right, to join batches of different widths
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,23 +142,16 @@ def decode_answers(
         start_logits, end_logits: One row for each row of `prepared`, in its order.
         padding_side: How the batches were padded; by default as the policy of `prepared` says.
     """
-    check_choice("padding_side", padding_side, ("right", "left", None))
     decoder = Decoder(top_k, max_answer_len, handle_impossible_answer, align_to_words)
-    needed = ("example_index", "offset_mapping", "sequence_ids")
-    if not isinstance(prepared, datasets.Dataset) or not set(needed) <= set(prepared.column_names):
-        raise HfpadError(
-            f"prepared must be a Dataset with {needed}, from tasks.QuestionAnswering, not {show(prepared)}."
-        )
+    columns = read_columns(prepared, ("example_index", "offset_mapping", "sequence_ids"), "QuestionAnswering")
     record = Record.find(prepared)
     contexts = _contexts(examples, getattr(record and record.task, "context", "context"))
     if not len(prepared):
         return [[_answer("", 0, 0, 0)] if top_k > 1 else _answer("", 0, 0, 0) for _ in contexts]
 
-    table = prepared.with_format("arrow", columns=list(needed))[:]
-    columns: dict[str, Any] = {name: from_arrow(table[name]) for name in needed}
-    side = padding_side or (record.policy.padding.side if record else "right")
     layout = columns["sequence_ids"]
-    logits = np.stack([_unpadded(part, layout.lengths, side == "left") for part in (start_logits, end_logits)], 1)
+    parts = [at_real_tokens(part, layout.lengths, record, padding_side) for part in (start_logits, end_logits)]
+    logits = np.stack(parts, 1)
     windows = Scored.of(columns["example_index"], columns, layout.like(logits))
     _check_same_examples(windows, contexts, record)
     return [answers if top_k > 1 else answers[0] for answers in decoder.decode(windows, contexts)]
@@ -173,23 +164,6 @@ def _contexts(examples: Any, column: str) -> list[str]:
     else:
         contexts = [example.get(column) if isinstance(example, Mapping) else None for example in examples]
     return [context if isinstance(context, str) else "" for context in contexts]  # `prepare` skipped the others
-
-
-def _unpadded(logits: Any, lengths: Array, is_left: bool) -> Array:
-    """The logits of the real tokens, end to end."""
-    if len(logits) != len(lengths):
-        raise HfpadError(f"There are {len(logits)} rows of logits for {len(lengths)} prepared rows.")
-    rows = []
-    for number, (row, length) in enumerate(zip(map(to_numpy, logits), lengths.tolist(), strict=True)):
-        width = len(row) - int(np.argmax(row[::-1] != _TRAINER_FILL))
-        if length > width:
-            raise RowError(
-                [number],
-                f"has {length} tokens but {width} logits, so the logits are not in the order of the prepared rows. "
-                "The stock Trainer shuffles them when it groups by length; hfpad.Trainer does not.",
-            )
-        rows.append(row[width - length : width] if is_left else row[:length])
-    return np.concatenate(rows)
 
 
 def _check_same_examples(windows: Scored, contexts: Sequence[str], record: Record | None) -> None:

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from hfpad.encoding.texts import text_columns
+from hfpad.chat.conversations import ChatEncoder
+from hfpad.chat.messages import read_messages
+from hfpad.encoding.encoder import Encoder
+from hfpad.encoding.texts import as_list
 from hfpad.errors import HfpadError, check_int
 from hfpad.inference.runner import Runner, fitted
 from hfpad.modeling.facts import unwrap
 from hfpad.policies import Policy
 from hfpad.tasks.base import Rows
+from hfpad.tasks.chat import conversation_rows
+from hfpad.tasks.examples import Examples
 
 DEFAULT_NEW_TOKENS = 128
 
@@ -28,7 +34,8 @@ def generate(
 ) -> Any:
     """For each prompt, its continuation alone; a list of them if `num_return_sequences` is over 1.
 
-    For a decoder, prompts are padded and cut on the left, with room kept for `max_new_tokens`.
+    For a decoder, prompts are padded and cut on the left, with room kept for `max_new_tokens`. A prompt may be a
+    conversation: its oldest turns go first, and the system turn and the assistant's header stay.
 
     Args:
         max_tokens: The most that a batch may hold, new tokens included.
@@ -64,8 +71,8 @@ def generate(
     copies = setting("num_return_sequences") or 1
     options = {"pad_token_id": tok.pad_token_id, **kwargs, "return_dict_in_generate": False}
 
-    def work(block: list[str]) -> list[Any]:
-        rows = Rows.of(runner.encoder.encode(runner.encoder.tokenize(block)))
+    def work(block: list[Any]) -> list[Any]:
+        rows = _prompt_rows(block, runner.encoder)
         results: list[Any] = [None] * len(block)
         for chosen, cells, inputs in runner.batches(rows, new_tokens=new_tokens, unpadded=sees_padding):
             if penalises_padding:  # Pad with a token that is in the prompt anyway.
@@ -79,8 +86,25 @@ def generate(
         return results
 
     remedy = f"Prompts may have {tok.max_length} tokens. Shorten them, raise max_length, or lower max_new_tokens."
-    results = list(runner.map(work, text_columns(prompts)[0], len, remedy))
-    return results[0] if isinstance(prompts, str) else results
+    listed = as_list(prompts, "prompts")
+    is_one_chat = bool(listed) and isinstance(listed[0], Mapping)
+    results = list(runner.map(work, [listed] if is_one_chat else listed, lambda prompt: len(str(prompt)), remedy))
+    return results[0] if is_one_chat or isinstance(prompts, str) else results
+
+
+def _prompt_rows(prompts: list[Any], encoder: Encoder) -> Rows:
+    examples = Examples({"prompts": prompts})
+    if not isinstance(prompts[0], list | tuple):
+        return Rows.of(encoder.encode(encoder.tokenize(examples.texts("prompts"))))
+    # The latest turn is the one to answer, so it is never the one to go.
+    truncation = encoder.policy.truncation
+    policy = (
+        replace(encoder.policy, truncation=replace(truncation, side="left"))
+        if truncation.side == "right"
+        else encoder.policy
+    )
+    encode = ChatEncoder(Encoder(encoder.vocabulary, policy, encoder.facts), is_prompt=True)
+    return conversation_rows(examples.parse("prompts", lambda prompt: encode(read_messages(prompt))), {})
 
 
 def _for_encoder(policy: Policy, model_limit: int | None) -> Policy:

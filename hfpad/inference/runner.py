@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array, Ragged, ranges
+from hfpad.encoding.encoder import Encoder
 from hfpad.errors import HfpadError, RowError
 from hfpad.ledger import Ledger, warn_of_losses
 from hfpad.modeling.facts import ModelFacts, unwrap
@@ -126,8 +127,8 @@ def fitted(model: Any, tok: Any, adapt: Callable[[Policy, int | None], Policy]) 
     if not isinstance(tok, PolicyTokenizer):
         tok = PolicyTokenizer(tok)
     facts = ModelFacts.of(model)
-    known = [limit for limit in (tok._encoder.vocabulary.max_length, facts.max_length) if limit]
-    return tok._variant(adapt(tok.policy, min(known, default=None)), facts)
+    model_limit = Encoder(tok._encoder.vocabulary, Policy(), facts).model_limit
+    return tok._variant(adapt(tok.policy, model_limit), facts)
 
 
 def whole_texts(policy: Policy, model_limit: int | None) -> Policy:

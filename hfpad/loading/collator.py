@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import numbers
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,12 @@ from hfpad.encoding.padder import IGNORE, TENSOR_KINDS, TensorKind, convert
 from hfpad.errors import HfpadError, RowError, check_choice, show
 from hfpad.ledger import warn
 from hfpad.loading import labels
+from hfpad.loading.choices import has_choices, unfolded
 from hfpad.loading.columns import Column, Columns
 from hfpad.loading.frame import Frame
+from hfpad.loading.masking import Draw, mask_tokens
+from hfpad.policies import Padding, Policy
+from hfpad.tasks import MaskedLM, Seq2Seq
 from hfpad.tasks.base import Task
 from hfpad.tokenizer import PolicyTokenizer
 
@@ -38,7 +43,7 @@ class Collator:
     Args:
         task: A task, or the name of one (`"causal_lm"`, `"token_classification"`, `"seq2seq"`, `"classification"`).
             It says what lists of labels mean, and is asked for where that matters and neither the rows nor the model
-            tell. With `"causal_lm"`, rows without labels are their own labels.
+            tell. With `"causal_lm"` or `"masked_lm"`, it makes the labels of rows that have none.
         pad_values: What to pad columns of your own with, such as `{"weights": 0.0}`. A column that is named here
             becomes a key, so that it reaches the model or `compute_loss`.
         return_tensors: `"pt"`, `"np"`, or None for lists.
@@ -63,7 +68,14 @@ class Collator:
 
     @property
     def _kind(self) -> str | None:
-        return self.task.name if isinstance(self.task, Task) else self.task
+        return self.task.label_kind if isinstance(self.task, Task) else self.task
+
+    @property
+    def _target_policy(self) -> Policy:
+        own = self.task.target_policy if isinstance(self.task, Seq2Seq) else None
+        if own is None:
+            return Policy(padding=Padding(multiple_of=self.tokenizer.policy.padding.multiple_of))
+        return replace(own, max_length=own.max_length or self.tokenizer._encoder.model_limit)
 
     def for_task(self, task: Task | None) -> Collator:
         """This collator, or if it has no task, a copy with that one."""
@@ -73,23 +85,30 @@ class Collator:
 
     def __call__(self, rows: Any) -> Batch:
         """Collate a list of rows, a dict of columns or an Arrow table."""
-        columns = rows if type(rows) is Columns else Columns.of(rows)
+        return self.collate(Columns.of(rows))
+
+    def collate(self, columns: Columns, draw: Draw | None = None) -> Batch:
+        """Collate columns. `draw` settles the masks of masked language modelling, which are otherwise random."""
         padder = self.tokenizer._padder
-        tokens = self._token_inputs(columns)
-        frame = Frame.of(tokens["input_ids"], tokens.get("attention_mask"), padder)
-        inputs = padder.model_inputs(
-            {name: frame.trimmed(column, name) for name, column in tokens.items()}, frame.cells
-        )
-        batch = {name: convert(values, self.return_tensors) for name, values in inputs.items()}
+        tokens, choices = self._token_inputs(columns)
+        try:
+            frame = Frame.of(tokens["input_ids"], tokens.get("attention_mask"), padder)
+            inputs = padder.model_inputs(
+                {name: frame.trimmed(rows, name) for name, rows in tokens.items()}, frame.cells
+            )
+        except RowError as error:
+            raise error.renumbered(np.arange(len(tokens["input_ids"])) // (choices or 1)) from None
 
         label_column = next((name for name in _LABEL_NAMES if name in columns.values), None)
         if label_column is not None:
-            padded = self._labels(columns.numeric(label_column), frame, inputs["attention_mask"])
-            batch["labels"] = self._output(padded, columns.typed.get(label_column), widen=True)
-        elif self._kind == "causal_lm":
-            own = np.where(inputs["attention_mask"], inputs["input_ids"], IGNORE)
-            labels.ignore_targets_after_padding(own, inputs["attention_mask"])
-            batch["labels"] = self._output(own)
+            targets = self._labels(columns.numeric(label_column), frame, inputs["attention_mask"])
+        else:
+            targets = self._own_labels(inputs["input_ids"], inputs["attention_mask"], draw)
+        if choices:
+            inputs = {name: values.reshape(-1, choices, values.shape[1]) for name, values in inputs.items()}
+        batch = {name: convert(values, self.return_tensors) for name, values in inputs.items()}
+        if targets is not None:
+            batch["labels"] = self._output(targets, columns.typed.get(label_column or ""), widen=True)
 
         if self.pad_values and len(frame.cells):
             self._check_pad_values_apply(columns)
@@ -116,21 +135,35 @@ class Collator:
                 "and in the stock Trainer set remove_unused_columns=False."
             )
 
-    def _token_inputs(self, columns: Columns) -> dict[str, Ragged]:
+    def _token_inputs(self, columns: Columns) -> tuple[dict[str, Ragged], int]:
+        """The standard inputs. If the rows have choices, there is a row for each, and their number is given too."""
         if "input_ids" not in columns.values:
             raise HfpadError(f"These rows have no input_ids, only {show(list(columns.values))}. Use tok.prepare first.")
         accepted = self.tokenizer._encoder.facts.inputs
-        tokens: dict[str, Ragged] = {}
+        tokens, choices, is_nested = {}, 0, has_choices(columns.values["input_ids"])
         for name in _TOKEN_INPUTS:
             if name not in columns.values or (name == "token_type_ids" and accepted and name not in accepted):
                 continue
-            column = columns.numeric(name)
+            column, choices = unfolded(columns.values[name], name) if is_nested else (columns.numeric(name), 0)
             if not isinstance(column, Ragged) or column.values.ndim > 1:
                 raise HfpadError(f"Column {name!r} needs one flat list for each row. For a single row, pass [row].")
             if column.values.dtype.kind == "f" and (rows := column.row_numbers()[column.values % 1 != 0]).size:
                 raise RowError(np.unique(rows), "holds numbers that are not whole.", name)
             tokens[name] = column
-        return tokens
+        return tokens, choices
+
+    def _own_labels(self, input_ids: Array, mask: Array, draw: Draw | None) -> Array | None:
+        """The labels of a language model's rows, which bring none. Masking changes `input_ids`."""
+        if self._kind == "masked_lm":
+            task = self.task if isinstance(self.task, MaskedLM) else MaskedLM()
+            return mask_tokens(
+                input_ids, mask != 0, task, self.tokenizer._encoder.vocabulary, draw or Draw.fresh(len(mask))
+            )
+        if self._kind != "causal_lm":
+            return None
+        own = np.where(mask, input_ids, IGNORE)
+        labels.ignore_targets_after_padding(own, mask)
+        return own
 
     def _labels(self, column: Ragged | Array, frame: Frame, mask: Array) -> Array:
         if not isinstance(column, Ragged):
@@ -145,7 +178,7 @@ class Collator:
 
         fill = self.pad_values.get("labels", IGNORE)
         if kind == "seq2seq":
-            return labels.pad_targets(column, fill, self.tokenizer.policy.padding.multiple_of)
+            return labels.pad_targets(column, fill, self._target_policy)
         padded = frame.padded(column, "labels", fill)
         if kind == "causal_lm":
             labels.ignore_targets_after_padding(padded, mask)
@@ -159,7 +192,7 @@ class Collator:
             return column
         if name in _DECODER_INPUTS:
             pad = self.tokenizer.pad_token_id if name == "decoder_input_ids" else 0
-            return labels.pad_targets(column, pad, self.tokenizer.policy.padding.multiple_of)
+            return labels.pad_targets(column, pad, self._target_policy)
         return frame.padded(column, name, self.pad_values.get(name, 0))
 
     def _extra(self, name: str, column: Column, frame: Frame, dtype: Any) -> Any:

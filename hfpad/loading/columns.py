@@ -56,8 +56,6 @@ class Columns:
         expected = next((shape for shape in shapes if shape is not None), None)
         bad = [row for row, shape in enumerate(shapes) if shape is None or shape != expected] or [0]
         cell = column[bad[0]]
-        if all(shape and len(shape) > 1 for shape in shapes):
-            raise HfpadError(f"Column {name!r} holds lists of lists. Give each row flat, with no batch axis.")
         if cell is None:
             raise RowError(bad, "is missing. Give every row a value, or none of them.", name)
         raise RowError(bad, f"is {show(cell)}. This column needs a number, or a list of numbers, in every row.", name)
@@ -73,20 +71,20 @@ def _transposed(rows: Any) -> dict[str, list[Any]]:
 
 
 def _checked(columns: Mapping[str, Any]) -> dict[str, list[Any]]:
-    sizes = {name: len(cells) if _is_sequence(cells) else None for name, cells in columns.items()}
+    sizes = {name: len(cells) if is_sequence(cells) else None for name, cells in columns.items()}
     if None in sizes.values() or len(set(sizes.values())) > 1:
         raise HfpadError(f"Each column needs a value for every row, but the columns' sizes are {sizes}.")
     return {name: list(cells) for name, cells in columns.items()}
 
 
-def _is_sequence(cell: Any) -> bool:
+def is_sequence(cell: Any) -> bool:
     return isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) > 0
 
 
 def _column(cells: list[Any]) -> Column:
     """The cells as numbers if they all are, and otherwise as they came."""
     try:
-        if not cells or _is_sequence(cells[0]):
+        if not cells or is_sequence(cells[0]):
             values = flatten(cells)
             column: Ragged | Array = Ragged.from_lengths(values, [len(cell) for cell in cells])
         else:

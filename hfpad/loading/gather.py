@@ -12,14 +12,30 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hfpad.arrays.arrow import from_arrow
+from hfpad.arrays.arrow import from_arrow, is_list
 from hfpad.arrays.ragged import Array, Ragged
+from hfpad.encoding.padder import IGNORE
 from hfpad.loading.columns import Columns
 
 
 def is_stored(dataset: Any) -> bool:
     """Whether a dataset's rows are what its Arrow table holds."""
     return isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom"
+
+
+def has_nested_lists(dataset: datasets.Dataset, column: str) -> bool:
+    kind = dataset.data[column].type
+    return is_list(kind) and is_list(kind.value_type)
+
+
+def lacks_targets(dataset: datasets.Dataset) -> bool:
+    """Whether a dataset has lists of labels, and every one of them is -100. It stops at the first that is not."""
+    if not len(dataset) or "labels" not in dataset.column_names or not is_list(dataset.data["labels"].type):
+        return False
+    blocks = dataset.with_format("arrow", columns=["labels"]).iter(1000)
+    return all(
+        pc.unique(pc.list_flatten(block["labels"], recursive=True)).to_pylist() in ([], [IGNORE]) for block in blocks
+    )
 
 
 def stored_lengths(dataset: datasets.Dataset, column: str) -> Array:

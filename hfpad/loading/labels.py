@@ -11,8 +11,18 @@ from hfpad.arrays.ragged import Array, Ragged, real_cells
 from hfpad.encoding.padder import IGNORE
 from hfpad.errors import HfpadError, RowError
 from hfpad.loading.frame import Frame
+from hfpad.planning.widths import padded_width
+from hfpad.policies import Policy
 
-KINDS = ("classification", "question_answering", "token_classification", "causal_lm", "seq2seq")
+KINDS = (
+    "classification",
+    "question_answering",
+    "token_classification",
+    "causal_lm",
+    "masked_lm",
+    "seq2seq",
+    "multiple_choice",
+)
 
 
 def infer_kind(labels: Ragged, frame: Frame) -> str:
@@ -50,10 +60,10 @@ def stack_vectors(column: Ragged, name: str) -> Array:
     return column.values.reshape(len(lengths), size, *column.values.shape[1:])
 
 
-def pad_targets(column: Ragged, fill: Any, multiple_of: int | None) -> Array:
+def pad_targets(column: Ragged, fill: Any, policy: Policy) -> Array:
     """Pad a decoder's column to its own width, and on the right, where the causal mask hides the padding."""
-    multiple = multiple_of or 1
-    width = -(-int(column.lengths.max(initial=0)) // multiple) * multiple
+    longest = int(column.lengths.max(initial=0))
+    width = max(padded_width(longest, policy.padding, policy.max_length), longest)
     return column.like(with_room_for(column.values, fill)).padded(real_cells(column.lengths, width), fill)
 
 

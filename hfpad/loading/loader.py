@@ -12,7 +12,7 @@ from hfpad.encoding.batch import Batch
 from hfpad.errors import HfpadError, check_int, show
 from hfpad.loading.collator import Collator
 from hfpad.loading.sampler import EpochSampler
-from hfpad.loading.sources import Batching, Collate, IndexedSource, StreamSource, lengths_of
+from hfpad.loading.sources import Batching, Collate, IndexedSource, StreamSource
 from hfpad.planning.batches import Budget
 from hfpad.tasks.base import Task
 from hfpad.tokenizer import PolicyTokenizer
@@ -92,8 +92,8 @@ class Loader(torch.utils.data.DataLoader[Any]):
         options.setdefault("generator", torch.Generator().manual_seed(batching.seed + batching.rank))
         self._epochs: EpochSampler | StreamSource
         if is_indexed:
-            self._epochs = batching.sampler(len(dataset), lambda: lengths_of(dataset, length_column))
-            source = IndexedSource(dataset, collate, with_extras=with_extras)
+            self._epochs = batching.sampler(dataset, length_column)
+            source = IndexedSource(dataset, collate, seed=batching.seed, with_extras=with_extras)
             super().__init__(source, batch_sampler=self._epochs, collate_fn=_unchanged, **options)
         else:
             self._epochs = StreamSource(dataset, collate, batching, buffer_size)

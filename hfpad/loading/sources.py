@@ -14,8 +14,11 @@ from hfpad.arrays.ragged import Array
 from hfpad.encoding.batch import Batch
 from hfpad.encoding.padder import IGNORE
 from hfpad.errors import HfpadError, RowError, show
+from hfpad.loading.choices import choice_count
 from hfpad.loading.collator import Collator
-from hfpad.loading.gather import Gatherer, is_stored, stored_lengths
+from hfpad.loading.columns import Columns
+from hfpad.loading.gather import Gatherer, has_nested_lists, is_stored, stored_lengths
+from hfpad.loading.masking import Draw
 from hfpad.loading.sampler import EpochSampler, LengthBatchSampler, identity_of
 from hfpad.planning.batches import Budget, PlainPlanner
 from hfpad.policies import Policy
@@ -37,50 +40,56 @@ class Batching:
     world_size: int
     by_length: bool = True
 
-    def sampler(self, rows: int, lengths: Callable[[], Array]) -> EpochSampler:
-        """A sampler over so many rows. Their lengths are read only if they are needed."""
+    def sampler(self, rows: Any, length_column: str = "length") -> EpochSampler:
+        """A sampler over a dataset or a list of rows. Their lengths are read only if they are needed."""
         settings = dict(vars(self))
         if settings.pop("by_length"):
-            return LengthBatchSampler(lengths(), **settings)
+            lengths, choices = _lengths_of(rows, length_column)
+            if self.max_tokens and choices:
+                settings["max_tokens"] = max(self.max_tokens // choices, 1)
+            return LengthBatchSampler(lengths, **settings)
         assert self.batch_size is not None
-        planner = PlainPlanner(rows, self.batch_size, self.world_size)
-        identity = {**identity_of(np.zeros(0), Budget(self.batch_size)), "rows": rows}
+        planner = PlainPlanner(len(rows), self.batch_size, self.world_size)
+        identity = {**identity_of(np.zeros(0), Budget(self.batch_size)), "rows": len(rows)}
         return EpochSampler(
             planner, identity, **{key: settings[key] for key in ("shuffle", "seed", "rank", "world_size")}
         )
 
 
-def lengths_of(rows: Any, length_column: str = "length") -> Array:
-    """The number of tokens in each row of a dataset."""
+def _lengths_of(rows: Any, length_column: str) -> tuple[Array, int]:
+    """The number of tokens in each row, or in its longest choice; and how many choices rows have, if any."""
     columns = getattr(rows, "column_names", ())
-    if is_stored(rows) and "input_ids" in columns:
-        return stored_lengths(rows, "input_ids")
-    if length_column in columns:
-        return stored_lengths(rows, length_column)
-    lengths = np.empty(len(rows), np.int64)
-    for number in range(len(rows)):
+    if is_stored(rows) and "input_ids" in columns and not has_nested_lists(rows, "input_ids"):
+        return stored_lengths(rows, "input_ids"), 0
+
+    def ids_of(number: int) -> Any:
         row = rows[number]
         if not isinstance(row, Mapping) or row.get("input_ids") is None:
             raise RowError([number], f"is {show(row)}, not a dict with input_ids. Tokenize with tok.prepare first.")
-        lengths[number] = len(row["input_ids"])
-    return lengths
+        return row["input_ids"]
+
+    if length_column in columns:
+        first = rows[0].get("input_ids") if len(rows) else None
+        return stored_lengths(rows, length_column), choice_count(first)
+    choices = choice_count(ids_of(0)) if len(rows) else 0
+    lengths = [max(map(len, ids)) if choices else len(ids) for ids in map(ids_of, range(len(rows)))]
+    return np.array(lengths, np.int64), choices
 
 
-def finished(collate: Collate, fetch: Callable[[Sequence[int]], Any], indices: Sequence[int], first: int = 0) -> Batch:
-    """Fetch and collate some rows. For none, make a filler: row 0, with labels that a loss ignores where it can.
-
-    Args:
-        first: The place in the dataset of what `fetch` calls row 0.
-    """
+def finished(collate: Collate, rows: Any, draw: Draw, *, is_filler: bool) -> Batch:
+    """Collate the rows at `draw.rows` of a dataset. A filler gets labels that a loss ignores, where there are such."""
     try:
-        made = collate(fetch(indices or [0]))
+        if type(collate) is Collator:  # A subclass may have its own `__call__`.
+            made: Mapping[str, Any] = collate.collate(rows if type(rows) is Columns else Columns.of(rows), draw)
+        else:
+            made = collate(rows)
     except RowError as error:
-        raise error.renumbered([first + index for index in indices or [0]]) from None
+        raise error.renumbered(draw.rows) from None
     if type(made) is not Batch and not isinstance(made, Mapping):
         raise HfpadError(f"The collator must return a dict of tensors, not {show(made)}.")
     batch = made if type(made) is Batch else Batch(made)
-    batch.indices = [first + index for index in indices] if first else list(indices)
-    if not indices:
+    batch.indices = [] if is_filler else list(draw.rows)
+    if is_filler:
         if torch.is_tensor(labels := batch.get("labels")) and not labels.is_floating_point():
             batch["labels"] = torch.full_like(labels, IGNORE)
         for name in {"start_positions", "end_positions"} & batch.keys():
@@ -95,8 +104,9 @@ class IndexedSource(torch.utils.data.Dataset[Any]):
         with_extras: Also gather the columns that are not model inputs.
     """
 
-    def __init__(self, dataset: Any, collate: Collate, *, with_extras: bool) -> None:
+    def __init__(self, dataset: Any, collate: Collate, *, seed: int, with_extras: bool) -> None:
         self.dataset = dataset
+        self._seed = seed
         self._collate = collate
         self._gatherer = None
         if is_stored(dataset) and type(collate) is Collator:  # A subclass may expect rows.
@@ -110,7 +120,8 @@ class IndexedSource(torch.utils.data.Dataset[Any]):
         return self.dataset[index]
 
     def __getitems__(self, indices: Sequence[int]) -> Batch:
-        return finished(self._collate, self._gatherer or self._rows, indices)
+        draw = Draw(self._seed, getattr(indices, "epoch", 0), indices or [0])
+        return finished(self._collate, (self._gatherer or self._rows)(draw.rows), draw, is_filler=not indices)
 
     def _rows(self, indices: Sequence[int]) -> list[Any]:
         if hasattr(self.dataset, "__getitems__"):
@@ -150,9 +161,13 @@ class StreamSource(torch.utils.data.IterableDataset[Any]):
 
     def _batches(self, buffer: list[Any], first: int, epoch: int) -> Iterator[Batch]:
         try:
-            sampler = self._batching.sampler(len(buffer), lambda: lengths_of(buffer))
+            sampler = self._batching.sampler(buffer)
         except RowError as error:
             raise error.renumbered(range(first, first + len(buffer))) from None
         sampler.set_epoch(epoch << 48 | first)  # another draw for each buffer
+        worker = torch.utils.data.get_worker_info()  # Each numbers its own part of the stream from 0.
+        seed = self._batching.seed + (worker.id << 32 if worker else 0)
         for indices in sampler:
-            yield finished(self._collate, lambda chosen: [buffer[index] for index in chosen], indices, first)
+            chosen = indices or [0]
+            draw = Draw(seed, epoch, [first + index for index in chosen])
+            yield finished(self._collate, [buffer[index] for index in chosen], draw, is_filler=not indices)

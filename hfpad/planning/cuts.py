@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from hfpad.arrays.ragged import Array, ranges
+from hfpad.arrays.ragged import Array, Ragged, ranges
 from hfpad.errors import HfpadError, RowError
 from hfpad.policies import Truncation, Windows
 
@@ -69,13 +70,33 @@ def plan_cuts(
         )
     room = list(lengths) if budget is None else _share(lengths, budget, truncation, windows, ties_to_first)
     if windows is None:
-        spans = tuple(_cut(length, kept, truncation.side) for length, kept in zip(lengths, room, strict=True))
+        spans = tuple(cut(length, kept, truncation.side) for length, kept in zip(lengths, room, strict=True))
         return CutPlan(np.arange(len(lengths[0])), spans, np.sum(room, axis=0))
 
     sliding = len(lengths) - 1 if truncation.strategy == "only_second" else 0
     source, slid = _slide(lengths[sliding], room[sliding], windows.stride, truncation.side)
     whole = [Spans.of(np.zeros_like(source), length[source]) for length in lengths]
     return CutPlan(source, (*whole[:sliding], slid, *whole[sliding + 1 :]), np.sum(lengths, axis=0))
+
+
+def plan_word_windows(begins_word: Ragged, room: int, stride: int) -> CutPlan:
+    """Windows that break only between words, and overlap by as many whole words as `stride` allows.
+
+    Args:
+        begins_word: For each token, whether it is a word's first. No word is longer than `room`.
+    """
+    windows = []
+    for row, length in enumerate(begins_word.lengths.tolist()):
+        start = 0
+        edges = np.append(np.flatnonzero(begins_word[row]), length).tolist() if length > room else []
+        while length - start > room:
+            beyond = bisect_right(edges, start + room)
+            windows.append((row, start, edges[beyond - 1]))
+            # The next window must reach the word that did not fit in this one.
+            start = edges[bisect_left(edges, max(edges[beyond - 1] - stride, edges[beyond] - room))]
+        windows.append((row, start, length))
+    source, starts, stops = np.array(windows, np.int64).reshape(-1, 3).T
+    return CutPlan(source, (Spans.of(starts, stops),), begins_word.lengths)
 
 
 def best_placed(source: Array, spans: Spans) -> Spans:
@@ -116,7 +137,7 @@ def _share(
         kept = np.minimum(first, np.maximum(half, budget - second))
         return [kept, np.minimum(second, budget - kept)]
 
-    whole, cut = (second, first) if strategy == "only_first" else (first, second)
+    whole, shortened = (second, first) if strategy == "only_first" else (first, second)
     needed = windows.stride + 1 if windows else 1
     if (rows := np.flatnonzero(over & (budget - whole < needed))).size:
         which, length = "second" if strategy == "only_first" else "first", whole[rows[0]]
@@ -126,11 +147,12 @@ def _share(
             f"has a {which} text of {length:,} tokens, which leaves room for {max(budget - length, 0)} of the other"
             f"{need and ', and '}{need}. Raise max_length, {fix}or shorten the {which} text.",
         )
-    kept = np.minimum(cut, budget - whole)
+    kept = np.minimum(shortened, budget - whole)
     return [kept, second] if strategy == "only_first" else [first, kept]
 
 
-def _cut(lengths: Array, kept: Array, side: str) -> Spans:
+def cut(lengths: Array, kept: Array, side: str) -> Spans:
+    """Keep so many tokens of each text, cutting on a side."""
     zero = np.zeros_like(lengths)
     if side == "right":
         return Spans.of(zero, kept)

@@ -1,6 +1,25 @@
 """Tasks: which columns to read, and how to label the rows made from them."""
 
+from hfpad.tasks.causal_lm import CausalLM
+from hfpad.tasks.chat import Chat
 from hfpad.tasks.classification import Classification
+from hfpad.tasks.completion import Completion
+from hfpad.tasks.custom import Custom
+from hfpad.tasks.masked_lm import MaskedLM
+from hfpad.tasks.multiple_choice import MultipleChoice
 from hfpad.tasks.question_answering import QuestionAnswering
+from hfpad.tasks.seq2seq import Seq2Seq
+from hfpad.tasks.token_classification import TokenClassification
 
-__all__ = ["Classification", "QuestionAnswering"]
+__all__ = [
+    "CausalLM",
+    "Chat",
+    "Classification",
+    "Completion",
+    "Custom",
+    "MaskedLM",
+    "MultipleChoice",
+    "QuestionAnswering",
+    "Seq2Seq",
+    "TokenClassification",
+]

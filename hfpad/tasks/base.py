@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from hfpad.arrays.ragged import Array, Ragged
+from hfpad.arrays.ragged import Array, Nested, Ragged
 from hfpad.encoding.encoder import Costs, Encoded, Encoder
 from hfpad.errors import HfpadError, show
 from hfpad.settings import Settings
@@ -26,7 +26,7 @@ class Rows:
     """
 
     source: Array
-    columns: Mapping[str, Ragged | Array]
+    columns: Mapping[str, Nested | Ragged | Array]
     costs: Costs
 
     @property
@@ -46,15 +46,22 @@ class Task(Settings, ABC):
     """The base of all tasks. A task is frozen, and its fields name the dataset's columns."""
 
     name: ClassVar[str]
-    """The task's name in records, and for `Collator(task=...)`."""
+    """The task's name in records."""
+
+    label_kind: ClassVar[str]
+    """How the collator treats its labels."""
+
+    takes_windows: ClassVar[bool] = True
 
     column_fields: ClassVar[tuple[str, ...]]
-    """The fields that name columns. One that defaults to None is optional."""
+    """The fields that name columns. One that may be None is optional."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            if field.name in self.column_fields and not (isinstance(value, str) or value is field.default):
+            if field.name in self.column_fields and not isinstance(
+                value, str | None if "None" in str(field.type) else str
+            ):
                 raise HfpadError(f"{type(self).__name__}.{field.name} must name a column, not be {show(value)}.")
 
     @property
@@ -73,7 +80,11 @@ class Task(Settings, ABC):
 
     def remedy(self, encoder: Encoder) -> str:
         """How to drop fewer tokens."""
-        return encoder.remedy
+        return encoder.remedy if self.takes_windows else f"To keep more, raise max_length (now {encoder.max_length})."
+
+    def cache_key(self, encoder: Encoder) -> Any:
+        """Whatever about the task decides its rows."""
+        return repr((self.name, self.to_dict()))
 
     @abstractmethod
     def rows(self, examples: Examples, encoder: Encoder) -> Rows:

@@ -39,6 +39,7 @@ class Classification(Task):
     """
 
     name = "classification"
+    label_kind = "classification"
     column_fields = ("text", "text_pair", "label")
 
     text: str = "text"

@@ -30,7 +30,7 @@ class Examples:
             check_columns(names, block.column_names)
             features = datasets.Features.from_arrow_schema(block.schema)
             table = block.select(names)
-            return cls(features_decoded(table, features), features)
+            return cls(_decoded(table, features), features)
         check_columns(names, block)
         if any(isinstance(block[name], str | Mapping) or not isinstance(block[name], Iterable) for name in names):
             raise HfpadError("A mapper takes many rows at once. Call map with batched=True.")
@@ -75,7 +75,7 @@ def check_columns(needed: Iterable[str], present: Iterable[str]) -> None:
             raise HfpadError(f"There is no column {show(column)}. {suggest(column, present)}")
 
 
-def features_decoded(table: pa.Table, features: Any) -> dict[str, list[Any]]:
+def _decoded(table: pa.Table, features: Any) -> dict[str, list[Any]]:
     """A table's columns as lists. `datasets` stores a column of mixed types as JSON, which is read back here."""
     columns = table.to_pydict()
     return features.decode_batch(columns) if "Json" in repr([features[name] for name in columns]) else columns

@@ -34,6 +34,7 @@ class QuestionAnswering(Task):
     """
 
     name = "question_answering"
+    label_kind = "question_answering"
     column_fields = ("question", "context", "answers")
 
     question: str = "question"

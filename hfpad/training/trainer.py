@@ -15,6 +15,7 @@ from hfpad.encoding.padder import IGNORE
 from hfpad.errors import HfpadError, check_int
 from hfpad.ledger import warn
 from hfpad.loading.collator import Collator
+from hfpad.loading.gather import is_stored, lacks_targets
 from hfpad.loading.loader import Loader, task_of
 from hfpad.loading.sources import Batching
 from hfpad.modeling.facts import ModelFacts, find_model
@@ -89,6 +90,8 @@ class TrainerMixin(_Base):
     # Batches
 
     def get_train_dataloader(self) -> Any:
+        if is_stored(self.train_dataset) and lacks_targets(self.train_dataset):
+            raise HfpadError("Every label of the training set is -100, so there is no token to train on.")
         loader = self._loader(self.train_dataset, self._train_batch_size, is_training=True)
         self._keeper.loader = loader
         if self._resumed_from and not self.args.ignore_data_skip:
@@ -222,6 +225,10 @@ class TrainerMixin(_Base):
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
+        shift = getattr(find_model(self.model), "prepare_decoder_input_ids_from_labels", None)
+        takes_labels_away = self.label_smoother is not None or self.compute_loss_func is not None
+        if takes_labels_away and shift and "labels" in inputs and "decoder_input_ids" not in inputs:
+            inputs["decoder_input_ids"] = shift(inputs["labels"])
         is_span_task = "start_positions" in inputs and not self._loss_scales_itself
         result = super().compute_loss(
             model, inputs, return_outputs=return_outputs or is_span_task, num_items_in_batch=num_items_in_batch

@@ -1,0 +1,1 @@
+"""Conversations, through any chat template."""

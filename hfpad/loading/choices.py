@@ -1,0 +1,39 @@
+"""Multiple-choice rows, which are collated one choice to a row and then folded back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from hfpad.arrays.convert import flatten
+from hfpad.arrays.ragged import Ragged
+from hfpad.errors import HfpadError, RowError
+from hfpad.loading.columns import Column, is_sequence
+
+
+def has_choices(column: Column) -> bool:
+    """Whether a column of ids has a list for each choice."""
+    if isinstance(column, Ragged):
+        return column.values.ndim == 2
+    return isinstance(column, list) and choice_count(column[0]) > 0
+
+
+def choice_count(input_ids: Any) -> int:
+    """How many choices one row's ids hold, or 0 if they are a flat list."""
+    return len(input_ids) if is_sequence(input_ids) and len(input_ids) and is_sequence(input_ids[0]) else 0
+
+
+def unfolded(column: Column, name: str) -> tuple[Ragged, int]:
+    """A column with one row for each choice, and how many choices a row has."""
+    cells = column.tolist() if isinstance(column, Ragged) else column
+    counts = np.array([choice_count(cell) for cell in cells])
+    if counts.max() < 2:
+        raise HfpadError(f"Column {name!r} holds lists of lists. Give each row flat, with no batch axis.")
+    if (odd := np.flatnonzero(counts != counts[0])).size:
+        problem = (
+            f"has {counts[odd[0]]} choices, where others have {counts[0]}. Padding would take part in the softmax."
+        )
+        raise RowError(odd, problem, name)
+    rows = [choice for cell in cells for choice in cell]
+    return Ragged.from_lengths(flatten(rows), [len(row) for row in rows]), int(counts[0])

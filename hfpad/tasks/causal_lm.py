@@ -1,0 +1,82 @@
+"""Next-token prediction on plain text, and the rows that every causal task is made of."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from hfpad.arrays.ragged import Array, Ragged
+from hfpad.encoding.encoder import Encoded, Encoder
+from hfpad.encoding.engine import Tokens
+from hfpad.encoding.padder import IGNORE
+from hfpad.errors import HfpadError, RowError
+from hfpad.planning.cuts import plan_cuts
+from hfpad.policies import Truncation, Windows
+from hfpad.tasks.base import Rows, Task
+from hfpad.tasks.examples import Examples
+
+
+@dataclass(frozen=True)
+class CausalLM(Task):
+    """Every token is a target, and so is one EOS at the true end of the text.
+
+    With windows each token is a target exactly once, and the overlap is context:
+
+        window 0   a b c d
+        window 1       - - e EOS
+    """
+
+    name = "causal_lm"
+    label_kind = "causal_lm"
+    column_fields = ("text",)
+
+    text: str = "text"
+
+    def rows(self, examples: Examples, encoder: Encoder) -> Rows:
+        ids = encoder.tokenize(examples.texts(self.text)).ids
+        return causal_rows(ids, np.ones(len(ids.values), bool), encoder)
+
+
+def causal_rows(ids: Ragged, is_target: Array, encoder: Encoder) -> Rows:
+    """Rows of texts that end in EOS, under the policy. EOS is a target if the token before it is."""
+    template, policy = encoder.vocabulary.template(1).opening(), encoder.policy
+    ended, is_added = with_eos(ids, encoder)
+    is_target = np.insert(is_target, ids.offsets[1:][is_added], ids.like(is_target).lasts(True)[is_added])
+    truncation, windows = policy.truncation, policy.windows
+    if windows:
+        # A window's first token is predicted from the one before it, so there must be one.
+        truncation, windows = Truncation(), Windows(max(windows.stride, int(not template.special_count)))
+    plan = plan_cuts([ended.lengths], encoder.budget(template, windows.stride if windows else 0), truncation, windows)
+    encoded = encoder.encode(Tokens(ended), plan=plan, template=template)
+
+    targets = encoded.layout.gather([np.where(is_target, ended.values, IGNORE)], IGNORE)
+    if windows:
+        stops = plan.spans[0].stops[:, 0]
+        seen = np.where(np.diff(plan.source, prepend=-1) > 0, 0, np.roll(stops, 1))
+        targets.values[encoded.layout.gather([ended.positions()], 0).values < seen[targets.row_numbers()]] = IGNORE
+    return labelled(encoded, targets, is_added)
+
+
+def with_eos(ids: Ragged, encoder: Encoder) -> tuple[Ragged, Array]:
+    """Texts that end in one EOS, and whether each had to be given it. It is added before any cut, so that a text which
+    was cut does not teach the model to stop."""
+    eos = encoder.vocabulary.tokenizer.eos_token_id
+    if eos is None:
+        raise HfpadError("This tokenizer has no EOS token to end a text with. Set its eos_token.")
+    is_added = ids.lasts(-1) != eos
+    return Ragged.from_lengths(np.insert(ids.values, ids.offsets[1:][is_added], eos), ids.lengths + is_added), is_added
+
+
+def labelled(encoded: Encoded, labels: Ragged, has_added_eos: Array) -> Rows:
+    """Finish causal rows: refuse examples with nothing to learn, and keep an added EOS out of the ledger."""
+    source = encoded.plan.source
+    targets = labels.like((labels.values != IGNORE) & (labels.positions() > 0)).row_sums()
+    if (barren := np.flatnonzero(np.bincount(source, targets) == 0)).size:
+        raise RowError(barren, "has no token to train on, or none is left after the cut.")
+
+    reaches_end = encoded.plan.spans[-1].stops[:, -1] == encoded.tokens[-1].ids.lengths[source]
+    is_eos_cut = has_added_eos & (np.bincount(source, reaches_end) == 0)
+    costs = encoded.costs()
+    costs = replace(costs, tokens_in=costs.tokens_in - has_added_eos, tokens_dropped=costs.tokens_dropped - is_eos_cut)
+    return Rows(source, {"input_ids": encoded.input_ids, "labels": labels}, costs)

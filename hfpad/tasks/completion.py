@@ -1,0 +1,58 @@
+"""A prompt that is read, and a completion that is learned."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+
+from hfpad.encoding.encoder import Encoder
+from hfpad.encoding.engine import Tokens
+from hfpad.encoding.padder import IGNORE
+from hfpad.planning.cuts import CutPlan, cut, plan_cuts
+from hfpad.tasks.alignment import touched_ranges
+from hfpad.tasks.base import Rows, Task
+from hfpad.tasks.causal_lm import labelled, with_eos
+from hfpad.tasks.examples import Examples
+
+
+@dataclass(frozen=True)
+class Completion(Task):
+    """The loss is on the completion and one EOS.
+
+    The two are tokenized as one text, with nothing put between them, and a token that spans the boundary is a target.
+    A row that is too long loses the start of its prompt, and only then the end of its completion.
+    """
+
+    name = "completion"
+    label_kind = "causal_lm"
+    column_fields = ("prompt", "completion")
+    takes_windows = False
+
+    prompt: str = "prompt"
+    _: KW_ONLY
+    completion: str = "completion"
+
+    def rows(self, examples: Examples, encoder: Encoder) -> Rows:
+        prompts, completions = examples.texts(self.prompt), examples.texts(self.completion, may_be_blank=False)
+        texts = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
+        tokens = encoder.tokenize(texts, spans=True)
+        ranges = [[(len(prompt), len(text))] for prompt, text in zip(prompts, texts, strict=True)]
+        boundary = tokens.ids.like(touched_ranges(texts, tokens, ranges) < 0).row_sums()
+        prompt = tokens.ids.slice(0, boundary)
+        completion, has_added_eos = with_eos(tokens.ids.slice(boundary, tokens.ids.lengths - boundary), encoder)
+
+        template = encoder.vocabulary.template(1).opening(texts=2)
+        truncation, total = encoder.policy.truncation, prompt.lengths + completion.lengths
+        kept = plan_cuts([total], encoder.budget(template), truncation).kept
+        # The first target is predicted from the token before it, so one must stay.
+        least = np.minimum(prompt.lengths, int(not template.special_count))
+        of_prompt = np.maximum(kept - completion.lengths, least)
+        spans = (
+            cut(prompt.lengths, of_prompt, "middle" if truncation.side == "middle" else "left"),
+            cut(completion.lengths, kept - of_prompt, "right"),
+        )
+        plan = CutPlan(np.arange(len(texts)), spans, kept)
+        encoded = encoder.encode(Tokens(prompt), Tokens(completion), plan=plan, template=template)
+        labels = encoded.layout.gather([np.full_like(prompt.values, IGNORE), completion.values], IGNORE)
+        return labelled(encoded, labels, has_added_eos)

@@ -1,0 +1,106 @@
+"""A task of the user's own, from a function that splits a row into labelled pieces of text."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from hfpad.arrays.ragged import offsets_of
+from hfpad.encoding.encoder import Encoder
+from hfpad.encoding.padder import IGNORE
+from hfpad.encoding.texts import is_text
+from hfpad.errors import HfpadError, check_choice, show
+from hfpad.planning.cuts import best_placed
+from hfpad.policies import Truncation
+from hfpad.tasks.alignment import touched_ranges
+from hfpad.tasks.base import Rows, Task
+from hfpad.tasks.causal_lm import causal_rows
+from hfpad.tasks.examples import Examples
+
+Pieces = Iterable[tuple[str, bool | int | None]]
+
+
+@dataclass(frozen=True)
+class Custom(Task):
+    """Say what to learn in characters, and hfpad does the tokens, the cuts, the windows and the ledger.
+
+        def answer_only(row):
+            return [(f"Q: {row['question']}\\nA:", False), (f" {row['answer']}", True)]
+
+        tasks.Custom(answer_only, reads=["question", "answer"])
+
+    Args:
+        pieces: From a row to `(text, label)` pairs. The texts are joined as they are and tokenized as one. It may
+            raise `HfpadError` to call the row invalid.
+        reads: The columns that it needs.
+        kind: With `"causal_lm"`, a label says whether the piece is trained on; the row ends in EOS, which is trained
+            if the last piece is. With `"token_classification"`, it is the id for the piece's tokens, or None.
+    """
+
+    name = "custom"
+    column_fields = ()
+
+    pieces: Callable[[dict[str, Any]], Pieces] | str  # a name, when read from a record
+    _: KW_ONLY
+    reads: Sequence[str]
+    kind: Literal["causal_lm", "token_classification"] = "causal_lm"
+
+    def __post_init__(self) -> None:
+        check_choice("kind", self.kind, ("causal_lm", "token_classification"))
+        reads = (self.reads,) if isinstance(self.reads, str) else self.reads
+        if not isinstance(reads, Sequence) or not reads or not all(isinstance(name, str) for name in reads):
+            raise HfpadError(f"reads must be a list of column names, not {show(self.reads)}.")
+        self._set("reads", tuple(dict.fromkeys(reads)))
+        self._set("label_kind", self.kind)
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.reads)
+
+    def to_dict(self) -> dict[str, Any]:
+        name = self.pieces if isinstance(self.pieces, str) else getattr(self.pieces, "__name__", "function")
+        return {**super().to_dict(), "pieces": name}
+
+    def cache_key(self, encoder: Encoder) -> Any:
+        return super().cache_key(encoder), self.pieces, getattr(self.pieces, "__code__", None)
+
+    def rows(self, examples: Examples, encoder: Encoder) -> Rows:
+        if not callable(self.pieces):
+            raise HfpadError(f"Custom needs a function, not {show(self.pieces)}. A record keeps only its name.")
+        parsed = examples.parse(self.reads[0], self._read, *(examples[name] for name in self.reads[1:]))
+        texts, ranges, labels = [], [], []
+        for pieces in parsed:
+            bounds = offsets_of([len(text) for text, _ in pieces]).tolist()
+            labelled = [number for number, (text, label) in enumerate(pieces) if text and label != IGNORE]
+            texts.append("".join(text for text, _ in pieces))
+            ranges.append([(bounds[number], bounds[number + 1]) for number in labelled])
+            labels += [pieces[number][1] for number in labelled]
+        tokens = encoder.tokenize(texts, spans=True)
+        by_token = np.array([*labels, IGNORE], np.int32)[touched_ranges(texts, tokens, ranges)]
+        if self.kind == "causal_lm":
+            return causal_rows(tokens.ids, by_token != IGNORE, encoder)
+
+        if encoder.policy.windows:  # They run left to right.
+            encoder = Encoder(encoder.vocabulary, replace(encoder.policy, truncation=Truncation()), encoder.facts)
+        encoded = encoder.encode(tokens)
+        targets = encoded.layout.gather([by_token], IGNORE)
+        if encoder.policy.windows:
+            best, rows = best_placed(encoded.plan.source, encoded.plan.spans[0]), targets.row_numbers()
+            places = encoded.layout.gather([tokens.ids.positions()], -1).values
+            targets.values[(places < best.starts[rows, 0]) | (places >= best.stops[rows, 0])] = IGNORE
+        return Rows.of(encoded, labels=targets)
+
+    def _read(self, *values: Any) -> list[tuple[str, int]]:
+        assert callable(self.pieces)
+        made = self.pieces(dict(zip(self.reads, values, strict=True)))
+        pieces = list(made) if isinstance(made, Iterable) else [made]
+        for piece in pieces:
+            is_pair = isinstance(piece, tuple | list) and len(piece) == 2
+            if not is_pair or not is_text(piece[0]) or not isinstance(piece[1], numbers.Integral | np.bool_ | None):
+                raise HfpadError(f"gave the piece {show(piece)}, not a (text, label) pair.")
+        is_causal = self.kind == "causal_lm"
+        return [(text, IGNORE if label is None or (is_causal and not label) else int(label)) for text, label in pieces]
