@@ -100,6 +100,7 @@ class Collator:
             raise error.renumbered(np.arange(len(tokens["input_ids"])) // (choices or 1)) from None
 
         label_column = next((name for name in _LABEL_NAMES if name in columns.values), None)
+        targets: Array | None
         if label_column is not None:
             targets = self._labels(columns.numeric(label_column), frame, inputs["attention_mask"])
         else:

@@ -59,10 +59,8 @@ class Gatherer:
         self._names = names
 
     def __reduce__(self) -> tuple[type[Gatherer], tuple[Any, ...]]:
-        return Gatherer, (
-            self._dataset,
-            self._names,
-        )  # A dataset pickles as its file's name; the views would be copied.
+        # A dataset pickles as its file's name; the views would be copied.
+        return Gatherer, (self._dataset, self._names)
 
     @cached_property
     def _order(self) -> Array | None:

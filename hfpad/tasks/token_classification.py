@@ -85,7 +85,7 @@ class TokenClassification(Task):
             is_scored &= (best.starts[rows, 0] <= word_begins.values) & (word_begins.values < best.stops[rows, 0])
         scores_word = is_scored & gather([is_first], False).values
         word_counts = np.array([len(sentence) for sentence in words], np.int32)
-        columns = {
+        columns: dict[str, Ragged | Array] = {
             "word_ids": gather([(word_of - offsets_of(word_counts)[ids.row_numbers()]).astype(np.int32)], -1),
             "scores_word": word_begins.like(scores_word),
             "word_count": word_counts[plan.source],

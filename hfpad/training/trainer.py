@@ -43,6 +43,9 @@ class TrainerMixin(_Base):
         task, pad_values: For the `Collator`. The task is by default the one in each dataset's record.
     """
 
+    compute_metrics: Any
+    gather_function: Any
+
     def __init__(
         self,
         model: Any = None,
@@ -234,7 +237,7 @@ class TrainerMixin(_Base):
             model, inputs, return_outputs=return_outputs or is_span_task, num_items_in_batch=num_items_in_batch
         )
         loss, output = result if return_outputs or is_span_task else (result, None)
-        if is_span_task and has_spans(output, inputs):
+        if is_span_task and output is not None and has_spans(output, inputs):
             loss = span_loss(output, inputs)
         if self._is_weightless:
             loss = loss.nan_to_num() * 0  # A mean over no targets is NaN.
