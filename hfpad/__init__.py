@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from hfpad import tasks as tasks
     from hfpad.arrays.padding import pad_sequences as pad_sequences
     from hfpad.arrays.padding import padding_waste as padding_waste
+    from hfpad.data.pack import pack as pack
+    from hfpad.data.packing import Packing as Packing
     from hfpad.data.record import Record as Record
     from hfpad.data.squad import read_squad as read_squad
     from hfpad.encoding.batch import Batch as Batch
@@ -31,7 +33,9 @@ if TYPE_CHECKING:
     from hfpad.loading.collator import Collator as Collator
     from hfpad.loading.loader import make_loader as make_loader
     from hfpad.loading.sampler import LengthBatchSampler as LengthBatchSampler
+    from hfpad.modeling.padding_free import padding_free as padding_free
     from hfpad.planning.buckets import choose_buckets as choose_buckets
+    from hfpad.planning.packs import plan_packs as plan_packs
     from hfpad.policies import Padding as Padding
     from hfpad.policies import PadToken as PadToken
     from hfpad.policies import Policy as Policy
@@ -45,6 +49,8 @@ if TYPE_CHECKING:
 _SUBMODULES = ("masks", "tasks")
 _EXPORTS = {
     "arrays.padding": ("pad_sequences", "padding_waste"),
+    "data.pack": ("pack",),
+    "data.packing": ("Packing",),
     "data.record": ("Record",),
     "data.squad": ("read_squad",),
     "encoding.batch": ("Batch",),
@@ -60,7 +66,9 @@ _EXPORTS = {
     "loading.collator": ("Collator",),
     "loading.loader": ("make_loader",),
     "loading.sampler": ("LengthBatchSampler",),
+    "modeling.padding_free": ("padding_free",),
     "planning.buckets": ("choose_buckets",),
+    "planning.packs": ("plan_packs",),
     "policies": ("Padding", "PadToken", "Policy", "Truncation", "Windows"),
     "tokenizer": ("PolicyTokenizer",),
     "training.trainer": ("Seq2SeqTrainer", "Trainer", "TrainerMixin"),

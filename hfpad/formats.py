@@ -13,9 +13,6 @@ from hfpad.errors import HfpadError, show
 
 FORMAT_VERSION = 1
 
-# `datasets` keeps a description through `filter`, `map` and `save_to_disk`, and has no other free field.
-_RECORD_PREFIX = "hfpad record: "
-
 
 def versioned(content: Mapping[str, Any]) -> dict[str, Any]:
     """The content, headed by the format version."""
@@ -63,16 +60,20 @@ def write_yaml(path: str | Path, content: Mapping[str, Any]) -> None:
     Path(path).write_text(yaml.safe_dump(versioned(content), sort_keys=False), encoding="utf-8")
 
 
-def attach_record(dataset: Any, content: Mapping[str, Any]) -> None:
-    """Put a record in a dataset's description, in place of any earlier one."""
-    lines = [line for line in (dataset.info.description or "").split("\n") if not line.startswith(_RECORD_PREFIX)]
-    dataset.info.description = "\n".join([*lines, _RECORD_PREFIX + json.dumps(versioned(content))]).lstrip("\n")
+def attach_record(dataset: Any, content: Mapping[str, Any], kind: str = "record") -> None:
+    """Put a record in a dataset's description, in place of any earlier one of its kind.
+
+    `datasets` keeps a description through `filter`, `map` and `save_to_disk`, and has no other free field.
+    """
+    prefix = f"hfpad {kind}: "
+    lines = [line for line in (dataset.info.description or "").split("\n") if not line.startswith(prefix)]
+    dataset.info.description = "\n".join([*lines, prefix + json.dumps(versioned(content))]).lstrip("\n")
 
 
-def read_records(dataset: Any) -> list[dict[str, Any]]:
+def read_records(dataset: Any, kind: str = "record") -> list[dict[str, Any]]:
     """The records that a dataset carries: none, one, or one for each dataset that it was concatenated from."""
-    description = getattr(getattr(dataset, "info", None), "description", None) or ""
-    lines = [line.removeprefix(_RECORD_PREFIX) for line in description.split("\n") if line.startswith(_RECORD_PREFIX)]
+    description, prefix = getattr(getattr(dataset, "info", None), "description", None) or "", f"hfpad {kind}: "
+    lines = [line.removeprefix(prefix) for line in description.split("\n") if line.startswith(prefix)]
     try:
         return [unversioned(json.loads(line), "This prepared dataset") for line in lines]
     except json.JSONDecodeError as error:

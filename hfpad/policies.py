@@ -20,22 +20,25 @@ class Padding(Settings):
 
     Args:
         strategy: Pad to the `"longest"` row, to `"max_length"`, or to the narrowest of the `"buckets"` that fits.
+            Or `"free"`, for a model that went through `padding_free`: the collator lays a decoder's rows end to end.
         side: `"right"`, `"left"`, or None for the tokenizer's own.
         multiple_of: Round the width up to a multiple of this.
         buckets: The widths for `"buckets"`. `max_length` serves as the last one.
     """
 
-    strategy: Literal["longest", "max_length", "buckets"] = "longest"
+    strategy: Literal["longest", "max_length", "buckets", "free"] = "longest"
     _: KW_ONLY
     side: Side | None = None
     multiple_of: int | None = None
     buckets: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        check_choice("Padding.strategy", self.strategy, ("longest", "max_length", "buckets"))
+        check_choice("Padding.strategy", self.strategy, ("longest", "max_length", "buckets", "free"))
         check_choice("Padding.side", self.side, ("right", "left", None))
         if self.multiple_of is not None:
             self._set("multiple_of", check_int("Padding.multiple_of", self.multiple_of))
+            if self.strategy == "free":
+                raise HfpadError("Padding('free') has no width to round. Leave out multiple_of.")
         if self.strategy == "buckets":
             self._set("buckets", self._checked_buckets())
         elif self.buckets is not None:

@@ -1,16 +1,28 @@
 import ast
 import doctest
+import importlib
 import subprocess
 import sys
 
 import pytest
 
 import hfpad
-import hfpad.arrays.padding
 from tests.support import ROOT
 
 ROOMS = (
-    *("errors", "settings", "formats", "policies", "ledger", "arrays", "masks", "planning", "modeling", "encoding"),
+    *(
+        "errors",
+        "settings",
+        "formats",
+        "storage",
+        "policies",
+        "ledger",
+        "arrays",
+        "masks",
+        "planning",
+        "modeling",
+        "encoding",
+    ),
     *("chat", "tasks", "data", "tokenizer", "loading", "training", "inference", "cli", "__main__"),
 )
 
@@ -39,6 +51,12 @@ def test_imports_run_one_way(room):
                 assert set(used) <= {"__version__", *ROOMS[: ROOMS.index(room) + 1]}, path
 
 
-def test_docstring_examples():
-    failed, attempted = doctest.testmod(hfpad.arrays.padding)
+@pytest.mark.parametrize(
+    "path",
+    [path for path in sorted(ROOT.glob("hfpad/**/*.py")) if ">>>" in path.read_text()],
+    ids=lambda path: path.stem,
+)
+def test_docstring_examples(path):
+    module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+    failed, attempted = doctest.testmod(module)
     assert attempted > failed == 0

@@ -41,7 +41,7 @@ def test_demo():
 
 @pytest.mark.parametrize(("source", "way"), [("file", "--stock"), ("dataset", "--max-tokens=40")])
 def test_classify(run, source, way, tmp_path):
-    data = datasets.Dataset.from_dict({"text": [*TEXTS, "NA"] * 4, "label": ["007", "7"] * 10})
+    data = datasets.Dataset.from_dict({"text": ["NA", *("so " * n for n in range(1, 20))], "label": ["007", "7"] * 10})
     if source == "file":
         data.to_csv(name := "data.csv")
     else:

@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from hfpad.arrays.ragged import Array, Ragged
+from hfpad.arrays.ragged import Array, Ragged, offsets_of
 from hfpad.encoding.batch import Batch
 from hfpad.encoding.padder import IGNORE, TENSOR_KINDS, TensorKind, convert
 from hfpad.errors import HfpadError, RowError, check_choice, show
 from hfpad.ledger import warn
-from hfpad.loading import labels
+from hfpad.loading import flat, labels
 from hfpad.loading.choices import has_choices, unfolded
 from hfpad.loading.columns import Column, Columns
 from hfpad.loading.frame import Frame
 from hfpad.loading.masking import Draw, mask_tokens
+from hfpad.loading.unpacking import Packs
 from hfpad.policies import Padding, Policy
 from hfpad.tasks import MaskedLM, Seq2Seq
 from hfpad.tasks.base import Task
@@ -30,7 +31,7 @@ _TOKEN_INPUTS = ("input_ids", "token_type_ids", "attention_mask", "position_ids"
 _POSITIONS = ("start_positions", "end_positions")
 _DECODER_INPUTS = ("decoder_input_ids", "decoder_attention_mask")
 _LABEL_NAMES = ("labels", "label", "label_ids")
-_KNOWN_INPUTS = frozenset((*_TOKEN_INPUTS, *_POSITIONS, *_DECODER_INPUTS, *_LABEL_NAMES))
+_KNOWN_INPUTS = frozenset((*_TOKEN_INPUTS, *_POSITIONS, *_DECODER_INPUTS, *_LABEL_NAMES, "seq_lengths"))
 _BOOKKEEPING_FILLS = {"sequence_ids": -1, "word_ids": -1, "special_tokens_mask": 1}
 
 
@@ -39,6 +40,8 @@ class Collator:
 
     The model's inputs and labels become keys. Every other column goes to `batch.extras`, padded if it has a value
     for each token. Nothing is cut: a row over `max_length` is an error.
+
+    Packed rows are first taken apart. Under `Padding("free")`, a causal language model's rows are laid end to end.
 
     Args:
         task: A task, or the name of one (`"causal_lm"`, `"token_classification"`, `"seq2seq"`, `"classification"`).
@@ -71,6 +74,11 @@ class Collator:
         return self.task.label_kind if isinstance(self.task, Task) else self.task
 
     @property
+    def is_free(self) -> bool:
+        """Whether its batches are for a model that went through `padding_free`."""
+        return self.tokenizer.policy.padding.strategy == "free"
+
+    @property
     def _target_policy(self) -> Policy:
         own = self.task.target_policy if isinstance(self.task, Seq2Seq) else None
         if own is None:
@@ -83,33 +91,59 @@ class Collator:
         other.task = self.task or task
         return other
 
+    def padded(self) -> Collator:
+        """A copy that pads where this one would lay rows end to end."""
+        other, policy = copy.copy(self), self.tokenizer.policy
+        other.tokenizer = self.tokenizer.with_policy(replace(policy, padding=Padding(side=policy.padding.side)))
+        return other
+
     def __call__(self, rows: Any) -> Batch:
         """Collate a list of rows, a dict of columns or an Arrow table."""
         return self.collate(Columns.of(rows))
 
     def collate(self, columns: Columns, draw: Draw | None = None) -> Batch:
         """Collate columns. `draw` settles the masks of masked language modelling, which are otherwise random."""
+        packs = Packs.find(columns)
+        if packs is None:
+            return self._collate(columns, draw)
+        if packs.are_shared and not self.is_free:
+            warn("Packed rows are taken apart and padded, which saves nothing. Use Padding('free') in the policy.")
+        # Stored positions count from 0, which not every model does.
+        keeps_positions = not packs.are_shared and self.tokenizer._encoder.facts.counts_from_zero
+        try:
+            return self._collate(packs.unpacked(columns, keeps_positions), draw and draw.unpacked(packs.sequences))
+        except RowError as error:
+            raise error.renumbered(packs.owners) from None
+
+    def _collate(self, columns: Columns, draw: Draw | None) -> Batch:
         padder = self.tokenizer._padder
         tokens, choices = self._token_inputs(columns)
+        label_column = next((name for name in _LABEL_NAMES if name in columns.values), None)
         try:
             frame = Frame.of(tokens["input_ids"], tokens.get("attention_mask"), padder)
+            if is_flat := self.is_free and not choices and self._lies_flat(columns, label_column, frame):
+                frame = frame.flat()
             inputs = padder.model_inputs(
                 {name: frame.trimmed(rows, name) for name, rows in tokens.items()}, frame.cells
             )
         except RowError as error:
             raise error.renumbered(np.arange(len(tokens["input_ids"])) // (choices or 1)) from None
 
-        label_column = next((name for name in _LABEL_NAMES if name in columns.values), None)
         targets: Array | None
         if label_column is not None:
             targets = self._labels(columns.numeric(label_column), frame, inputs["attention_mask"])
         else:
             targets = self._own_labels(inputs["input_ids"], inputs["attention_mask"], draw)
+        if is_flat and targets is not None:
+            targets[0, offsets_of(frame.lengths)[:-1]] = IGNORE  # Nothing is predicted across a boundary.
         if choices:
             inputs = {name: values.reshape(-1, choices, values.shape[1]) for name, values in inputs.items()}
         batch = {name: convert(values, self.return_tensors) for name, values in inputs.items()}
         if targets is not None:
             batch["labels"] = self._output(targets, columns.typed.get(label_column or ""), widen=True)
+
+        if is_flat:
+            flat.mark_boundaries(batch, frame.lengths, self.return_tensors, has_positions="position_ids" in tokens)
 
         if self.pad_values and len(frame.cells):
             self._check_pad_values_apply(columns)
@@ -117,12 +151,20 @@ class Collator:
         for name, column in columns.values.items():
             if name in tokens or name == label_column:
                 continue
-            if self.is_input(name) and name not in _TOKEN_INPUTS + _LABEL_NAMES:
+            if self.is_input(name) and name not in (*_TOKEN_INPUTS, *_LABEL_NAMES, "seq_lengths"):
                 padded = self._other_input(name, columns.numeric(name), frame)
                 batch[name] = self._output(padded, columns.typed.get(name), widen=name not in self.pad_values)
             else:
                 extras[name] = self._extra(name, column, frame, columns.typed.get(name))
         return Batch(batch, extras=extras, offset_mapping=extras.get("offset_mapping"))
+
+    def _lies_flat(self, columns: Columns, label_column: str | None, frame: Frame) -> bool:
+        mask = columns.values.get("attention_mask")
+        has_holes = isinstance(mask, Ragged) and not frame.trimmed(mask, "attention_mask").values.all()
+        if has_holes or not len(frame.cells) or columns.values.keys() & {*_POSITIONS, *_DECODER_INPUTS}:
+            return False
+        targets = None if label_column is None else columns.numeric(label_column)
+        return flat.suits(self._kind, targets, frame, self.tokenizer._encoder)
 
     def is_input(self, column: str) -> bool:
         """Whether a column is among a batch's keys, or is needed to make them."""

@@ -39,10 +39,10 @@ class Columns:
         if isinstance(rows, pa.Table):
             for name in rows.column_names:
                 column = from_arrow(rows[name])
-                self.values[name] = _column(rows[name].to_pylist()) if column is None else column
+                self.values[name] = as_column(rows[name].to_pylist()) if column is None else column
             return self
         for name, cells in (_checked(rows) if isinstance(rows, Mapping) else _transposed(rows)).items():
-            self.values[name] = _column(cells)
+            self.values[name] = as_column(cells)
             if cells and hasattr(cells[0], "dtype"):
                 self.typed[name] = cells[0].dtype
         return self
@@ -81,7 +81,7 @@ def is_sequence(cell: Any) -> bool:
     return isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) > 0
 
 
-def _column(cells: list[Any]) -> Column:
+def as_column(cells: list[Any]) -> Column:
     """The cells as numbers if they all are, and otherwise as they came."""
     try:
         if not cells or is_sequence(cells[0]):
@@ -96,7 +96,7 @@ def _column(cells: list[Any]) -> Column:
 
 def _shape_of(cell: Any) -> tuple[int, ...] | None:
     """What must be the same in every row for cells to be collated together, or None if this one cannot be."""
-    column = _column([cell])
+    column = as_column([cell])
     if isinstance(column, Ragged):
         return (-1, *column.values.shape[1:])
     return () if isinstance(cell, numbers.Number) or not isinstance(column, list) else None

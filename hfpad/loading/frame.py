@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,15 @@ class Frame:
             raise RowError(np.flatnonzero(lengths == 0), problem, "input_ids")
         return cls(input_ids, kept, padder.cells(lengths))
 
+    def flat(self) -> Frame:
+        """The same rows, end to end in one."""
+        return replace(self, cells=np.ones((1, self.lengths.sum()), bool))
+
+    @property
+    def lengths(self) -> Array:
+        """How many real tokens each row has."""
+        return self.input_ids.lengths if self.kept is None else self.kept[1]
+
     def fits(self, column: Ragged) -> bool:
         """Whether a column has one value for each token."""
         return column is self.input_ids or np.array_equal(column.offsets, self.input_ids.offsets)
@@ -63,7 +72,7 @@ class Frame:
     def shifted(self, positions: Array, name: str) -> Array:
         """Labels that point at a token, moved along with their row."""
         shape = (-1, *[1] * (positions.ndim - 1))
-        lengths = self.cells.sum(1).reshape(shape)
+        lengths = self.lengths.reshape(shape)
         inside = positions if self.kept is None else positions - self.kept[0].reshape(shape)
         if (outside := np.argwhere((inside < 0) | (inside >= lengths))).size:
             problem = f"points at token {positions[tuple(outside[0])]} of {lengths.flat[outside[0, 0]]}."

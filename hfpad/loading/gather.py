@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -12,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hfpad.arrays.arrow import from_arrow, is_list
-from hfpad.arrays.ragged import Array, Ragged
+from hfpad.arrays.arrow import is_list
+from hfpad.arrays.ragged import Array
+from hfpad.arrays.stored import NumberLists, Objects, list_lengths, reader_of, row_order
 from hfpad.encoding.padder import IGNORE
 from hfpad.loading.columns import Columns
 
@@ -21,6 +21,13 @@ from hfpad.loading.columns import Columns
 def is_stored(dataset: Any) -> bool:
     """Whether a dataset's rows are what its Arrow table holds."""
     return isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom"
+
+
+def is_packed(dataset: Any) -> bool:
+    """Whether a dataset or a stream has packed rows. A stream may have to be begun to find out."""
+    if not isinstance(dataset, datasets.Dataset | datasets.IterableDataset):
+        return isinstance(dataset, Sequence) and any("seq_lengths" in row for row in dataset[:1])
+    return "seq_lengths" in (dataset.column_names or next(iter(dataset), ()))
 
 
 def has_nested_lists(dataset: datasets.Dataset, column: str) -> bool:
@@ -40,15 +47,9 @@ def lacks_targets(dataset: datasets.Dataset) -> bool:
 
 def stored_lengths(dataset: datasets.Dataset, column: str) -> Array:
     """For each row, the length of its list in a column, or the column's number. No token is read."""
-    stored = dataset.data[column]
-    values = stored if pa.types.is_integer(stored.type) else pc.list_value_length(stored)
-    lengths, order = values.fill_null(0).to_numpy().astype(np.int64), _row_order(dataset)
-    return lengths if order is None else lengths[order]
-
-
-def _row_order(dataset: datasets.Dataset) -> Array | None:
-    """Where the rows are in the table, after `shuffle` or `select`. `datasets` has no public name for this."""
-    return None if dataset._indices is None else dataset._indices.column(0).to_numpy().astype(np.int64)
+    stored, order = dataset.data[column], row_order(dataset)
+    lengths = stored.fill_null(0).to_numpy() if pa.types.is_integer(stored.type) else list_lengths(stored)
+    return (lengths if order is None else lengths[order]).astype(np.int64)
 
 
 class Gatherer:
@@ -64,58 +65,12 @@ class Gatherer:
 
     @cached_property
     def _order(self) -> Array | None:
-        return _row_order(self._dataset)
+        return row_order(self._dataset)
 
     @cached_property
-    def _readers(self) -> dict[str, Array | _Lists | _Objects]:
-        return {name: _reader(self._dataset.data[name]) for name in self._names}
+    def _readers(self) -> dict[str, Array | NumberLists | Objects]:
+        return {name: reader_of(self._dataset.data[name]) for name in self._names}
 
     def __call__(self, indices: Sequence[int]) -> Columns:
         rows = np.fromiter(indices, np.intp, len(indices)) if self._order is None else self._order[indices]
         return Columns({name: reader[rows] for name, reader in self._readers.items()})
-
-
-class _Lists:
-    """A column of lists of numbers, in the chunks that Arrow keeps it in.
-
-    Rows are joined as bytes, which for short ones is several times as fast as concatenating arrays.
-    """
-
-    def __init__(self, chunks: Sequence[Ragged]) -> None:
-        self._dtype, self._shape = chunks[0].values.dtype, (-1, *chunks[0].values.shape[1:])
-        self._bytes = [chunk.values.reshape(-1).view(np.uint8).data for chunk in chunks]
-        size = self._dtype.itemsize * math.prod(self._shape[1:])
-        self._lengths = np.concatenate([chunk.lengths for chunk in chunks])
-        # For each row: its chunk, and the bytes where it starts and stops there.
-        self._places = np.concatenate(
-            [np.stack([np.full(len(c), n), c.starts * size, c.offsets[1:] * size], 1) for n, c in enumerate(chunks)],
-            dtype=np.int32 if max(map(len, self._bytes)) < 2**31 else np.int64,
-        )
-
-    def __getitem__(self, rows: Array) -> Ragged:
-        chunks = self._bytes
-        joined = bytearray().join([chunks[n][start:stop] for n, start, stop in self._places.take(rows, 0).tolist()])
-        return Ragged.from_lengths(np.frombuffer(joined, self._dtype).reshape(self._shape), self._lengths[rows])
-
-
-class _Objects:
-    """Any other column, as Python values."""
-
-    def __init__(self, column: pa.ChunkedArray) -> None:
-        self._column = column
-
-    def __getitem__(self, rows: Array) -> list[Any]:
-        return [self._column[row].as_py() for row in rows.tolist()]
-
-
-def _reader(column: pa.ChunkedArray) -> Array | _Lists | _Objects:
-    chunks = [from_arrow(chunk) for chunk in column.chunks if len(chunk)]
-    lists = [chunk for chunk in chunks if isinstance(chunk, Ragged)]
-    if (
-        len(lists) == len(chunks)
-        and len({chunk.values.shape[1:] for chunk in lists}) == 1
-        and 0 not in lists[0].values.shape[1:]
-    ):
-        return _Lists(lists)
-    numbers = [chunk for chunk in chunks if isinstance(chunk, np.ndarray)]
-    return np.concatenate(numbers) if numbers and len(numbers) == len(chunks) else _Objects(column)

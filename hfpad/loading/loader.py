@@ -53,7 +53,8 @@ def make_loader(
             f"make_loader decides {min(taken)} itself. For more control, use LengthBatchSampler and Collator."
         )
     Budget(batch_size, max_tokens, quadratic_length)  # A stream would not meet a mistake until it is read.
-    collator = Collator(tok, task=task or task_of(prepared), pad_values=pad_values)
+    collator = Collator(tok, task=task, pad_values=pad_values)
+    collator = collator.for_task(task_of(prepared, tok))
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     if world_size is None:
         world_size = torch.distributed.get_world_size() if is_distributed else 1
@@ -65,10 +66,18 @@ def make_loader(
     return Loader(prepared, collator, batching, buffer_size=check_int("buffer_size", buffer_size), **dataloader_kwargs)
 
 
-def task_of(dataset: Any) -> Task | None:
-    """The task that a dataset was prepared for, if it says."""
+def task_of(dataset: Any, tok: PolicyTokenizer) -> Task | None:
+    """The task that a dataset was prepared for, if it says. It must have been prepared with this tokenizer."""
     record = Record.find(dataset)
-    return record.task if record else None
+    if record is None:
+        return None
+    own = tok._encoder.vocabulary.identity
+    if record.tokenizer["vocabulary"] != own["vocabulary"]:
+        raise HfpadError(
+            f"This dataset was prepared with {show(record.tokenizer['name'])}, whose vocabulary is not that of "
+            f"{show(own['name'])} as it is now. Use that tokenizer, or prepare the data again with this one."
+        )
+    return record.task
 
 
 class Loader(torch.utils.data.DataLoader[Any]):

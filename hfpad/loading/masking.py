@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from hfpad.arrays.ragged import Array
+from hfpad.arrays.ragged import Array, Ragged
 from hfpad.encoding.padder import IGNORE
 from hfpad.encoding.vocabulary import Vocabulary
 from hfpad.tasks.masked_lm import MaskedLM
@@ -26,6 +26,10 @@ class Draw:
     def fresh(cls, rows: int) -> Draw:
         """A draw from torch's generator, which `DataLoader` seeds differently in each worker."""
         return cls(int(torch.randint(2**62, ())), 0, range(rows))
+
+    def unpacked(self, packs: Ragged) -> Draw:
+        """The draw for each sequence of packed rows."""
+        return replace(self, rows=(np.array(self.rows)[packs.row_numbers()] + (packs.positions() << 40)).tolist())
 
     def uniform(self, purpose: int, places: Array) -> Array:
         """A number in [0, 1) for each place in each row."""

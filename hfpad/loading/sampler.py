@@ -12,7 +12,7 @@ from hfpad.arrays.padding import as_lengths
 from hfpad.arrays.ragged import Array
 from hfpad.errors import HfpadError, check_int, show
 from hfpad.formats import unversioned, versioned
-from hfpad.planning.batches import BatchPlanner, Budget, PlainPlanner
+from hfpad.planning.batches import BatchPlanner, Budget, FlatPlanner, Planner
 from hfpad.policies import Policy
 
 
@@ -32,7 +32,7 @@ class EpochSampler:
 
     def __init__(
         self,
-        planner: BatchPlanner | PlainPlanner,
+        planner: Planner,
         identity: Mapping[str, Any],
         *,
         shuffle: bool,
@@ -116,7 +116,8 @@ class LengthBatchSampler(EpochSampler):
         batch_size: The most rows in a batch.
         max_tokens: The most that `rows x padded width` may be. A row that is over it alone is an error.
         quadratic_length: Count a row of width `w` as `w + w * w / quadratic_length` tokens, for attention.
-        policy: The collator's policy, if it rounds widths up.
+        policy: The collator's policy, if it rounds widths up. Under `Padding("free")`, `max_tokens` counts real
+            tokens, and batches are random instead of grouped.
         shuffle: If False, every epoch runs from the most expensive batch to the least.
     """
 
@@ -140,8 +141,13 @@ class LengthBatchSampler(EpochSampler):
             raise HfpadError("The sampler cannot see the model's limit. Give the policy a max_length.")
         sizes, world_size = as_lengths(lengths), check_int("world_size", world_size)
         budget = Budget(batch_size, max_tokens, quadratic_length, policy.padding, policy.max_length)
+        planner: Planner
+        if policy.padding.strategy == "free" and max_tokens is not None:
+            planner = FlatPlanner(sizes, budget, world_size, shuffle=shuffle)
+        else:
+            planner = BatchPlanner(sizes, budget, world_size)
         super().__init__(
-            BatchPlanner(sizes, budget, world_size),
+            planner,
             identity_of(sizes, budget),
             shuffle=shuffle,
             seed=seed,

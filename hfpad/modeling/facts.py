@@ -42,6 +42,7 @@ class ModelFacts(Settings):
         position_pad_id: For RoBERTa's family, the id that is skipped in counting positions. They start just above it.
         pooled_column: The column that its head reads, whatever the mask says.
         labels: The task that its head's labels belong to.
+        is_decoder: Whether it is a decoder with no encoder.
     """
 
     name: str = "The model"
@@ -52,6 +53,7 @@ class ModelFacts(Settings):
     position_pad_id: int | None = None
     pooled_column: Literal["first", "last"] | None = None
     labels: str | None = None
+    is_decoder: bool | None = None
 
     def __post_init__(self) -> None:
         if self.inputs is not None:
@@ -88,6 +90,7 @@ class ModelFacts(Settings):
             position_pad_id=skipped[0] if skipped else None,
             pooled_column=_pooled_column(model),
             labels=labels,
+            is_decoder=_is_decoder(model.config),
         )
 
     def check_side(self, side: str) -> None:
@@ -102,6 +105,11 @@ class ModelFacts(Settings):
         raise HfpadError(
             f"{self.name} {reason}, so padding on the {side} would change its answers. Use Padding(side={other!r})."
         )
+
+    @property
+    def counts_from_zero(self) -> bool:
+        """Whether it is known to take position ids, and to begin its own at 0."""
+        return "position_ids" in (self.inputs or ()) and self.position_pad_id is None
 
     def first_position(self, pad_id: int) -> int | None:
         """The number to count position ids from under left padding, or None if the model needs none."""
@@ -167,15 +175,24 @@ def _labels_of(model: Any) -> str | None:
     return next((task for head, task in _LABELS_BY_HEAD.items() if _has_head(model, head)), generative)
 
 
+def _is_decoder(config: Any) -> bool:
+    return (
+        config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        and config.model_type not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        and not config.is_encoder_decoder
+    )
+
+
+def pools(model: Any) -> bool:
+    """Whether a model's head gives one answer for a whole row."""
+    return _has_head(model, (*_POOLING_HEADS, "ForQuestionAnswering"))
+
+
 def _pooled_column(model: Any) -> Literal["first", "last"] | None:
     config = model.config
     if not _has_head(model, _POOLING_HEADS) or config.is_encoder_decoder:
         return None
     if getattr(config, "summary_type", None) == "last":
         return "last"
-    is_decoder = (
-        config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        and config.model_type not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    )
     # A decoder's head looks for the last real token, and a masked mean does not care.
-    return None if is_decoder or getattr(config, "classifier_pooling", None) == "mean" else "first"
+    return None if _is_decoder(config) or getattr(config, "classifier_pooling", None) == "mean" else "first"

@@ -1,10 +1,11 @@
-"""Batches of rows with similar lengths, under a row count and a token budget."""
+"""Batches of rows, under a row count and a token budget."""
 
 from __future__ import annotations
 
 import heapq
+from bisect import bisect_left
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -19,7 +20,7 @@ class Budget:
     """What one batch may hold.
 
     Attributes:
-        max_tokens: The most that `rows x padded width` may be.
+        max_tokens: The most that `rows x padded width` may be; without padding, the most real tokens.
         quadratic_length: The width at which attention costs as much as the rest of the model. With it, a row of
             width `w` counts as `w + w * w / quadratic_length` tokens.
         padding, max_length: How widths are rounded.
@@ -45,6 +46,17 @@ class Budget:
         width = max(padded_width(longest, self.padding, self.max_length), longest, 1) + self.extra_width
         return width + (-(-width * width // self.quadratic_length) if self.quadratic_length else 0)
 
+    def check(self, lengths: Array) -> None:
+        """Refuse the rows that are over the budget alone."""
+        if len(lengths) and not self.rows(longest := int(lengths.max())):
+            shortest = bisect_left(range(longest), True, key=lambda length: not self.rows(length))
+            rows = np.flatnonzero(lengths >= shortest)
+            raise RowError(
+                rows,
+                f"counts for {self.row_cost(int(lengths[rows[0]])):,} tokens, over max_tokens={self.max_tokens}. "
+                f"Raise max_tokens to {self.row_cost(longest):,}, or prepare the rows with a lower max_length.",
+            )
+
     def rows(self, longest: int) -> int:
         """How many rows such a batch may hold."""
         by_tokens = self.max_tokens and self.max_tokens // self.row_cost(longest)
@@ -59,6 +71,7 @@ class BatchPlanner:
     """
 
     def __init__(self, lengths: Array, budget: Budget, world_size: int = 1) -> None:
+        budget.check(lengths)
         self._lengths = lengths
         self._world_size = world_size
         longest = int(lengths.max(initial=0))
@@ -69,14 +82,6 @@ class BatchPlanner:
         self._costs = np.array([budget.row_cost(length) for length in distinct], np.int64)
         self._capacities = np.array([budget.rows(length) for length in distinct], np.int64)
         self._distinct = np.array(distinct, np.int64)
-        if len(lengths) and not self._capacities[0]:
-            rows = np.flatnonzero(lengths >= self._distinct[self._capacities == 0][-1])
-            length = int(lengths[rows[0]])
-            raise RowError(
-                rows,
-                f"counts for {budget.row_cost(length):,} tokens, over max_tokens={budget.max_tokens}. "
-                f"Raise max_tokens to {self._costs[0]:,}, or prepare the rows with a lower max_length.",
-            )
         self._bounds = offsets_of(_evened(self._fullest_sizes(), world_size))
         self.steps = (len(self._bounds) - 1) // world_size
 
@@ -92,10 +97,7 @@ class BatchPlanner:
         if (filled := sizes > 0).any():
             longest = np.maximum.reduceat(self._lengths[batches.values], batches.starts[filled])
             costs[filled] = sizes[filled] * self._costs[np.searchsorted(-self._distinct, -longest)]
-        schedule = np.argsort(-costs, kind="stable").reshape(-1, self._world_size)
-        if rng is not None:
-            schedule[1:] = rng.permuted(schedule[1:][rng.permutation(len(schedule[1:]))], axis=1)
-        return batches, schedule
+        return batches, _scheduled(costs, self._world_size, rng)
 
     def _fullest_sizes(self) -> list[int]:
         sizes: list[int] = []
@@ -124,6 +126,51 @@ class BatchPlanner:
         return order
 
 
+class FlatPlanner:
+    """Random batches of at most so many real tokens. Without padding, there is no reason to group by length.
+
+    A shuffle decides how many batches it takes, and every epoch must have as many. So that number is the most of a
+    few trial shuffles. An epoch that needs fewer splits some, and one that needs more is drawn again.
+    """
+
+    _TRIALS = 4
+    _REDRAWS = 16
+
+    def __init__(self, lengths: Array, budget: Budget, world_size: int = 1, *, shuffle: bool) -> None:
+        budget.check(lengths)
+        self._budget = budget
+        self._world_size = world_size
+        self._shuffle = shuffle
+        distinct, places = np.unique(lengths, return_inverse=True)
+        self._costs = np.array([budget.row_cost(length) for length in distinct.tolist()], np.int64)[places]
+        most = max(len(self._sizes(self._trial(number))) for number in range(self._TRIALS if shuffle else 1))
+        self.steps = -(-most // world_size)
+
+    def plan(self, rng: np.random.Generator | None = None) -> tuple[Ragged, Array]:
+        """See `BatchPlanner.plan`."""
+        count = self.steps * self._world_size
+        draws = (rng.permutation(len(self._costs)) for _ in range(self._REDRAWS)) if rng else ()
+        for order in chain(draws, map(self._trial, [0])):
+            if len(sizes := self._sizes(order)) <= count:
+                break
+        batches = Ragged.from_lengths(order, _evened(sizes, max(count, 1)))
+        return batches, _scheduled(batches.like(self._costs[order]).row_sums(), self._world_size, rng)
+
+    def _trial(self, number: int) -> Array:
+        rows = len(self._costs)
+        return np.random.default_rng(number).permutation(rows) if self._shuffle else np.arange(rows)
+
+    def _sizes(self, order: Array) -> list[int]:
+        """Cut the rows, in this order, wherever the next would not fit."""
+        assert self._budget.max_tokens
+        totals, start, sizes = offsets_of(self._costs[order]), 0, []
+        while start < len(order):
+            fitting = int(totals.searchsorted(totals[start] + self._budget.max_tokens, "right")) - 1 - start
+            sizes.append(min(fitting, self._budget.batch_size or fitting))
+            start += sizes[-1]
+        return sizes
+
+
 class PlainPlanner:
     """Batches of a fixed size, whatever the lengths: in the dataset's order, or at random. Ranks take turns."""
 
@@ -137,6 +184,16 @@ class PlainPlanner:
         """See `BatchPlanner.plan`."""
         rows = int(self._bounds[-1])
         return Ragged(np.arange(rows) if rng is None else rng.permutation(rows), self._bounds), self._schedule
+
+
+Planner = BatchPlanner | FlatPlanner | PlainPlanner
+
+
+def _scheduled(costs: Array, world_size: int, rng: np.random.Generator | None) -> Array:
+    schedule = np.argsort(-costs, kind="stable").reshape(-1, world_size)
+    if rng is not None:
+        schedule[1:] = rng.permuted(schedule[1:][rng.permutation(len(schedule[1:]))], axis=1)
+    return schedule
 
 
 def _evened(sizes: list[int], world_size: int) -> list[int]:

@@ -10,7 +10,7 @@ from hfpad.policies import Padding
 
 def padded_width(longest: int, padding: Padding, max_length: int | None) -> int:
     """The width of a batch whose longest row, which is within `max_length`, has this length."""
-    if padding.strategy == "longest":
+    if padding.strategy in ("longest", "free"):
         multiple = padding.multiple_of or 1
         width = -(-longest // multiple) * multiple
         return width if max_length is None else min(width, max_length)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,18 @@ class EpochKeeper(transformers.TrainerCallback):
     def _sampler(self) -> EpochSampler | None:
         sampler = getattr(self.loader, "batch_sampler", None)
         return sampler if isinstance(sampler, EpochSampler) else None
+
+
+def size_of(batch: Mapping[str, Any], *, skips_padding: bool) -> tuple[int, int]:
+    """A batch's real tokens, and the cells that the model works on."""
+    if "cu_seq_lens_q" in batch:
+        real = cells = int(batch["cu_seq_lens_q"][-1])
+    elif "attention_mask" in batch:
+        real = int(batch["attention_mask"].sum())
+        cells = real if skips_padding else batch["attention_mask"].numel()
+    else:
+        return 0, 0
+    return 0 if getattr(batch, "is_filler", False) else real, cells
 
 
 @dataclass

@@ -15,16 +15,17 @@ from hfpad.encoding.padder import IGNORE
 from hfpad.errors import HfpadError, check_int
 from hfpad.ledger import warn
 from hfpad.loading.collator import Collator
-from hfpad.loading.gather import is_stored, lacks_targets
+from hfpad.loading.gather import is_packed, is_stored, lacks_targets
 from hfpad.loading.loader import Loader, task_of
 from hfpad.loading.sources import Batching
 from hfpad.modeling.facts import ModelFacts, find_model
+from hfpad.modeling.padding_free import padding_free
 from hfpad.policies import Policy
 from hfpad.tasks.base import Task
 from hfpad.tokenizer import PolicyTokenizer
 from hfpad.training.evaluation import Evaluation
 from hfpad.training.losses import has_spans, span_loss, weight_of
-from hfpad.training.progress import EpochKeeper, Meter
+from hfpad.training.progress import EpochKeeper, Meter, size_of
 
 _Base: Any = transformers.Trainer if TYPE_CHECKING else object
 
@@ -38,7 +39,8 @@ class TrainerMixin(_Base):
 
     Args:
         max_tokens: Group by length, and fill each batch up to this many padded tokens. It takes the place of the
-            per-device batch sizes.
+            per-device batch sizes. Under `Padding("free")` it counts real tokens, and the model goes through
+            `padding_free`.
         quadratic_length: See `LengthBatchSampler`.
         task, pad_values: For the `Collator`. The task is by default the one in each dataset's record.
     """
@@ -88,7 +90,15 @@ class TrainerMixin(_Base):
             kind = ModelFacts.of(model).labels
             if isinstance(self.data_collator, Collator):
                 self.data_collator.tokenizer.configure(model)
+            if self._is_free:
+                with self.accelerator.autocast():
+                    padding_free(model)
         self._is_causal = kind == "causal_lm"
+
+    @property
+    def _is_free(self) -> bool:
+        tok = self.data_collator.tokenizer if isinstance(self.data_collator, Collator) else self.processing_class
+        return isinstance(tok, PolicyTokenizer) and tok.policy.padding.strategy == "free"
 
     # Batches
 
@@ -103,16 +113,17 @@ class TrainerMixin(_Base):
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         chosen = self.eval_dataset if eval_dataset is None else eval_dataset
-        loader = self._loader(
-            self.eval_dataset[chosen] if isinstance(chosen, str) else chosen, self.args.eval_batch_size
-        )
+        dataset = self.eval_dataset[chosen] if isinstance(chosen, str) else chosen
+        loader = self._loader(dataset, self.args.eval_batch_size, predicts=self.compute_metrics is not None)
         return super().get_eval_dataloader(eval_dataset) if loader is None else loader
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        loader = self._loader(test_dataset, self.args.eval_batch_size)
+        loader = self._loader(test_dataset, self.args.eval_batch_size, predicts=True)
         return super().get_test_dataloader(test_dataset) if loader is None else loader
 
-    def _loader(self, dataset: Any, batch_size: int, *, is_training: bool = False) -> Loader | None:
+    def _loader(
+        self, dataset: Any, batch_size: int, *, is_training: bool = False, predicts: bool = False
+    ) -> Loader | None:
         """hfpad's loader, or None where the user asked for something that only the stock one does."""
         args = self.args
         strategy = getattr(args, "train_sampling_strategy", "random")
@@ -127,8 +138,14 @@ class TrainerMixin(_Base):
 
         collate, policy = self.data_collator, Policy()
         if isinstance(collate, Collator):
+            collate = collate.for_task(task_of(dataset, collate.tokenizer))
+            if predicts and not args.prediction_loss_only:
+                if is_packed(dataset):
+                    raise HfpadError(
+                        "Predictions are one to a row, and these rows are packed. Leave this set unpacked."
+                    )
+                collate = collate.padded() if collate.is_free else collate
             policy = collate.tokenizer._policy_in_force
-            collate = collate.for_task(task_of(dataset))
         elif isinstance(dataset, datasets.Dataset):
             dataset = self._remove_unused_columns(dataset)
         else:
@@ -190,12 +207,11 @@ class TrainerMixin(_Base):
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
         """Count a step's targets over all ranks. The model is not told: not every head divides by the count."""
-        masks = [batch["attention_mask"] for batch in batch_samples if "attention_mask" in batch]
-        real = [batch.get("attention_mask") for batch in batch_samples if not getattr(batch, "is_filler", False)]
+        sizes = [size_of(batch, skips_padding=self._is_free) for batch in batch_samples]
         counts = [
             sum(weight_of(batch, is_causal=self._is_causal) for batch in batch_samples),
-            sum(int(mask.sum()) for mask in real if mask is not None),
-            sum(mask.numel() for mask in masks),
+            sum(real for real, _ in sizes),
+            sum(cells for _, cells in sizes),
         ]
         if self.args.world_size > 1:
             counts = self.accelerator.reduce(torch.tensor(counts, device=device), "sum").tolist()

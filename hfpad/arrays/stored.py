@@ -1,0 +1,90 @@
+"""Taking any rows from an Arrow column, which may be far larger than memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hfpad.arrays.arrow import from_arrow
+from hfpad.arrays.ragged import Array, Ragged, offsets_of
+
+
+def row_order(dataset: Any) -> Array | None:
+    """Where a dataset's rows are in its table, after `shuffle` or `select`. `datasets` has no public name for this."""
+    return None if dataset._indices is None else dataset._indices.column(0).to_numpy().astype(np.int64)
+
+
+def list_lengths(column: pa.ChunkedArray) -> Array:
+    """The length of each list, and 0 for a missing one. No value is read."""
+    return pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64)
+
+
+def reader_of(column: pa.ChunkedArray) -> Array | NumberLists | Objects:
+    """Something that is indexed by rows. Plain numbers are loaded; all else stays where it is."""
+    chunks = [from_arrow(chunk) for chunk in column.chunks if len(chunk)]
+    lists = [chunk for chunk in chunks if isinstance(chunk, Ragged)]
+    shapes = {chunk.values.shape[1:] for chunk in lists}
+    if len(lists) == len(chunks) and len(shapes) == 1 and 0 not in shapes.pop():
+        return NumberLists(lists)
+    numbers = [chunk for chunk in chunks if isinstance(chunk, np.ndarray)]
+    return np.concatenate(numbers) if numbers and len(numbers) == len(chunks) else Objects(column)
+
+
+class NumberLists:
+    """A column of lists of numbers, in the chunks that Arrow keeps it in.
+
+    Rows are joined as bytes, which for short ones is several times as fast as concatenating arrays.
+    """
+
+    def __init__(self, chunks: Sequence[Ragged]) -> None:
+        self._dtype, self._shape = chunks[0].values.dtype, (-1, *chunks[0].values.shape[1:])
+        self._bytes = [chunk.values.reshape(-1).view(np.uint8).data for chunk in chunks]
+        self._size = size = self._dtype.itemsize * math.prod(self._shape[1:])
+        self._lengths = np.concatenate([chunk.lengths for chunk in chunks])
+        # For each row: its chunk, and the bytes where it starts and stops there.
+        self._places = np.concatenate(
+            [np.stack([np.full(len(c), n), c.starts * size, c.offsets[1:] * size], 1) for n, c in enumerate(chunks)],
+            dtype=np.int32 if max(map(len, self._bytes)) < 2**31 else np.int64,
+        )
+
+    def __getitem__(self, rows: Array) -> Ragged:
+        return Ragged.from_lengths(self._joined(self._places.take(rows, 0).tolist()), self._lengths[rows])
+
+    def parts(self, rows: Array, starts: Array, lengths: Array) -> Array:
+        """A part of each of these rows, end to end."""
+        chunks, firsts, _ = self._places.take(rows, 0).T
+        firsts = firsts + starts * self._size
+        return self._joined(
+            zip(chunks.tolist(), firsts.tolist(), (firsts + lengths * self._size).tolist(), strict=True)
+        )
+
+    def _joined(self, places: Any) -> Array:
+        chunks = self._bytes
+        joined = bytearray().join([chunks[n][start:stop] for n, start, stop in places])
+        return np.frombuffer(joined, self._dtype).reshape(self._shape)
+
+
+class Objects:
+    """Any other column."""
+
+    def __init__(self, column: pa.ChunkedArray) -> None:
+        self._column = column
+        self._chunks = column.chunks
+        self._offsets = offsets_of([len(chunk) for chunk in self._chunks])
+
+    def __getitem__(self, rows: Array) -> list[Any]:
+        return [self._column[row].as_py() for row in rows.tolist()]
+
+    def take(self, rows: Array) -> pa.Array:
+        """At least one row, as Arrow. Arrow's own `take` would first join all the chunks in memory."""
+        order = np.argsort(rows)
+        ascending = rows[order]
+        chunks, firsts = np.unique(np.searchsorted(self._offsets, ascending, "right") - 1, return_index=True)
+        parts = zip(chunks.tolist(), np.split(ascending, firsts[1:]), strict=True)
+        taken = pa.concat_arrays([self._chunks[n].take(part - self._offsets[n]) for n, part in parts])
+        return taken.take(np.argsort(order))

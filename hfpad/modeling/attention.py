@@ -1,0 +1,199 @@
+"""Attention over sequences that lie end to end in one row.
+
+Each sequence goes through the model's own attention function under the model's own mask, as it would alone. That is
+why sliding windows, soft caps and attention sinks need no code here. No mask over the whole row is ever made.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from hfpad.arrays.ragged import Array, offsets_of, real_cells
+
+PREFIX = "hfpad_"
+BASES = ("sdpa", "eager")
+
+# A call to attention costs as much as about so many cells of the score matrix, so padding by fewer is the faster way.
+_CALL_COST_ON_CPU = 32**2
+_CALL_COST_ELSEWHERE = 256**2
+_WHOLE_ROW = ("position_ids", "cache_position")  # which models pass along, and only FlashAttention reads
+_KNOWN_TO_KERNEL = ("scaling", "is_causal", "sliding_window", "use_cache", "deterministic", "num_items_in_batch")
+
+
+@dataclass(frozen=True, eq=False)
+class Segments:
+    """The sequences of a flat row.
+
+    Attributes:
+        may_fuse: Whether torch's variable-length kernel may be used where it applies.
+    """
+
+    lengths: Array
+    device: torch.device
+    may_fuse: bool
+
+    @cached_property
+    def bounds(self) -> torch.Tensor:
+        """`cu_seq_lens`: where each sequence starts, and where the last one stops."""
+        return torch.tensor(offsets_of(self.lengths), dtype=torch.int32, device=self.device)
+
+    @cached_property
+    def groups(self) -> list[Array]:
+        """The sequences that share a call to attention, longest first."""
+        cost = _CALL_COST_ON_CPU if self.device.type == "cpu" else _CALL_COST_ELSEWHERE
+        order = np.argsort(-self.lengths, kind="stable")
+        areas, groups = -(self.lengths[order] ** 2), []
+        while len(order):
+            size = np.searchsorted(areas, areas[0] + cost, "right")
+            groups.append(order[:size])
+            order, areas = order[size:], areas[size:]
+        return groups
+
+    @cached_property
+    def routes(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """For each cell of the groups' rectangles, its token; and for each token, its cell.
+
+        Padding repeats a token of its own sequence, so that not even a NaN can cross over.
+        """
+        starts, tokens, is_real = offsets_of(self.lengths), [], []
+        for group in self.groups:
+            columns, lengths = np.arange(self.lengths[group[0]]), self.lengths[group, None]
+            tokens.append((starts[group, None] + np.minimum(columns, lengths - 1)).ravel())
+            is_real.append((columns < lengths).ravel())
+        there, real = np.concatenate(tokens), np.flatnonzero(np.concatenate(is_real))
+        back = np.empty_like(real)
+        back[there[real]] = real
+        return torch.from_numpy(there).to(self.device), torch.from_numpy(back).to(self.device)
+
+
+running: ContextVar[Segments | None] = ContextVar("hfpad_segments", default=None)
+"""The row that a backbone is working on, while it makes its masks."""
+
+
+class SegmentMasks:
+    """What layers get in place of a mask. It travels with their arguments, so gradient checkpointing finds it again."""
+
+    def __init__(self, segments: Segments, make: Callable[..., Any], request: Mapping[str, Any]) -> None:
+        self.segments = segments
+        self._make = make
+        self._request = request
+
+    @cached_property
+    def by_group(self) -> list[Any]:
+        return [self._for(self.segments.lengths[group]) for group in self.segments.groups]
+
+    @cached_property
+    def are_plain(self) -> bool:
+        """Whether even the longest sequence needs no mask but, in a decoder, the causal one."""
+        return self._for(self.segments.lengths.max(keepdims=True)) is None
+
+    def _for(self, lengths: Array) -> Any:
+        width, device, allows = int(lengths[0]), self.segments.device, self._request["mask_function"]
+        padding = None if lengths[-1] == width else torch.from_numpy(real_cells(lengths, width)).to(device)
+        shape = {"batch_size": len(lengths), "q_length": width, "kv_length": width, "attention_mask": padding}
+        # The model made its rule for a batch of one row.
+        return self._make(**{**self._request, **shape, "mask_function": lambda row, *rest: allows(row * 0, *rest)})
+
+
+def _mask(base: str, **request: Any) -> Any:
+    make, segments = transformers.AttentionMaskInterface()[base], running.get()
+    return make(**request) if segments is None else SegmentMasks(segments, make, request)
+
+
+def _attention(
+    base: str,
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    *args: Any,
+    **options: Any,
+) -> tuple[torch.Tensor, Any]:
+    attend = _eager_of(type(module)) if base == "eager" else transformers.AttentionInterface()[base]
+    if not isinstance(attention_mask, SegmentMasks):
+        return attend(module, query, key, value, attention_mask, *args, **options)
+
+    segments = attention_mask.segments
+    options = {name: option for name, option in options.items() if name not in _WHOLE_ROW}
+    states = [state[0].transpose(0, 1) for state in (query, key, value)]  # (tokens, heads, size)
+    if (
+        base == "sdpa"
+        and segments.may_fuse
+        and not args
+        and _kernel_applies(states, options)
+        and attention_mask.are_plain
+    ):
+        return _fused(module, states, segments, options)[None], None
+
+    # One gather and one split: a slice for each sequence would give each a gradient the size of the whole row.
+    there, back = (route.to(query.device) for route in segments.routes)
+    shapes = [(len(group), int(segments.lengths[group[0]])) for group in segments.groups]
+    parts = [state.index_select(0, there).split([rows * width for rows, width in shapes]) for state in states]
+    outputs = []
+    for shape, mask, *part in zip(shapes, attention_mask.by_group, *parts, strict=True):
+        rectangles = (state.unflatten(0, shape).transpose(1, 2) for state in part)
+        output, _ = attend(module, *rectangles, None if mask is None else mask.to(query.device), *args, **options)
+        outputs.append(output.flatten(0, 1))
+    return torch.cat(outputs).index_select(0, back)[None], None
+
+
+@cache
+def _eager_of(kind: type) -> Callable[..., Any]:
+    """Eager attention is not in the registry: each model's file has its own."""
+    files = (sys.modules[base.__module__] for base in kind.__mro__)
+    return next(file.eager_attention_forward for file in files if hasattr(file, "eager_attention_forward"))
+
+
+@cache
+def _kernel() -> Callable[..., Any] | None:
+    try:
+        from torch.nn.attention.varlen import varlen_attn
+    except ImportError:
+        return None
+    return varlen_attn if {"scale", "window_size"} <= inspect.signature(varlen_attn).parameters.keys() else None
+
+
+def _kernel_dtype(value: torch.Tensor) -> torch.dtype | None:
+    """The precision in which the kernel would run here, or None if it cannot."""
+    if not value.is_cuda or torch.cuda.get_device_capability(value.device) < (8, 0):
+        return None
+    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else value.dtype
+    return dtype if dtype in (torch.float16, torch.bfloat16) else None
+
+
+def _kernel_applies(states: list[torch.Tensor], options: Mapping[str, Any]) -> bool:
+    size = states[0].shape[-1]
+    if _kernel_dtype(states[2]) is None or _kernel() is None or size % 8 or size > 256 or states[2].shape[-1] != size:
+        return False
+    asked = (option for name, option in options.items() if name not in _KNOWN_TO_KERNEL)
+    return not any(torch.is_tensor(option) or option for option in asked)  # dropout, a soft cap, a bias
+
+
+def _fused(module: Any, states: list[torch.Tensor], segments: Segments, options: Mapping[str, Any]) -> torch.Tensor:
+    kernel, dtype, heads = _kernel(), _kernel_dtype(states[2]), states[0].shape[1]
+    assert kernel is not None
+    assert dtype is not None
+    is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    bounds, longest = segments.bounds.to(states[0].device), int(segments.lengths.max())
+    return kernel(
+        *(state.to(dtype).repeat_interleave(heads // state.shape[1], 1) for state in states),
+        *(bounds, bounds, longest, longest),
+        scale=options.get("scaling"),
+        window_size=(-1, 0 if is_causal else -1),
+    )
+
+
+for _base in BASES:
+    transformers.AttentionInterface.register(PREFIX + _base, partial(_attention, _base))
+    transformers.AttentionMaskInterface.register(PREFIX + _base, partial(_mask, _base))
