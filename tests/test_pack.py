@@ -49,7 +49,7 @@ def test_a_cap_on_sequences_holds(case, cap):
 
 def test_the_squad_histogram_takes_fewer_rows_than_best_fit():
     histograms = json.loads(data_file("length_histograms.json").read_text())
-    [counts] = [entry["counts"] for name, entry in histograms.items() if "squad" in name]
+    counts = histograms["histograms"]["squad_1_1"]["counts"]
     assert plan_packs(np.repeat(np.arange(1, 385), counts), 384).max() + 1 < 40_631
 
 
@@ -109,7 +109,7 @@ def test_every_token_is_packed_once(lengths, limit, options, is_stream):
 
 def test_rows_of_7_and_2_into_4():
     data = numbered([7, 2])
-    with pytest.raises(HfpadError, match="Row 0 has 7 tokens.*too_long='split'"):
+    with pytest.raises(HfpadError, match=r"Row 0 has 7 tokens.*too_long='split'"):
         pack(data, 4)
     assert Packing.of(pack(data, 4, too_long="split")) == Packing(4, sequences=2, rows=3, tokens=9, sequences_split=1)
     with pytest.warns(HfpadWarning, match="1 row cut, 3 of 9 tokens dropped"):
