@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from hfpad.arrays.padding import pad_sequences as pad_sequences
     from hfpad.arrays.padding import padding_waste as padding_waste
     from hfpad.data.record import Record as Record
-    from hfpad.data.squad import read_squad as read_squad
     from hfpad.encoding.batch import Batch as Batch
     from hfpad.errors import HfpadError as HfpadError
     from hfpad.errors import HfpadWarning as HfpadWarning
@@ -37,6 +36,8 @@ if TYPE_CHECKING:
     from hfpad.policies import Policy as Policy
     from hfpad.policies import Truncation as Truncation
     from hfpad.policies import Windows as Windows
+    from hfpad.reading.sources import read_dataset as read_dataset
+    from hfpad.reading.squad import read_squad as read_squad
     from hfpad.tokenizer import PolicyTokenizer as PolicyTokenizer
     from hfpad.training.trainer import Seq2SeqTrainer as Seq2SeqTrainer
     from hfpad.training.trainer import Trainer as Trainer
@@ -46,7 +47,6 @@ _SUBMODULES = ("masks", "tasks")
 _EXPORTS = {
     "arrays.padding": ("pad_sequences", "padding_waste"),
     "data.record": ("Record",),
-    "data.squad": ("read_squad",),
     "encoding.batch": ("Batch",),
     "errors": ("HfpadError", "HfpadWarning"),
     "inference.answers": ("decode_answers",),
@@ -62,6 +62,8 @@ _EXPORTS = {
     "loading.sampler": ("LengthBatchSampler",),
     "planning.buckets": ("choose_buckets",),
     "policies": ("Padding", "PadToken", "Policy", "Truncation", "Windows"),
+    "reading.sources": ("read_dataset",),
+    "reading.squad": ("read_squad",),
     "tokenizer": ("PolicyTokenizer",),
     "training.trainer": ("Seq2SeqTrainer", "Trainer", "TrainerMixin"),
 }

@@ -10,7 +10,6 @@ import argparse
 import json
 
 import common
-import datasets
 import transformers
 
 import hfpad
@@ -23,19 +22,15 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def questions(source: str, split: str) -> datasets.Dataset:
-    return hfpad.read_squad(source) if source.lower().endswith(".json") else common.load(source, split)
-
-
 def main() -> None:
     args = parse_arguments()
-    examples = questions(args.data, "validation")
+    examples = common.load(args.data, "validation")
     tok, training = common.tokenizer(args), common.training_arguments(args)
     task = hfpad.tasks.QuestionAnswering(answers="answers")
     trainer = hfpad.Trainer(
         transformers.AutoModelForQuestionAnswering.from_pretrained(args.model),
         training,
-        train_dataset=tok.prepare(questions(args.train, "train"), task) if args.train else None,
+        train_dataset=tok.prepare(common.load(args.train, "train"), task) if args.train else None,
         processing_class=tok,
         max_tokens=args.max_tokens,
     )

@@ -13,12 +13,11 @@ import transformers
 import hfpad
 
 CONFIGS = Path(__file__).parent.parent / "configs"
-BUILDERS = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "json", ".parquet": "parquet", ".txt": "text"}
 
 
 def options(description: str, model: str, config: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", help="a file, or a hub dataset's name")
+    parser.add_argument("data", help="a file, a folder, or a hub dataset's name")
     parser.add_argument("--model", default=model, help="default: %(default)s")
     parser.add_argument(
         "--config", default=CONFIGS / f"{config}.yaml", help=f"the policy; default: configs/{config}.yaml"
@@ -69,25 +68,8 @@ def train_and_test(source: str, test: str | None = None) -> datasets.DatasetDict
 
 
 def load(source: str, split: str = "train") -> datasets.Dataset:
-    """All of a UTF-8 file, or one split of a hub dataset (`name`, or `name:config`)."""
-    suffix = Path(source).suffix.lower()
-    if not Path(source).is_file():
-        if suffix in BUILDERS:
-            sys.exit(f"There is no file {source}.")
-        name, _, config = source.partition(":")
-        return datasets.load_dataset(name, config or None, split=split)
-    if suffix not in BUILDERS:
-        sys.exit(f"Cannot read {source}. The file types are {', '.join(BUILDERS)}.")
-    if BUILDERS[suffix] != "csv":
-        return datasets.load_dataset(BUILDERS[suffix], data_files=source, split="train")
-
-    import pandas as pd  # `datasets` brings it
-
-    # Left to guess, a CSV reader turns the text "NA" into None, and "007" into 7.
+    """All of a file, or one split of a folder or a hub dataset (`name`, or `name:config`)."""
     try:
-        frame = pd.read_csv(source, sep="\t" if suffix == ".tsv" else ",", dtype=str, na_filter=False)
-    except ValueError as error:
-        sys.exit(f"Cannot read {source} as UTF-8 with a header row: {error}")
-    if not isinstance(frame.index, pd.RangeIndex):
-        sys.exit(f"The rows of {source} have more fields than its first line, which must be the header.")
-    return datasets.Dataset.from_pandas(frame)
+        return hfpad.read_dataset(source, split=None if Path(source).is_file() else split)
+    except hfpad.HfpadError as error:
+        sys.exit(str(error))

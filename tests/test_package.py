@@ -11,7 +11,7 @@ from tests.support import ROOT
 
 ROOMS = (
     *("errors", "settings", "formats", "policies", "ledger", "arrays", "masks", "planning", "modeling", "encoding"),
-    *("chat", "tasks", "data", "tokenizer", "loading", "training", "inference", "cli", "__main__"),
+    *("reading", "chat", "tasks", "data", "tokenizer", "loading", "training", "inference", "cli", "__main__"),
 )
 
 

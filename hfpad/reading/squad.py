@@ -32,7 +32,19 @@ def read_squad(path: str | Path) -> datasets.Dataset:
         raise HfpadError(f"{path} is not UTF-8: see byte {error.start}. Save it as UTF-8.") from None
     except (OSError, ValueError, RecursionError) as error:
         raise HfpadError(f"Cannot read {path} as JSON: {error}") from None
-    rows = list(_questions(content, str(path)))
+    return squad_dataset(content, str(path))
+
+
+def is_squad(content: Any) -> bool:
+    """Whether parsed JSON is meant as SQuAD format: its first article has paragraphs, and they are objects."""
+    match content:
+        case {"data": [{"paragraphs": [] | [dict(), *_]}, *_]}:
+            return True
+    return False
+
+
+def squad_dataset(content: Any, path: str) -> datasets.Dataset:
+    rows = list(_questions(content, path))
     try:
         return datasets.Dataset.from_dict({name: [row[name] for row in rows] for name in _FEATURES}, _FEATURES)
     except (OverflowError, ValueError) as error:

@@ -1,0 +1,117 @@
+"""A file, a folder, a glob or a hub name, as a dataset."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from hfpad.errors import HfpadError, check_int, count, show
+from hfpad.ledger import warn
+from hfpad.reading.cache import cached
+from hfpad.reading.files import File, Options, option, suffix_of
+from hfpad.reading.folders import choose_split, data_files
+from hfpad.reading.readers import READERS
+
+_HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*|\w[\w-]+)(:(?P<config>[^\\]+))?", re.ASCII)
+_MOST_NOTES = 10
+
+
+def read_dataset(
+    source: str | Path,
+    *,
+    split: str | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    header_line: int | None = None,
+    sheet: str | None = None,
+) -> datasets.Dataset:
+    """Data as people save it. Text stays text, and one warning tells of every guess that could be wrong.
+
+        read_dataset("reviews.csv")
+        read_dataset("shards/*.jsonl.gz")
+        read_dataset("nyu-mll/glue:sst2", split="validation")
+
+    Args:
+        source: A CSV, TSV, JSON, JSON Lines, SQuAD, Parquet, xlsx or text file, which may be gzip; a folder or a glob
+            of them; a folder made by `save_to_disk`; or a hub dataset, as `name` or `name:config`.
+        split: Of a hub dataset or a folder. By default `train`, or the only one.
+        encoding: Of text that has no byte-order mark.
+        delimiter: One character, or `"tab"`. With it, a `.txt` file is a table.
+        header_line: The number of a table's header line, from 1; or 0 if it has none.
+        sheet: The name of a workbook's sheet.
+    """
+    if not isinstance(source, str | os.PathLike) or not str(source).strip():
+        raise HfpadError(f"The source must be a file, a folder, a glob or a hub dataset's name, not {show(source)}.")
+    if header_line is not None:
+        header_line = check_int(option("header_line"), header_line, minimum=0)
+    options = Options(encoding, _checked_delimiter(delimiter), header_line, sheet)
+    path = Path(os.path.expanduser(source))
+
+    if os.path.isfile(path):
+        choose_split(path, ["train"], split)
+        return _read(path, [path], options, [])
+    if os.path.isfile(path / "dataset_dict.json") or (
+        os.path.isfile(path / "state.json") and any(path.glob("*.arrow"))
+    ):
+        return _load_saved(path, split)
+    if os.path.isdir(path) or re.search(r"[*?]|\[.+\]", str(path)):
+        paths, notes = data_files(path, split)
+        return _read(path, paths, options, notes)
+    if isinstance(source, str) and (hub := _HUB_NAME.fullmatch(source)) and not _looks_like_path(Path(hub["name"])):
+        return _load_from_hub(hub["name"], hub["config"], split)
+    raise HfpadError(f"There is no file or folder {source}.")
+
+
+def _checked_delimiter(delimiter: str | None) -> str | None:
+    if delimiter in ("tab", "\\t"):
+        return "\t"
+    if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise HfpadError(f"{option('delimiter')} must be one character, such as ';', or 'tab', not {show(delimiter)}.")
+    return delimiter
+
+
+def _looks_like_path(path: Path) -> bool:
+    is_in_a_folder = len(path.parts) > 1 and os.path.isdir(path.parent)
+    return is_in_a_folder or suffix_of(path) in READERS or path.suffix.lower() in (".gz", ".zip", ".xls", ".arrow")
+
+
+def _read(source: Path, paths: list[Path], options: Options, notes: list[str]) -> datasets.Dataset:
+    dataset, guesses = cached([File(path, options) for path in paths])
+    notes = [*notes, *guesses]
+    if len(notes) > _MOST_NOTES:
+        notes[_MOST_NOTES:] = [f"To see {count(len(notes) - _MOST_NOTES, 'more note')}, read fewer files at once."]
+    if not len(dataset):
+        header = f", only the header {show(dataset.column_names)}" if dataset.column_names else ""
+        raise HfpadError(" ".join([f"{source} has no rows{header}.", *notes]))
+    if notes:
+        warn(" ".join(notes))
+    return dataset
+
+
+def _load_saved(folder: Path, split: str | None) -> datasets.Dataset:
+    try:
+        saved = datasets.load_from_disk(str(folder))
+    except (OSError, KeyError, ValueError) as error:
+        raise HfpadError(f"Cannot load the dataset saved in {folder}: {error}") from error
+    return _one_split(folder, saved, split)
+
+
+def _load_from_hub(name: str, config: str | None, split: str | None) -> datasets.Dataset:
+    try:
+        loaded = datasets.load_dataset(name, config, split=split)
+    except Exception as error:  # The hub's client, its HTTP library and each builder have errors of their own.
+        raise HfpadError(
+            f"{show(name)} is no file or folder, and it failed to load as a hub dataset: {error} "
+            f"(A config is given as name:config, and a split with {option('split')}.)"
+        ) from error
+    return _one_split(name, loaded, None)
+
+
+def _one_split(source: object, loaded: Any, split: str | None) -> datasets.Dataset:
+    splits = loaded if isinstance(loaded, Mapping) else {"train": loaded}
+    return splits[choose_split(source, list(splits), split)]
