@@ -68,7 +68,7 @@ def train_and_test(source: str, test: str | None = None) -> datasets.DatasetDict
 
 
 def load(source: str, split: str = "train") -> datasets.Dataset:
-    """All of a file, or one split of a folder or a hub dataset (`name`, or `name:config`)."""
+    """All of a file, or one split of a folder or a hub dataset (`owner/name`, or `owner/name:config`)."""
     try:
         return hfpad.read_dataset(source, split=None if Path(source).is_file() else split)
     except hfpad.HfpadError as error:

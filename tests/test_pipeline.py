@@ -177,7 +177,7 @@ def test_read_squad(tmp_path):
     content = json.dumps(
         {"data": [{"title": "T", "paragraphs": [{"context": "In Köln", "qas": qas}]}]}, ensure_ascii=False
     )
-    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
         (tmp_path / "s.json").write_text(content, encoding=encoding)
         assert hfpad.read_squad(tmp_path / "s.json").to_dict() == {
             "id": ["a", "2"],
@@ -187,7 +187,6 @@ def test_read_squad(tmp_path):
             "answers": [{"text": ["Köln"], "answer_start": [3]}, {"text": [], "answer_start": []}],
         }
     for damaged, message in [
-        (content.encode("cp1252"), "not UTF-8"),
         (content[:-5].encode(), "as JSON"),
         (b"[]", "needs 'data'"),
         (content.replace('"question": "Wer?"', '"q": 1').encode(), r"paragraphs\[0\].qas\[1\] needs 'question'"),

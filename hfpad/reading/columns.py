@@ -20,15 +20,14 @@ def name_key(name: str) -> str:
     return "".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-def find_column(name: str, columns: Sequence[str]) -> str:
-    """The column that a name means, whatever its case and spaces. An exact match comes first."""
+def find_column(dataset: Any, name: str) -> str:
+    """The column of a dataset or an Arrow table that a name means, whatever its case and spaces."""
+    columns = dataset.column_names
     matches = [name] if name in columns else [column for column in columns if name_key(column) == name_key(name)]
     if not matches:
-        raise HfpadError(f"There is no column {show(name)}. {suggest(name_key(name), columns)}")
+        raise HfpadError(f"There is no column {show(name)}. {suggest(name, columns)}")
     if len(matches) > 1:
-        raise HfpadError(
-            f"{show(name)} could mean {' or '.join(map(show, matches))}. Name one exactly. {suggest('', columns)}"
-        )
+        raise HfpadError(f"{show(name)} could mean {' or '.join(map(show, matches))}. Name one exactly.")
     return matches[0]
 
 

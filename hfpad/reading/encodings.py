@@ -5,11 +5,13 @@ from __future__ import annotations
 import codecs
 import io
 import re
+from functools import partial
 
 import charset_normalizer
 
 from hfpad.errors import HfpadError, show
-from hfpad.reading.files import File, option
+from hfpad.reading.files import File
+from hfpad.reading.options import option
 
 _MARKS = {  # UTF-32's mark begins with UTF-16's, and so comes first.
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
@@ -31,7 +33,7 @@ def encoding_of(file: File) -> str:
         if head.startswith(marks):
             return encoding
     given = file.options.encoding
-    if given is not None and _checked(given) not in ("utf-16", "utf-32"):  # which leave the byte order open
+    if given is not None and codecs.lookup(given).name not in ("utf-16", "utf-32"):  # which leave the byte order open
         return given
     is_wide = given is not None or head.count(0) > len(head) / 8 or b"\n\0" in head
     if is_wide and (match := charset_normalizer.from_bytes(head, cp_isolation=_WIDE).best()):
@@ -48,33 +50,22 @@ def encoding_of(file: File) -> str:
     return _guess(file, lines) if lines else "utf-8"
 
 
-def _checked(encoding: str) -> str:
-    try:
-        "".encode(encoding)
-    except (LookupError, TypeError, ValueError):
-        raise HfpadError(
-            f"{option('encoding')} cannot be {show(encoding)}. Name one such as 'utf-8' or 'cp1252'."
-        ) from None
-    return codecs.lookup(encoding).name
-
-
 def _lines_not_in_utf8(file: File) -> dict[int, bytes]:
     """A sample of them, by number. A file that is UTF-8 in part is refused, as any one encoding would garble it."""
     sample: dict[int, bytes] = {}
-    room, is_partly_utf8 = _SAMPLE_SIZE, False
-    good = bad = 0
+    number, room, good, bad, is_partly_utf8 = 1, _SAMPLE_SIZE, 0, 0, False
     with file.open() as stream, io.TextIOWrapper(stream, "utf-8", "surrogateescape") as lines:
-        for number, line in enumerate(lines, 1):
-            if line.isascii():
-                continue
-            if not (found := _BAD_BYTE.search(line)):
-                is_partly_utf8 = True
-            elif room > 0:
-                part = line[max(found.start() - 200, 0) :][:_SAMPLE_SIZE]
-                sample[number] = part.encode("utf-8", "surrogateescape")
-                room -= len(part)
-                bad += len(_BAD_BYTE.findall(part))
-                good += sum(not character.isascii() for character in _BAD_BYTE.sub("", part))
+        for line in iter(partial(lines.readline, _SAMPLE_SIZE), ""):  # A long line comes in pieces.
+            if not line.isascii():
+                if not (found := _BAD_BYTE.search(line)):
+                    is_partly_utf8 = True
+                elif room > 0:
+                    part = line[max(found.start() - 200, 0) :]
+                    sample.setdefault(number, part.encode("utf-8", "surrogateescape"))
+                    room -= len(part)
+                    bad += len(_BAD_BYTE.findall(part))
+                    good += sum(not character.isascii() for character in _BAD_BYTE.sub("", part))
+            number += line.endswith("\n")
     if sample and (is_partly_utf8 or good >= bad):
         raise HfpadError(
             f"{file}, line {min(sample)}, is not UTF-8, though other text in the file is: see "

@@ -13,21 +13,12 @@ from typing import Any, NamedTuple, TypeVar
 import pyarrow as pa
 
 from hfpad.errors import HfpadError
+from hfpad.reading.options import Options
 
 T = TypeVar("T")
 
 BLOCK_SIZE = 4 << 20  # characters
 BLOCK_ROWS = 10_000
-
-
-@dataclass(frozen=True)
-class Options:
-    """What the user said about the files. `None` leaves it to the reader."""
-
-    encoding: str | None = None
-    delimiter: str | None = None
-    header_line: int | None = None
-    sheet: str | None = None
 
 
 @dataclass(frozen=True)
@@ -39,14 +30,14 @@ class File:
     notes: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        return str(self.path)
+        return shown(self.path)
 
     @contextmanager
-    def open(self) -> Iterator[Any]:
+    def open(self, *, unpack: bool = True) -> Iterator[Any]:
         """The bytes, unpacked if they are gzip, whatever the name says."""
         try:
             with self.path.open("rb") as stream:
-                yield gzip.GzipFile(fileobj=stream) if stream.peek(2).startswith(b"\x1f\x8b") else stream
+                yield gzip.GzipFile(fileobj=stream) if unpack and stream.peek(2).startswith(b"\x1f\x8b") else stream
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise HfpadError(f"{self} is a damaged or incomplete gzip file: {error}.") from None
         except OSError as error:
@@ -72,9 +63,9 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().strip().removesuffix(".gz").rstrip()).suffix.replace(" ", "")
 
 
-def option(name: str) -> str:
-    """An option as a message names it, for Python and the command line: `header_line= (--header-line)`."""
-    return f"{name}= (--{name.replace('_', '-')})"
+def shown(path: Path) -> str:
+    """A path as it goes into a message. Unlike other values, it is never shortened."""
+    return str(path) if str(path).isprintable() else repr(str(path))
 
 
 def in_blocks(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:

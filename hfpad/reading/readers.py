@@ -81,7 +81,7 @@ def _joined(first: File, schema: pa.Schema, file: File, other: pa.Schema) -> pa.
         raise HfpadError(f"{file} has the columns {show(other.names)}, and {first} has {show(schema.names)}. {remedy}")
     features, others = map(datasets.Features.from_arrow_schema, (schema, other))
     for name, ours in features.items():
-        theirs = others[find_column(name, other.names)]
+        theirs = others[find_column(other.empty_table(), name)]
         if ours != theirs:
             features[name] = _widened(ours, theirs)
         if features[name] is None:
@@ -101,8 +101,8 @@ def _widened(*features: Any) -> Any:
 
 
 def _cast(file: File, contents: Contents, schema: pa.Schema) -> Iterator[pa.Table]:
-    names = [find_column(name, contents.schema.names) for name in schema.names]
     for block in contents.blocks:
+        names = [find_column(block, name) for name in schema.names]
         try:
             yield block.select(names).rename_columns(schema.names).cast(schema)
         except pa.ArrowException as error:

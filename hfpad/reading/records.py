@@ -1,24 +1,23 @@
 """JSON and JSON Lines, told apart by content.
 
 Records are walked twice, for their types and then for their values, so a key may first appear on the last line.
-Python's `json` does the parsing, because Arrow's reader turns text that looks like a date into a timestamp.
 """
 
 from __future__ import annotations
 
 import json
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from hfpad.errors import HfpadError, show
-from hfpad.reading.files import NOTHING, Contents, File, in_blocks, suffix_of
+from hfpad.reading.files import BLOCK_SIZE, NOTHING, Contents, File, in_blocks, suffix_of
+from hfpad.reading.parsing import parse_json
 from hfpad.reading.shapes import Shape
 from hfpad.reading.squad import is_squad, squad_dataset
-from hfpad.reading.texts import Lines
+from hfpad.reading.texts import Text
 
 
 class _Record(NamedTuple):
@@ -28,23 +27,23 @@ class _Record(NamedTuple):
 
 
 def read_json(file: File) -> Contents:
-    lines = Lines(file)
-    head = [line for _, line in islice(lines.filled(), 2)]
+    text, is_named_lines = Text(file), suffix_of(file.path) != ".json"
+    # A whole document is often on one line, to which the limit of a record does not apply.
+    lines = text.lines() if is_named_lines else text.pieces(max(file.options.max_record_chars, BLOCK_SIZE))
+    head = list(islice(filter(None, map(str.strip, lines)), 2))
     if not head:
         return NOTHING
-    is_named_lines = suffix_of(file.path) != ".json"
-    if len(head) > 1 and _begins_json_lines(head[0].strip(), is_named_lines):
+    if len(head) > 1 and _begins_json_lines(head[0], is_named_lines):
         return _contents(
-            file, "line", lambda: (_Record(n, _parse(file, line, n), len(line)) for n, line in lines.filled())
+            file, "line", lambda: (_Record(n, parse_json(file, line, n), len(line)) for n, line in text.filled())
         )
-    text = "".join(lines)
-    document = _parse(file, text, 1)
+    document = parse_json(file, text.whole())
     if is_squad(document):
         table = squad_dataset(document, str(file)).data.table
         return Contents(table.schema, [table])
     values = [document] if is_named_lines and not isinstance(document, list) else _records_in(file, document)
-    size = len(text) // max(len(values), 1)
-    return _contents(file, "record", lambda: (_Record(n, value, size) for n, value in enumerate(values, 1)))
+    records = [_Record(n, value, _size(value)) for n, value in enumerate(values, 1)]
+    return _contents(file, "record", lambda: records)
 
 
 def _begins_json_lines(line: str, is_named_lines: bool) -> bool:
@@ -55,30 +54,9 @@ def _begins_json_lines(line: str, is_named_lines: bool) -> bool:
     return True
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    content = dict(pairs)
-    if len(content) < len(pairs):
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"an object has the key {show(key)} twice")
-    return content
-
-
-# pandas writes a missing value as NaN, in a column of text too.
-_DECODER = json.JSONDecoder(
-    object_pairs_hook=_unique_keys, parse_constant=lambda word: None if word == "NaN" else float(word)
-)
-
-
-def _parse(file: File, text: str, line: int) -> Any:
-    try:
-        return _DECODER.decode(text.rstrip())
-    except json.JSONDecodeError as error:
-        raise HfpadError(
-            f"{file}, line {line + error.lineno - 1}, is not JSON: {error.msg.removesuffix(' at')} at character "
-            f"{error.colno}, near {show(text[max(error.pos - 20, 0) : error.pos + 20].strip())}. Mend that line."
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise HfpadError(f"{file}, in the JSON that starts on line {line}, cannot be read: {error}.") from None
+def _size(value: Any) -> int:
+    """The characters that a record would take as a line of its own."""
+    return len(json.dumps(value, ensure_ascii=False, separators=(",", ":"))) + 1
 
 
 def _records_in(file: File, document: Any) -> list[Any]:
@@ -106,8 +84,10 @@ def _records_in(file: File, document: Any) -> list[Any]:
 
 def _contents(file: File, unit: str, records: Callable[[], Iterable[_Record]]) -> Contents:
     where = f"{file}, {unit}"
-    shape = Shape(where)
+    shape = Shape(where, file.options.max_depth)
     for record in records():
+        if record.size > file.options.max_record_chars + 1:  # with its line end
+            raise file.options.too_long(f"{where} {record.number},")
         shape.add(_row(record, where), record.number)
     if pa.types.is_null(shape.arrow_type):
         return NOTHING
@@ -124,10 +104,7 @@ def _contents(file: File, unit: str, records: Callable[[], Iterable[_Record]]) -
             cause = "half of a character, as a lone surrogate" if isinstance(error, UnicodeError) else error
             raise HfpadError(f"{where} {block[0].number}, holds what cannot be stored: {cause}. Mend it.") from None
 
-    def blocks() -> Iterator[pa.Table]:
-        yield from map(table, in_blocks(records(), lambda record: record.size))
-
-    return Contents(schema, blocks())
+    return Contents(schema, map(table, in_blocks(records(), lambda record: record.size)))
 
 
 def _row(record: _Record, where: str) -> dict[str, Any]:

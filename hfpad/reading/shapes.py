@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
 
 from hfpad.errors import HfpadError, show
+from hfpad.reading.options import option
 
 _MOST_KEYS = 1000  # Each key costs every row a slot, so an object that is a lookup table takes quadratic room.
 _LONG = "a whole number beyond 64 bits"
@@ -21,10 +23,12 @@ class Shape:
 
     Args:
         where: What comes before a record's number in a message.
+        levels: How many lists and objects may still be nested, this one included.
     """
 
-    def __init__(self, where: str, path: str = "") -> None:
+    def __init__(self, where: str, levels: int, path: str = "") -> None:
         self._where = where
+        self._levels = levels
         self._path = path
         self._types: set[type] = set()
         self._kinds: dict[str, int] = {}  # each with the first record that has it
@@ -43,7 +47,7 @@ class Shape:
             for key, inner in value.items():
                 (self._fields.get(key) or self._new_field(key, number)).add(inner, number)
         elif kind is list:
-            self._element = self._element or Shape(self._where, f"{self._path}[]")
+            self._element = self._element or Shape(self._where, self._levels - 1, f"{self._path}[]")
             for inner in value[:1] if set(map(type, value)) == {str} else value:
                 self._element.add(inner, number)
 
@@ -77,18 +81,25 @@ class Shape:
         return len(self._kinds) > 1 or _LONG in self._kinds
 
     def _meet(self, kind: Any, described: str, number: int) -> None:
+        if kind in (list, dict) and not self._levels:
+            raise HfpadError(
+                f"{self._where} {number}, is nested too deeply at {show(self._path)}. "
+                f"Flatten it, or raise {option('max_depth')}."
+            )
         self._types.add(kind)
         self._kinds.setdefault(described, number)
         if len(self._types) > 1 and self._types & {list, dict}:
             raise HfpadError(f"{self._clash()}. A column holds one kind of value: make them agree.")
 
     def _new_field(self, key: str, number: int) -> Shape:
+        if re.search("[\0\ud800-\udfff]", key):
+            raise HfpadError(f"{self._where} {number}, has the key {show(key)}, which cannot be stored. Rename it.")
         if len(self._fields) == _MOST_KEYS:
             raise HfpadError(
                 f"{self._where} {number}, brings {show(self._path) if self._path else 'the records'} to more than "
                 f"{_MOST_KEYS:,} different keys, and each would be a column. Store such data as a list."
             )
-        self._fields[key] = Shape(self._where, f"{self._path}.{key}" if self._path else key)
+        self._fields[key] = Shape(self._where, self._levels - 1, f"{self._path}.{key}" if self._path else key)
         return self._fields[key]
 
     def _clash(self) -> str:

@@ -10,14 +10,15 @@ from typing import Any
 
 import datasets
 
-from hfpad.errors import HfpadError, check_int, count, show
+from hfpad.errors import HfpadError, count, show
 from hfpad.ledger import warn
 from hfpad.reading.cache import cached
-from hfpad.reading.files import File, Options, option, suffix_of
+from hfpad.reading.files import File, shown, suffix_of
 from hfpad.reading.folders import choose_split, data_files
+from hfpad.reading.options import MAX_DEPTH, MAX_RECORD_CHARS, Options, option
 from hfpad.reading.readers import READERS
 
-_HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*|\w[\w-]+)(:(?P<config>[^\\]+))?", re.ASCII)
+_HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<config>[^\\]+))?", re.ASCII)
 _MOST_NOTES = 10
 
 
@@ -29,6 +30,8 @@ def read_dataset(
     delimiter: str | None = None,
     header_line: int | None = None,
     sheet: str | None = None,
+    max_record_chars: int = MAX_RECORD_CHARS,
+    max_depth: int = MAX_DEPTH,
 ) -> datasets.Dataset:
     """Data as people save it. Text stays text, and one warning tells of every guess that could be wrong.
 
@@ -38,22 +41,23 @@ def read_dataset(
 
     Args:
         source: A CSV, TSV, JSON, JSON Lines, SQuAD, Parquet, xlsx or text file, which may be gzip; a folder or a glob
-            of them; a folder made by `save_to_disk`; or a hub dataset, as `name` or `name:config`.
+            of them; a folder made by `save_to_disk`; or a hub dataset, as `owner/name` or `owner/name:config`.
         split: Of a hub dataset or a folder. By default `train`, or the only one.
         encoding: Of text that has no byte-order mark.
         delimiter: One character, or `"tab"`. With it, a `.txt` file is a table.
         header_line: The number of a table's header line, from 1; or 0 if it has none.
         sheet: The name of a workbook's sheet.
+        max_record_chars: The longest line, CSV row or JSON record that is accepted.
+        max_depth: How many lists and objects may be nested in a JSON record, itself included.
     """
     if not isinstance(source, str | os.PathLike) or not str(source).strip():
         raise HfpadError(f"The source must be a file, a folder, a glob or a hub dataset's name, not {show(source)}.")
-    if header_line is not None:
-        header_line = check_int(option("header_line"), header_line, minimum=0)
-    options = Options(encoding, _checked_delimiter(delimiter), header_line, sheet)
+    delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
+    options = Options(encoding, delimiter, header_line, sheet, max_record_chars, max_depth)
     path = Path(os.path.expanduser(source))
 
     if os.path.isfile(path):
-        choose_split(path, ["train"], split)
+        choose_split(shown(path), ["train"], split)
         return _read(path, [path], options, [])
     if os.path.isfile(path / "dataset_dict.json") or (
         os.path.isfile(path / "state.json") and any(path.glob("*.arrow"))
@@ -64,20 +68,14 @@ def read_dataset(
         return _read(path, paths, options, notes)
     if isinstance(source, str) and (hub := _HUB_NAME.fullmatch(source)) and not _looks_like_path(Path(hub["name"])):
         return _load_from_hub(hub["name"], hub["config"], split)
-    raise HfpadError(f"There is no file or folder {source}.")
-
-
-def _checked_delimiter(delimiter: str | None) -> str | None:
-    if delimiter in ("tab", "\\t"):
-        return "\t"
-    if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n'):
-        raise HfpadError(f"{option('delimiter')} must be one character, such as ';', or 'tab', not {show(delimiter)}.")
-    return delimiter
+    if os.path.exists(path):
+        raise HfpadError(f"{shown(path)} is a pipe or a device, which can be read only once. Save it as a file.")
+    hint = "" if path.suffix else " A hub dataset is named as owner/name."
+    raise HfpadError(f"There is no file or folder {shown(path)}.{hint}")
 
 
 def _looks_like_path(path: Path) -> bool:
-    is_in_a_folder = len(path.parts) > 1 and os.path.isdir(path.parent)
-    return is_in_a_folder or suffix_of(path) in READERS or path.suffix.lower() in (".gz", ".zip", ".xls", ".arrow")
+    return os.path.isdir(path.parent) or suffix_of(path) in {*READERS, ".zip", ".xls", ".arrow"}
 
 
 def _read(source: Path, paths: list[Path], options: Options, notes: list[str]) -> datasets.Dataset:
@@ -87,7 +85,7 @@ def _read(source: Path, paths: list[Path], options: Options, notes: list[str]) -
         notes[_MOST_NOTES:] = [f"To see {count(len(notes) - _MOST_NOTES, 'more note')}, read fewer files at once."]
     if not len(dataset):
         header = f", only the header {show(dataset.column_names)}" if dataset.column_names else ""
-        raise HfpadError(" ".join([f"{source} has no rows{header}.", *notes]))
+        raise HfpadError(" ".join([f"{shown(source)} has no rows{header}.", *notes]))
     if notes:
         warn(" ".join(notes))
     return dataset
@@ -97,8 +95,8 @@ def _load_saved(folder: Path, split: str | None) -> datasets.Dataset:
     try:
         saved = datasets.load_from_disk(str(folder))
     except (OSError, KeyError, ValueError) as error:
-        raise HfpadError(f"Cannot load the dataset saved in {folder}: {error}") from error
-    return _one_split(folder, saved, split)
+        raise HfpadError(f"Cannot load the dataset saved in {shown(folder)}: {error}") from error
+    return _one_split(shown(folder), saved, split)
 
 
 def _load_from_hub(name: str, config: str | None, split: str | None) -> datasets.Dataset:
@@ -112,6 +110,6 @@ def _load_from_hub(name: str, config: str | None, split: str | None) -> datasets
     return _one_split(name, loaded, None)
 
 
-def _one_split(source: object, loaded: Any, split: str | None) -> datasets.Dataset:
+def _one_split(source: str, loaded: Any, split: str | None) -> datasets.Dataset:
     splits = loaded if isinstance(loaded, Mapping) else {"train": loaded}
     return splits[choose_split(source, list(splits), split)]

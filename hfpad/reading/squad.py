@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,10 @@ from typing import Any
 import datasets
 
 from hfpad.errors import HfpadError, show
+from hfpad.reading.files import File
+from hfpad.reading.options import Options
+from hfpad.reading.parsing import parse_json
+from hfpad.reading.texts import read_text
 
 _TEXT = datasets.Value("string")
 _FEATURES = datasets.Features(
@@ -26,13 +29,8 @@ def read_squad(path: str | Path) -> datasets.Dataset:
 
     An unanswerable question has empty `answers`.
     """
-    try:
-        content = json.loads(Path(path).read_bytes())  # which tells UTF-8, -16 and -32 apart, with or without a BOM
-    except UnicodeDecodeError as error:
-        raise HfpadError(f"{path} is not UTF-8: see byte {error.start}. Save it as UTF-8.") from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise HfpadError(f"Cannot read {path} as JSON: {error}") from None
-    return squad_dataset(content, str(path))
+    file = File(Path(path), Options())
+    return squad_dataset(parse_json(file, read_text(path)), str(file))
 
 
 def is_squad(content: Any) -> bool:

@@ -9,8 +9,9 @@ from itertools import islice
 import pyarrow as pa
 
 from hfpad.errors import HfpadError, count, show
-from hfpad.reading.files import NOTHING, Contents, File, in_blocks, option
+from hfpad.reading.files import NOTHING, Contents, File, in_blocks
 from hfpad.reading.headers import Row, column_names, could_be_header, find_header
+from hfpad.reading.options import option
 
 SAMPLE_ROWS = 100
 
@@ -93,16 +94,18 @@ def _blocks(grid: Grid, header: Row, start: int, places: list[int], schema: pa.S
 
 
 def _body(grid: Grid, header: Row, start: int, places: list[int]) -> Iterator[list[str]]:
-    width, row, repeats = places[-1] + 1, header, 0
+    width, row, repeats = places[-1] + 1, header, []
     for row in islice(grid.rows(), start, None):
         if width > 1 and row.cells == header.cells:
-            repeats += 1
-            if repeats == 1:
-                grid.file.notes.append(f"{grid.where} {row.line}, repeats the header. Such rows were skipped.")
+            repeats.append(row.line)
         elif len(row.cells) == width == len(places):
             yield row.cells
         else:
             yield _fitted(grid, header, row, places)
+    if repeats:
+        grid.file.notes.append(
+            f"{grid.where} {repeats[0]}, repeats the header: {count(len(repeats), 'such row')} skipped."
+        )
     if row is not header and row.filled[0].lower().rstrip(":") in ("total", "totals", "grand total", "sum"):
         grid.file.notes.append(f"{grid.where} {row.line}, looks like a row of totals, and was read as data.")
 

@@ -16,8 +16,9 @@ from openpyxl.utils.escape import unescape
 
 from hfpad.errors import HfpadError, show, suggest
 from hfpad.reading.columns import name_key
-from hfpad.reading.files import NOTHING, Contents, File, option
+from hfpad.reading.files import NOTHING, Contents, File
 from hfpad.reading.headers import Row
+from hfpad.reading.options import option
 from hfpad.reading.tables import SAMPLE_ROWS, Grid, read_grid
 
 
@@ -107,7 +108,8 @@ def _text(cell: Any) -> str:
     if value is None:
         return ""
     if isinstance(value, str):
-        return re.sub(r"\r\n?", "\n", unescape(value))
+        text = unescape(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # Escapes come in halves.
+        return re.sub(r"\r\n?", "\n", text)
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
