@@ -102,8 +102,17 @@ def _widened(*features: Any) -> Any:
 
 def _cast(file: File, contents: Contents, schema: pa.Schema) -> Iterator[pa.Table]:
     for block in contents.blocks:
-        names = [find_column(block, name) for name in schema.names]
         try:
-            yield block.select(names).rename_columns(schema.names).cast(schema)
+            yield pa.table(
+                [_as_type(block[find_column(block, each.name)], each.type) for each in schema], schema=schema
+            )
         except pa.ArrowException as error:
             raise HfpadError(f"The values of {file} do not fit the types of the other files: {error}") from None
+
+
+def _as_type(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
+    if column.type == kind:
+        return column
+    if pa.types.is_nested(kind):  # Arrow's cast fails on a list of objects in which one key is always null.
+        return pa.chunked_array([column.to_pylist()], kind)
+    return column.cast(kind)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -73,7 +74,9 @@ def _questions(content: Any, path: str) -> Iterator[dict[str, Any]]:
 
 def _field(holder: Any, key: str, kind: type, where: str) -> Any:
     value = holder.get(key) if isinstance(holder, dict) else None
-    if not isinstance(value, kind):
+    if kind is int and (whole := re.fullmatch(r"(-?\d{1,9})(\.0)?", str(value))):  # Exports also write "3" and 3.0.
+        return int(whole[1])
+    if type(value) is not kind:
         found = show(value) if isinstance(holder, dict) and key in holder else "nothing"
         raise HfpadError(f"{where} needs {key!r} of type {kind.__name__} to be SQuAD format, and has {found}.")
     return value
