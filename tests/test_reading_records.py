@@ -82,6 +82,7 @@ def test_a_guess_is_told(content, rows, note):
         ("a.jsonl", lines({"a": 1}, 2), r"line 2, is 2. Make it an object"),
         ("a.jsonl", lines(*({"a": {key: 1}} for key in range(1001))), r"line 1001, .*more than 1,000 different keys"),
         ("a.json", lines({"train": ROWS, "test": ROWS}), r"several lists of records"),
+        ("a.json", lines({"columns": ["a"], "index": [0], "data": [["b"]]}), r"orient='records'"),
         ("a.json", "[]", r"has no rows"),
         ("a.jsonl", nested(1) + nested(100_000), r"line 2.*hundreds of levels deep"),
         ("a.parquet", b"PAR1\x15 cut short", r"as Parquet"),

@@ -56,7 +56,7 @@ SAME = {
     "mac.csv": table().replace("\n", "\r"),
     "unended.csv": table().rstrip(),
     "blanks.csv": table([[], HEADER, ["", ""], *CELLS[:2], [" "], *CELLS[2:], []]),
-    "header.csv": table([[" Text", "LABEL\xa0"], *CELLS]),
+    "header.csv": table([[" Text\0", "LABEL\xa0"], *CELLS]),
     "spare column.csv": table([[*cells, ""] for cells in (HEADER, *CELLS)]),
     "name.CSV ": table(),
     "packed.csv.GZ": gzip.compress(table().encode("utf-16")),
@@ -111,6 +111,13 @@ def test_a_tsv_file_without_quoting_keeps_its_quotes():
 
 def test_one_column_keeps_its_semicolons():
     assert read(save("a.csv", "text\nstop; go\nyes; no\n")) == ([{"text": "stop; go"}, {"text": "yes; no"}], "")
+
+
+def test_a_header_above_an_empty_column_is_no_title():
+    assert read(save("a.csv", "body,mood\nhi,\nreview,\n")) == (
+        [{"body": word, "mood": ""} for word in ("hi", "review")],
+        "",
+    )
 
 
 def test_a_cell_longer_than_the_default_of_csv():

@@ -37,7 +37,7 @@ def find_header(rows: Sequence[Row]) -> int:
     width = statistics.median_high(len(row.filled) for row in rows[len(rows) // 2 :])
     for place, row in enumerate(rows[:_MOST_TITLE_ROWS]):
         if not _is_title(row, width):
-            if width == 1 and not row.has_usual_name:
+            if width == len(row.filled) == 1 and not row.has_usual_name:
                 continue  # In a single column, only its name tells a header from a title.
             return place if could_be_header(row, rows[place + 1 :]) else 0
     return 0
@@ -64,6 +64,6 @@ def could_be_header(row: Row, below: Sequence[Row]) -> bool:
 
 def column_names(cells: Sequence[str]) -> list[str]:
     """Header cells in lower case with single spaces. Names that differ only in case keep it."""
-    names = [" ".join(unicodedata.normalize("NFC", cell).replace("\ufeff", "").split()) for cell in cells]
+    names = [" ".join(re.sub("[\0\ufeff]", "", unicodedata.normalize("NFC", cell)).split()) for cell in cells]
     uses = Counter(name.lower() for name in names)
     return [name.lower() if uses[name.lower()] == 1 else name for name in names]

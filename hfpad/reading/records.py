@@ -63,6 +63,8 @@ def _records_in(file: File, document: Any) -> list[Any]:
     """The rows of a whole document: a list, columns of one length, a list in a wrapper, or a single record."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
+    if {"columns", "data"} <= document.keys() <= {"columns", "index", "data"}:
+        raise HfpadError(f"{file} keeps its column names apart from its rows. Save it with orient='records'.")
     parts = list(document.values())
     wrapped = [key for key, part in document.items() if isinstance(part, list) and part and isinstance(part[0], dict)]
     if len(wrapped) > 1:
