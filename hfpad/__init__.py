@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from hfpad.data.pack import pack as pack
     from hfpad.data.packing import Packing as Packing
     from hfpad.data.record import Record as Record
-    from hfpad.data.squad import read_squad as read_squad
     from hfpad.encoding.batch import Batch as Batch
     from hfpad.errors import HfpadError as HfpadError
     from hfpad.errors import HfpadWarning as HfpadWarning
@@ -41,6 +40,8 @@ if TYPE_CHECKING:
     from hfpad.policies import Policy as Policy
     from hfpad.policies import Truncation as Truncation
     from hfpad.policies import Windows as Windows
+    from hfpad.reading.sources import read_dataset as read_dataset
+    from hfpad.reading.squad import read_squad as read_squad
     from hfpad.tokenizer import PolicyTokenizer as PolicyTokenizer
     from hfpad.training.trainer import Seq2SeqTrainer as Seq2SeqTrainer
     from hfpad.training.trainer import Trainer as Trainer
@@ -52,7 +53,6 @@ _EXPORTS = {
     "data.pack": ("pack",),
     "data.packing": ("Packing",),
     "data.record": ("Record",),
-    "data.squad": ("read_squad",),
     "encoding.batch": ("Batch",),
     "errors": ("HfpadError", "HfpadWarning"),
     "inference.answers": ("decode_answers",),
@@ -70,6 +70,8 @@ _EXPORTS = {
     "planning.buckets": ("choose_buckets",),
     "planning.packs": ("plan_packs",),
     "policies": ("Padding", "PadToken", "Policy", "Truncation", "Windows"),
+    "reading.sources": ("read_dataset",),
+    "reading.squad": ("read_squad",),
     "tokenizer": ("PolicyTokenizer",),
     "training.trainer": ("Seq2SeqTrainer", "Trainer", "TrainerMixin"),
 }

@@ -9,22 +9,10 @@ import pytest
 import hfpad
 from tests.support import ROOT
 
-ROOMS = (
-    *(
-        "errors",
-        "settings",
-        "formats",
-        "storage",
-        "policies",
-        "ledger",
-        "arrays",
-        "masks",
-        "planning",
-        "modeling",
-        "encoding",
-    ),
-    *("chat", "tasks", "data", "tokenizer", "loading", "training", "inference", "cli", "__main__"),
-)
+ROOMS = """
+errors limits settings formats storage policies ledger arrays masks planning modeling encoding reading chat tasks data
+tokenizer loading training inference report cli __main__
+""".split()  # noqa: SIM905
 
 
 def test_importing_loads_neither_torch_nor_transformers():

@@ -53,20 +53,20 @@ class NumberLists:
         )
 
     def __getitem__(self, rows: Array) -> Ragged:
-        return Ragged.from_lengths(self._joined(self._places.take(rows, 0).tolist()), self._lengths[rows])
+        chunks = self._bytes
+        joined = bytearray().join([chunks[n][start:stop] for n, start, stop in self._places.take(rows, 0).tolist()])
+        return Ragged.from_lengths(np.frombuffer(joined, self._dtype).reshape(self._shape), self._lengths[rows])
 
     def parts(self, rows: Array, starts: Array, lengths: Array) -> Array:
-        """A part of each of these rows, end to end."""
-        chunks, firsts, _ = self._places.take(rows, 0).T
-        firsts = firsts + starts * self._size
-        return self._joined(
-            zip(chunks.tolist(), firsts.tolist(), (firsts + lengths * self._size).tolist(), strict=True)
-        )
-
-    def _joined(self, places: Any) -> Array:
-        chunks = self._bytes
-        joined = bytearray().join([chunks[n][start:stop] for n, start, stop in places])
-        return np.frombuffer(joined, self._dtype).reshape(self._shape)
+        """A part of each of these rows, end to end. With thousands of rows, a list to join would keep the garbage
+        collector busy for longer than the copying takes."""
+        numbers, firsts, _ = self._places.take(rows, 0).T
+        firsts, sizes = firsts + starts * self._size, lengths * self._size
+        joined = np.empty(sizes.sum(), np.uint8)
+        chunks, target, filled = self._bytes, joined.data, 0
+        for n, first, size in zip(numbers.tolist(), firsts.tolist(), sizes.tolist(), strict=True):
+            target[filled : (filled := filled + size)] = chunks[n][first : first + size]
+        return joined.view(self._dtype).reshape(self._shape)
 
 
 class Objects:

@@ -16,7 +16,7 @@ from hfpad.arrays.stored import NumberLists, list_lengths, reader_of
 from hfpad.errors import HfpadError, RowError, show
 from hfpad.planning.pieces import PackRules, Pieces
 
-_BLOCK_TOKENS = 1_000_000
+_BLOCK_TOKENS = 4_000_000
 _OWN_FEATURES = {
     "position_ids": datasets.List(datasets.Value("int32")),
     "seq_lengths": datasets.List(datasets.Value("int32")),
@@ -48,7 +48,7 @@ class Packer:
         return datasets.Features({**{name: datasets.List(item) for name, item in items.items()}, **_OWN_FEATURES})
 
     def blocks(self) -> Iterator[pa.Table]:
-        """The packed rows, about a million tokens at a time."""
+        """The packed rows, a few million tokens at a time."""
         blocks = offsets_of(self.pieces.row_lengths)[:-1] // _BLOCK_TOKENS
         for start, stop in pairwise([*np.flatnonzero(np.diff(blocks, prepend=-1)).tolist(), len(blocks)]):
             yield self._block(self.pieces.take(np.arange(start, stop)))
@@ -108,6 +108,7 @@ def _check_columns(schema: pa.Schema) -> None:
 
 
 def _positions(lengths: Array) -> Array:
-    """`[2, 3]` -> `[0, 1, 0, 1, 2]`, as bytes joined from one `arange`."""
-    counting = np.arange(lengths.max(), dtype=np.int32).data
-    return np.frombuffer(b"".join([counting[:length] for length in lengths.tolist()]), np.int32)
+    """`[2, 3]` -> `[0, 1, 0, 1, 2]`, as a running sum that falls back to 0 where each piece begins."""
+    steps = np.ones(lengths.sum(), np.int32)
+    steps[offsets_of(lengths)[:-1]] = np.append(0, 1 - lengths[:-1])
+    return np.add.accumulate(steps, out=steps)

@@ -112,7 +112,7 @@ def _mask(base: str, **request: Any) -> Any:
 
 def _attention(
     base: str,
-    module: torch.nn.Module,
+    module: Any,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -120,7 +120,7 @@ def _attention(
     *args: Any,
     **options: Any,
 ) -> tuple[torch.Tensor, Any]:
-    attend = _eager_of(type(module)) if base == "eager" else transformers.AttentionInterface()[base]
+    attend = _eager_of(module.__class__) if base == "eager" else transformers.AttentionInterface()[base]
     if not isinstance(attention_mask, SegmentMasks):
         return attend(module, query, key, value, attention_mask, *args, **options)
 
@@ -149,7 +149,7 @@ def _attention(
 
 
 @cache
-def _eager_of(kind: type) -> Callable[..., Any]:
+def _eager_of(kind: Any) -> Callable[..., Any]:
     """Eager attention is not in the registry: each model's file has its own."""
     files = (sys.modules[base.__module__] for base in kind.__mro__)
     return next(file.eager_attention_forward for file in files if hasattr(file, "eager_attention_forward"))

@@ -75,7 +75,7 @@ class FlatForward:
         if obstacle:
             return self._forward(*args, **kwargs)
 
-        shape = given.get("input_ids", given.get("inputs_embeds")).shape[:2]
+        shape = _tokens(given).shape[:2]
         is_real = to_numpy(given["attention_mask"]) != 0 if "attention_mask" in given else np.ones(shape, bool)
         lengths = _declared_lengths(given, is_real) if is_declared else _lengths_by_position(given, is_real)
         if len(lengths) > len(is_real):
@@ -89,7 +89,7 @@ class FlatForward:
 
     def _obstacle(self, given: Mapping[str, Any]) -> str | None:
         """Why this call cannot be flattened, if it cannot."""
-        tokens = given.get("input_ids", given.get("inputs_embeds"))
+        tokens = _tokens(given)
         if tokens is None or tokens.ndim != (2 if "input_ids" in given else 3):
             return "in this shape"
         if (
@@ -108,7 +108,7 @@ class FlatForward:
         expected = PREFIX + self.attention if self.attention in BASES else self.attention
         if self.backbone.config._attn_implementation != expected:
             raise HfpadError("The model's attention was changed after padding_free checked it. Call that again.")
-        device = given.get("input_ids", given.get("inputs_embeds")).device
+        device = _tokens(given).device
         segments, cells = Segments(lengths, device, self.may_fuse), torch.from_numpy(np.flatnonzero(is_real)).to(device)
 
         inputs = {name: value for name, value in given.items() if name not in (*_BOUNDS, "attention_mask")}
@@ -142,6 +142,10 @@ class FlatForward:
             totals = counts.cumsum()
             positions = (totals - np.repeat((totals - counts)[rows.starts], rows.lengths)) * counts + self._pad_id
         return torch.from_numpy(positions).to(segments.device)[None]
+
+
+def _tokens(given: Mapping[str, Any]) -> Any:
+    return given.get("input_ids", given.get("inputs_embeds"))
 
 
 def _is_padded(is_real: Array) -> bool:

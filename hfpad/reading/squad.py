@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,10 @@ from typing import Any
 import datasets
 
 from hfpad.errors import HfpadError, show
+from hfpad.reading.files import File
+from hfpad.reading.options import Options
+from hfpad.reading.parsing import parse_json
+from hfpad.reading.texts import read_text
 
 _TEXT = datasets.Value("string")
 _FEATURES = datasets.Features(
@@ -26,13 +30,20 @@ def read_squad(path: str | Path) -> datasets.Dataset:
 
     An unanswerable question has empty `answers`.
     """
-    try:
-        content = json.loads(Path(path).read_bytes())  # which tells UTF-8, -16 and -32 apart, with or without a BOM
-    except UnicodeDecodeError as error:
-        raise HfpadError(f"{path} is not UTF-8: see byte {error.start}. Save it as UTF-8.") from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise HfpadError(f"Cannot read {path} as JSON: {error}") from None
-    rows = list(_questions(content, str(path)))
+    file = File(Path(path), Options())
+    return squad_dataset(parse_json(file, read_text(path)), str(file))
+
+
+def is_squad(content: Any) -> bool:
+    """Whether parsed JSON is meant as SQuAD format: its first article has paragraphs, and they are objects."""
+    match content:
+        case {"data": [{"paragraphs": [] | [dict(), *_]}, *_]}:
+            return True
+    return False
+
+
+def squad_dataset(content: Any, path: str) -> datasets.Dataset:
+    rows = list(_questions(content, path))
     try:
         return datasets.Dataset.from_dict({name: [row[name] for row in rows] for name in _FEATURES}, _FEATURES)
     except (OverflowError, ValueError) as error:
@@ -63,7 +74,9 @@ def _questions(content: Any, path: str) -> Iterator[dict[str, Any]]:
 
 def _field(holder: Any, key: str, kind: type, where: str) -> Any:
     value = holder.get(key) if isinstance(holder, dict) else None
-    if not isinstance(value, kind):
+    if kind is int and (whole := re.fullmatch(r"(-?\d{1,9})(\.0)?", str(value))):  # Exports also write "3" and 3.0.
+        return int(whole[1])
+    if type(value) is not kind:
         found = show(value) if isinstance(holder, dict) and key in holder else "nothing"
         raise HfpadError(f"{where} needs {key!r} of type {kind.__name__} to be SQuAD format, and has {found}.")
     return value
