@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from hfpad import limits as limits
     from hfpad import masks as masks
     from hfpad import tasks as tasks
     from hfpad.arrays.padding import pad_sequences as pad_sequences
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from hfpad.data.record import Record as Record
     from hfpad.data.squad import read_squad as read_squad
     from hfpad.encoding.batch import Batch as Batch
+    from hfpad.encoding.checked_engine import EngineError as EngineError
     from hfpad.errors import HfpadError as HfpadError
     from hfpad.errors import HfpadWarning as HfpadWarning
     from hfpad.inference.answers import decode_answers as decode_answers
@@ -42,12 +44,13 @@ if TYPE_CHECKING:
     from hfpad.training.trainer import Trainer as Trainer
     from hfpad.training.trainer import TrainerMixin as TrainerMixin
 
-_SUBMODULES = ("masks", "tasks")
+_SUBMODULES = ("limits", "masks", "tasks")
 _EXPORTS = {
     "arrays.padding": ("pad_sequences", "padding_waste"),
     "data.record": ("Record",),
     "data.squad": ("read_squad",),
     "encoding.batch": ("Batch",),
+    "encoding.checked_engine": ("EngineError",),
     "errors": ("HfpadError", "HfpadWarning"),
     "inference.answers": ("decode_answers",),
     "inference.generation": ("generate",),

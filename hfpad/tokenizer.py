@@ -42,7 +42,8 @@ class PolicyTokenizer:
         hf_tokenizer: It is copied and never changed, so add any tokens to it first.
         model: The model that the batches are for, or its config. hfpad reads from it the length limit, the inputs
             that it takes and how it numbers positions.
-        engine: What does the tokenizing. `"auto"` is the tokenizer's own backend.
+        engine: `"auto"` gives large jobs to an engine of `hfpad[fast]` where that is exact. `"tokenizers"`,
+            `"fastokens"` or `"tokie"` forces one.
     """
 
     def __init__(
@@ -81,9 +82,8 @@ class PolicyTokenizer:
         return self
 
     def _start(self, tokenizer: Any, policy: Policy | None, facts: ModelFacts, engine: str) -> None:
-        check_choice("engine", engine, ("auto",))
         policy = Policy(truncation=Truncation(side=tokenizer.truncation_side)) if policy is None else _checked(policy)
-        self._settle(Vocabulary(tokenizer, policy.pad_token), policy, facts)
+        self._settle(Vocabulary(tokenizer, policy.pad_token, engine), policy, facts)
         self._tally = _new_tally()
 
     def _settle(self, vocabulary: Vocabulary, policy: Policy, facts: ModelFacts) -> None:
@@ -206,6 +206,11 @@ class PolicyTokenizer:
     def tokenizer(self) -> Any:
         """hfpad's copy of the transformers tokenizer, with the pad token in force. Read it, but do not change it."""
         return self._encoder.vocabulary.tokenizer
+
+    @property
+    def engine(self) -> str:
+        """The engine for large jobs that need no offsets. Asking loads and probes it."""
+        return self._encoder.vocabulary.engine.name
 
     @property
     def policy(self) -> Policy:

@@ -10,6 +10,7 @@ import hfpad.arrays.padding
 from tests.support import ROOT
 
 ROOMS = (
+    "limits",
     *("errors", "settings", "formats", "policies", "ledger", "arrays", "masks", "planning", "modeling", "encoding"),
     *("chat", "tasks", "data", "tokenizer", "loading", "training", "inference", "cli", "__main__"),
 )

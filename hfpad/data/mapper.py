@@ -9,6 +9,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
+from hfpad import limits
 from hfpad.arrays.arrow import to_arrow
 from hfpad.arrays.ragged import Array, Nested, Ragged
 from hfpad.encoding.encoder import Encoder
@@ -36,6 +37,14 @@ class Mapper:
         self._tally = Tally(
             "These are the counts so far, and this is the only warning. For totals, see tok.mapper(task).ledger."
         )
+
+    def __getstate__(self) -> tuple[dict[str, Any], int, int]:
+        # The limits decide which rows are refused, so they belong in a cache key, and in a worker that starts afresh.
+        return vars(self), limits.text_chars, limits.windows_per_text
+
+    def __setstate__(self, state: tuple[dict[str, Any], int, int]) -> None:
+        attributes, limits.text_chars, limits.windows_per_text = state
+        vars(self).update(attributes)
 
     @property
     def ledger(self) -> Ledger:

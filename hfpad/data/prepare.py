@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -11,18 +12,23 @@ import numpy as np
 import pyarrow as pa
 from datasets.fingerprint import Hasher
 
-from hfpad import __version__
+from hfpad import __version__, limits
 from hfpad.data.mapper import Mapper
 from hfpad.data.record import Record
+from hfpad.encoding.checked_engine import CheckedEngine, EngineError
 from hfpad.encoding.encoder import Costs
+from hfpad.encoding.engine import Engine
 from hfpad.errors import HfpadError, RowError, check_int, show
-from hfpad.ledger import Ledger, warn_of_losses
+from hfpad.ledger import Ledger, warn, warn_of_losses
 from hfpad.policies import Policy
 from hfpad.tasks.examples import check_columns
 
 # The costs are written beside the rows and summed afterwards. That is what keeps the ledger right
 # when the work was done by other processes, or long ago and cached.
 _COST_COLUMNS = {field.name: f"hfpad_{field.name}" for field in fields(Costs)}
+
+_Jobs = Mapping[str, tuple[datasets.Dataset, Mapper]]
+_Mapped = tuple[datasets.Dataset, Ledger, list[int]]  # the rows, their ledger, and the source rows that were skipped
 
 
 def prepare(dataset: Any, mapper: Mapper, policy: Policy, num_proc: int | None) -> Any:
@@ -37,19 +43,22 @@ def prepare(dataset: Any, mapper: Mapper, policy: Policy, num_proc: int | None) 
             raise HfpadError(f"In split {name!r}: {error}" if name else str(error)) from None
     encoder, task = mapper.encoder, mapper.task.settled(list(splits.values()))
 
+    mappers = {
+        name: Mapper(encoder, task.for_split(split), mapper.on_invalid, mapper.keep_columns)
+        for name, split in splits.items()
+    }
+    stored = {name: (split, mappers[name]) for name, split in splits.items() if isinstance(split, datasets.Dataset)}
+    mapped = _map_exactly(stored, encoder.vocabulary.engine, num_proc)
+
     prepared, total = {}, Ledger()
     skipped: list[int] = []
     for name, split in splits.items():
-        split_mapper = Mapper(encoder, task.for_split(split), mapper.on_invalid, mapper.keep_columns)
         ledger = None
-        if isinstance(split, datasets.IterableDataset):
-            prepared[name] = _map_stream(split, split_mapper)
-        else:
-            try:
-                prepared[name], ledger, skipped = _map_dataset(split, split_mapper, num_proc)
-            except RowError as error:
-                raise error.renumbered(range(len(split)), f"The split is {name!r}." if name else "") from None
+        if name in mapped:
+            prepared[name], ledger, skipped = mapped[name]
             total += ledger
+        else:
+            prepared[name] = _map_stream(split, mappers[name])
         Record(policy, task, encoder.vocabulary.identity, ledger).attach(
             prepared[name], f"{name}:{getattr(split, '_fingerprint', '')}"
         )
@@ -93,9 +102,36 @@ def _checked_block(block: dict[str, Any], columns: Sequence[str]) -> dict[str, A
     return block
 
 
-def _map_dataset(
-    dataset: datasets.Dataset, mapper: Mapper, num_proc: int | None
-) -> tuple[datasets.Dataset, Ledger, list[int]]:
+def _map_exactly(jobs: _Jobs, engine: Engine, num_proc: int | None) -> dict[str, _Mapped]:
+    """Map some splits. If a fast engine is caught out in one, delete all that it wrote and start again without it."""
+    keys = {name: _fingerprint(*job) for name, job in jobs.items()}
+    is_forced = isinstance(engine, CheckedEngine) and engine.choice != "auto"
+    mapped = {}
+    for name, (split, mapper) in jobs.items():
+        try:
+            mapped[name] = _map_dataset(split, mapper, keys[name], num_proc)
+        except RowError as error:
+            raise error.renumbered(range(len(split)), f"The split is {name!r}." if name else "") from None
+        except EngineError as error:
+            assert isinstance(engine, CheckedEngine)
+            engine.retire()  # It may have been a worker's copy that failed.
+            for other, (source, _) in jobs.items():
+                _delete_cached(source, keys[other])
+            if is_forced:
+                raise
+            warn(f"{error} That is now being done for this dataset, but not for any that were prepared before.")
+            return _map_exactly(jobs, engine, num_proc)
+    return mapped
+
+
+def _delete_cached(source: datasets.Dataset, key: str) -> None:
+    """`datasets` writes beside the source, and keeps the shard of each process that finished."""
+    for file in source.cache_files[:1]:
+        for path in Path(file["filename"]).parent.glob(f"cache-{key}*.arrow"):
+            path.unlink(missing_ok=True)
+
+
+def _map_dataset(dataset: datasets.Dataset, mapper: Mapper, key: str, num_proc: int | None) -> _Mapped:
     features = mapper.features(dataset.features)
     if not len(dataset):
         empty = datasets.Dataset(features.arrow_schema.empty_table(), split=dataset.split)
@@ -107,7 +143,7 @@ def _map_dataset(
         with_indices=True,
         features=datasets.Features({**features, **dict.fromkeys(_COST_COLUMNS.values(), datasets.Value("int32"))}),
         num_proc=None if num_proc == 1 else num_proc,
-        new_fingerprint=_fingerprint(dataset, mapper),
+        new_fingerprint=key,
         desc="Tokenizing",
     )
     used, first_rows = np.unique(mapped.data["example_index"].to_numpy(), return_index=True)
@@ -130,6 +166,6 @@ def _fingerprint(dataset: datasets.Dataset, mapper: Mapper) -> str:
     encoder = mapper.encoder
     policy = encoder.policy
     rules = (encoder.max_length, policy.truncation, policy.windows, policy.special_text, encoder.has_type_ids)
-    options = (mapper.on_invalid, mapper.keep_columns)
+    options = (mapper.on_invalid, mapper.keep_columns, limits.text_chars, limits.windows_per_text)
     tokenizer, task = encoder.vocabulary.fingerprint, mapper.task.cache_key(encoder)
     return Hasher.hash([__version__, dataset._fingerprint, tokenizer, task, repr(rules), repr(options)])

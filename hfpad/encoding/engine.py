@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
+
+import numpy as np
 
 from hfpad.arrays.ragged import Array, Ragged
 
@@ -22,6 +24,16 @@ class Tokens:
     spans: Array | None = None
     words: Array | None = None
 
+    @classmethod
+    def joined(cls, parts: Sequence[Tokens]) -> Tokens:
+        """The texts of one or more parts, in order."""
+
+        def chained(arrays: Sequence[Any]) -> Any:
+            return None if arrays[0] is None else np.concatenate(arrays)
+
+        ids = Ragged.from_lengths(chained([p.ids.values for p in parts]), chained([p.ids.lengths for p in parts]))
+        return cls(ids, chained([part.spans for part in parts]), chained([part.words for part in parts]))
+
     def take(self, rows: Array) -> Tokens:
         """The given texts, in the given order."""
         spans, words = (None if v is None else self.ids.like(v).take(rows).values for v in (self.spans, self.words))
@@ -34,6 +46,14 @@ class Engine(Protocol):
     has_offsets: bool
     ties_to_first: bool
     """See `plan_cuts`."""
+
+    @property
+    def name(self) -> str:
+        """What tokenizes a large job that needs no offsets."""
+
+    @property
+    def reach(self) -> int | None:
+        """How many characters on each side decide a seam. None if texts must stay whole."""
 
     @property
     def fingerprint(self) -> str:

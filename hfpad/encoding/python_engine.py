@@ -16,6 +16,8 @@ from hfpad.errors import HfpadError
 
 
 class PythonEngine:
+    name = "python"
+    reach = None
     has_offsets = False
     ties_to_first = True
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import base64
 import hashlib
 import json
+import random
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain
@@ -20,26 +21,56 @@ import tokenizers
 
 from hfpad.arrays.convert import flatten
 from hfpad.arrays.ragged import Array, Ragged
+from hfpad.encoding import kinds
 from hfpad.encoding.engine import Tokens
 from hfpad.encoding.offsets import cover_composed_characters, recount_spans
 
 
 class RustEngine:
+    name = "tokenizers"
     has_offsets = True
     ties_to_first = False
 
     def __init__(self, tokenizer: Any) -> None:
-        self._json: str = tokenizer.backend_tokenizer.to_str()
+        backend = tokenizer.backend_tokenizer
+        backend.no_truncation()
+        backend.no_padding()
+        self._json: str = backend.to_str()
         self._controls = sorted(tokenizer.all_special_tokens)
-        self._splits_controls = bool(tokenizer.split_special_tokens)
+        self.splits_controls = bool(tokenizer.split_special_tokens)
 
     def __getstate__(self) -> dict[str, Any]:
         # A pickled backend forgets `encode_special_tokens`, so each process builds its own.
-        return {name: vars(self)[name] for name in ("_json", "_controls", "_splits_controls")}
+        return {name: vars(self)[name] for name in ("_json", "_controls", "splits_controls")}
 
     @cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256(json.dumps([self._spec(), self._controls, self._splits_controls]).encode()).hexdigest()
+        return hashlib.sha256(f"{self._json}{self._controls}{self.splits_controls}".encode()).hexdigest()
+
+    def spec(self) -> dict[str, Any]:
+        """The tokenizer's `tokenizer.json`."""
+        return json.loads(self._json)
+
+    @cached_property
+    def outline(self) -> kinds.Spec:
+        """`spec` without the vocabulary and the merges."""
+        spec = self.spec()
+        return {**spec, "model": {key: value for key, value in spec["model"].items() if key not in ("vocab", "merges")}}
+
+    @cached_property
+    def reach(self) -> int | None:
+        return kinds.reach(self.outline)
+
+    @cached_property
+    def control_ids(self) -> list[int]:
+        """The ids of the tokens that escaping puts out of reach."""
+        added = self.outline["added_tokens"]
+        return [token["id"] for token in added if token["special"] or token["content"] in self._controls]
+
+    def random_words(self, count: int) -> list[str]:
+        """The text of some pieces of the vocabulary, the same ones every time."""
+        ids = random.Random(0).choices(range(self._parsing.get_vocab_size(with_added_tokens=False)), k=count)
+        return [self._parsing.decode([number]) for number in ids]
 
     def tokenize(self, texts: Sequence[str], *, escape: bool, spans: bool = False, words: bool = False) -> Tokens:
         backend = self._escaping if escape else self._parsing
@@ -54,7 +85,7 @@ class RustEngine:
     def _spans(self, backend: Any, texts: Sequence[str], encodings: Sequence[Any], ids: Ragged) -> Array:
         bounds = chain.from_iterable(chain.from_iterable(encoding.offsets for encoding in encodings))
         spans = ids.like(np.fromiter(bounds, np.int32, 2 * len(ids.values)).reshape(-1, 2))
-        if lacking := self._lacking_bytes:
+        if lacking := self.lacking_bytes:
             for row, text in enumerate(texts):
                 if len((data := text.encode()).translate(None, lacking)) < len(data):
                     recount_spans(text, encodings[row].tokens, np.frombuffer(lacking, np.uint8), spans[row])
@@ -63,7 +94,7 @@ class RustEngine:
         return spans.values
 
     @cached_property
-    def _lacking_bytes(self) -> bytes:
+    def lacking_bytes(self) -> bytes:
         """The bytes for which a byte-level vocabulary has no token, not even an unknown one."""
         model = self._parsing.model
         if "ByteLevel" not in repr(self._parsing.pre_tokenizer) or getattr(model, "unk_token", "") is not None:
@@ -75,16 +106,13 @@ class RustEngine:
 
     @cached_property
     def _parsing(self) -> Any:
-        return _build(self._spec(), split_controls=self._splits_controls)
+        return _build(self.spec(), split_controls=self.splits_controls)
 
     @cached_property
     def _escaping(self) -> Any:
-        spec = self._spec()
+        spec = self.spec()
         _hide_controls(spec, self._controls)
         return _build(spec, split_controls=True)
-
-    def _spec(self) -> dict[str, Any]:
-        return {**json.loads(self._json), "truncation": None, "padding": None}
 
 
 def _build(spec: dict[str, Any], *, split_controls: bool) -> Any:

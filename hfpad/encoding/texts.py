@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
-from hfpad.errors import HfpadError, RowError, show
+from hfpad import limits
+from hfpad.errors import HfpadError, RowError, check_int, show
 
 
 def text_columns(text: Any, text_pair: Any = None) -> list[list[str]]:
@@ -31,12 +32,22 @@ def as_list(texts: Any, name: str) -> list[Any]:
 
 
 def check_texts(texts: Sequence[Any], column: str) -> None:
-    """Refuse the rows that are not valid Unicode strings."""
+    """Refuse the rows that are not valid Unicode strings, or are too long."""
     bad = [row for row, text in enumerate(texts) if not is_text(text)]
     if bad:
         value = texts[bad[0]]
         what = "which holds a lone surrogate and so is not valid Unicode" if isinstance(value, str) else "not a string"
         raise RowError(bad, f"is {show(value)}, {what}.", column)
+    check_sizes(texts, column)
+
+
+def check_sizes(texts: Sequence[str], column: str | None = None) -> None:
+    """Refuse the texts that are over the limit."""
+    limit = check_int("hfpad.limits.text_chars", limits.text_chars)
+    if max(map(len, texts), default=0) > limit:
+        rows = [row for row, text in enumerate(texts) if len(text) > limit]
+        size = f"has {len(texts[rows[0]]):,} characters, over the limit of {limit:,} for one text."
+        raise RowError(rows, f"{size} Split it, or raise hfpad.limits.text_chars.", column)
 
 
 def is_text(value: object) -> bool:

@@ -7,16 +7,21 @@ import hashlib
 import json
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 import numpy as np
 
 from hfpad.arrays.ragged import Array
+from hfpad.encoding.checked_engine import CheckedEngine
 from hfpad.encoding.engine import Engine, Tokens
+from hfpad.encoding.fast_engines import FAST_ENGINES
+from hfpad.encoding.pieces import tokenize_in_pieces
 from hfpad.encoding.python_engine import PythonEngine
 from hfpad.encoding.rust_engine import RustEngine
 from hfpad.encoding.template import Template
-from hfpad.errors import HfpadError, RowError, show
+from hfpad.encoding.texts import check_sizes
+from hfpad.errors import HfpadError, RowError, check_choice, show
 from hfpad.policies import PadToken
 
 _NEW_PAD_TOKEN = "<|pad|>"
@@ -29,14 +34,14 @@ class Vocabulary:
 
     Args:
         source: The tokenizer, which becomes this object's own.
+        engine: `"auto"`, or the name of an engine. By default the tokenizer's own.
     """
 
-    def __init__(self, source: Any, pad_token: PadToken) -> None:
+    def __init__(self, source: Any, pad_token: PadToken, engine: str | None = None) -> None:
         self._source = source
         self._fallback = pad_token
         self.tokenizer = source if source.pad_token is not None else _with_pad_token(source, pad_token)
-        is_fast = hasattr(self.tokenizer, "backend_tokenizer")
-        self.engine: Engine = RustEngine(self.tokenizer) if is_fast else PythonEngine(self.tokenizer)
+        self.engine = _engine(self.tokenizer, engine)
         self._templates: dict[int, Template | HfpadError] = {texts: self._learn(texts) for texts in (1, 2)}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -60,7 +65,8 @@ class Vocabulary:
     def with_pad_token(self, pad_token: PadToken) -> Vocabulary:
         """This vocabulary under another fallback."""
         is_same = pad_token == self._fallback or self.tokenizer is self._source
-        return self if is_same else Vocabulary(self._source, pad_token)
+        choice = self.engine.choice if isinstance(self.engine, CheckedEngine) else None
+        return self if is_same else Vocabulary(self._source, pad_token, choice)
 
     @cached_property
     def for_targets(self) -> Vocabulary:
@@ -87,8 +93,11 @@ class Vocabulary:
 
     @cached_property
     def identity(self) -> dict[str, str]:
-        """The tokenizer's name, and a digest of what each id means."""
-        pieces = json.dumps(sorted(self.tokenizer.get_vocab().items()))
+        """The tokenizer's name, and a digest of what each id means. No row holds a pad token that hfpad added."""
+        ids = dict(self.tokenizer.get_vocab())
+        if ids.get(_NEW_PAD_TOKEN) == max(ids.values()):  # Told by its place, since a saved tokenizer keeps no more.
+            del ids[_NEW_PAD_TOKEN]
+        pieces = json.dumps(sorted(ids.items()))
         return {"name": self.tokenizer.name_or_path, "vocabulary": hashlib.sha256(pieces.encode()).hexdigest()}
 
     @cached_property
@@ -127,11 +136,11 @@ class Vocabulary:
 
     def tokenize(self, texts: Sequence[str], *, escape: bool, spans: bool = False, words: bool = False) -> Tokens:
         """Tokenize valid texts, each distinct one once."""
-        distinct: dict[str, int] = {}
-        rows = [distinct.setdefault(text, len(distinct)) for text in texts]
-        tokens = self.engine.tokenize(list(distinct), escape=escape, spans=spans, words=words)
-        if len(distinct) < len(rows):
-            tokens = tokens.take(np.array(rows))
+        check_sizes(texts)
+        distinct = dict(zip(dict.fromkeys(texts), count()))
+        tokens = tokenize_in_pieces(self.engine, list(distinct), escape=escape, spans=spans, words=words)
+        if len(distinct) < len(texts):
+            tokens = tokens.take(np.array([distinct[text] for text in texts]))
         if escape:
             self._check_escaped(tokens)
         return tokens
@@ -143,6 +152,14 @@ class Vocabulary:
             token = self.tokenizer.convert_ids_to_tokens(int(tokens.ids.values[leaked][0]))
             problem = f"holds {show(token)}, which this tokenizer can only read as a control token. Take it out."
             raise RowError(np.unique(tokens.ids.row_numbers()[leaked]), problem)
+
+
+def _engine(tokenizer: Any, choice: str | None) -> Engine:
+    own = RustEngine(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else PythonEngine(tokenizer)
+    if choice is None or choice == own.name:
+        return own
+    check_choice("engine", choice, ("auto", own.name, *(FAST_ENGINES if isinstance(own, RustEngine) else ())))
+    return CheckedEngine(own, choice) if isinstance(own, RustEngine) else own
 
 
 def _with_pad_token(source: Any, policy: PadToken) -> Any:

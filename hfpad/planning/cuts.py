@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hfpad import limits
 from hfpad.arrays.ragged import Array, Ragged, ranges
-from hfpad.errors import HfpadError, RowError
+from hfpad.errors import HfpadError, RowError, check_int
 from hfpad.policies import Truncation, Windows
 
 
@@ -96,6 +97,7 @@ def plan_word_windows(begins_word: Ragged, room: int, stride: int) -> CutPlan:
             start = edges[bisect_left(edges, max(edges[beyond - 1] - stride, edges[beyond] - room))]
         windows.append((row, start, length))
     source, starts, stops = np.array(windows, np.int64).reshape(-1, 3).T
+    _check_counts(np.bincount(source))
     return CutPlan(source, (Spans.of(starts, stops),), begins_word.lengths)
 
 
@@ -166,9 +168,21 @@ def _slide(lengths: Array, room: Array, stride: int, side: str) -> tuple[Array, 
     """Full windows from one end, and what is left in the last. Cutting left starts from the end of the text."""
     step = np.maximum(room - stride, 1)
     counts = 1 + -(-(lengths - room) // step)
+    _check_counts(counts)
     source = np.repeat(np.arange(len(lengths)), counts)
     starts = ranges(np.zeros_like(counts), counts) * step[source]
     stops = np.minimum(starts + room[source], lengths[source])
     if side == "left":
         starts, stops = lengths[source] - stops, lengths[source] - starts
     return source, Spans.of(starts, stops)
+
+
+def _check_counts(windows: Array) -> None:
+    """Refuse the texts that make too many windows, before any is filled."""
+    limit = check_int("hfpad.limits.windows_per_text", limits.windows_per_text)
+    if (rows := np.flatnonzero(windows > limit)).size:
+        raise RowError(
+            rows,
+            f"would make {windows[rows[0]]:,} windows, over the limit of {limit:,} for one text. "
+            "Lower the stride, raise max_length, or raise hfpad.limits.windows_per_text.",
+        )

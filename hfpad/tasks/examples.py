@@ -61,7 +61,7 @@ class Examples:
             try:
                 parsed.append(read(*values))
             except HfpadError as error:
-                problems[row] = str(error)
+                problems[row] = error.problem if isinstance(error, RowError) else str(error)
         if problems:
             raise RowError(problems, next(iter(problems.values())), column)
         return parsed

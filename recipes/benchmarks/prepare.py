@@ -1,0 +1,155 @@
+"""`prepare` against stock preprocessing, on one core. It takes about three minutes.
+
+python recipes/benchmarks/prepare.py
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import random
+import resource
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import datasets
+import transformers
+from harness import data_file, race, table, verdict, workloads
+
+import hfpad
+from hfpad import Policy, PolicyTokenizer, Windows, tasks
+
+BPE, WORDPIECE = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased"
+FAST_TARGETS = {BPE: 8, WORDPIECE: 5}
+MAX_LENGTH, STRIDE = 512, 128
+DOCUMENT_SIZE = 20_000_000
+
+
+def stock_map(dataset: datasets.Dataset, function: Callable[..., Any]) -> datasets.Dataset:
+    # With a fingerprint given, stock is not charged for hashing its tokenizer.
+    return dataset.map(function, batched=True, remove_columns=dataset.column_names, new_fingerprint="stock")
+
+
+def assert_same(ours: datasets.Dataset, theirs: datasets.Dataset, column: str = "input_ids") -> None:
+    assert ours.data[column].to_pylist() == theirs.data[column].to_pylist(), column
+
+
+def plain_texts(model: str, texts: list[str]) -> tuple[str, list[float]]:
+    """The engine, and the seconds of: stock, the backend, hfpad with the extra and without, and its first call."""
+    dataset, stock = datasets.Dataset.from_dict({"text": texts}), transformers.AutoTokenizer.from_pretrained(model)
+    fast, plain = (PolicyTokenizer(stock, Policy(MAX_LENGTH), engine=engine) for engine in ("auto", "tokenizers"))
+    backend = transformers.AutoTokenizer.from_pretrained(model).backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+
+    def mapped() -> datasets.Dataset:
+        return stock_map(dataset, lambda block: stock(block["text"], truncation=True, max_length=MAX_LENGTH))
+
+    def backend_alone() -> None:
+        for start in range(0, len(texts), 1000):
+            backend.encode_batch_fast(texts[start : start + 1000])
+
+    with_extra, without = (partial(tok.prepare, dataset, tasks.Classification()) for tok in (fast, plain))
+    first = race(with_extra, rounds=1)
+    assert_same(with_extra(), mapped())
+    return fast.engine, [*race(mapped, backend_alone, with_extra, without, rounds=3), *first]
+
+
+def stock_qa_features(tokenizer: Any, block: dict[str, Any]) -> Any:
+    """Windows, with each answer's first and last token, found through their offsets."""
+    options = {"truncation": "only_second", "max_length": 384, "stride": STRIDE, "return_offsets_mapping": True}
+    features = tokenizer(block["question"], block["context"], return_overflowing_tokens=True, **options)
+    positions = []
+    for row, example in enumerate(features["overflow_to_sample_mapping"]):
+        answers, spans = block["answers"][example], features["offset_mapping"][row]
+        start = answers["answer_start"][0]
+        stop = start + len(answers["text"][0])
+        context = [column for column, text in enumerate(features.sequence_ids(row)) if text == 1]
+        if spans[context[0]][0] <= start and stop <= spans[context[-1]][1]:
+            first = next(column for column in context if spans[column][1] > start)
+            positions.append((first, next(column for column in reversed(context) if spans[column][0] < stop)))
+        else:
+            positions.append((0, 0))
+    features["start_positions"], features["end_positions"] = map(list, zip(*positions, strict=True))
+    return features
+
+
+def qa_features() -> list[float]:
+    """The seconds of stock and of hfpad."""
+    dataset = hfpad.read_squad(data_file("xquad.en.json"))
+    stock = transformers.AutoTokenizer.from_pretrained(WORDPIECE)
+    theirs = partial(stock_map, dataset, partial(stock_qa_features, stock))
+    ours = partial(PolicyTokenizer(stock, Policy.for_qa()).prepare, dataset, tasks.QuestionAnswering(answers="answers"))
+    for column in ("input_ids", "start_positions", "end_positions"):
+        assert_same(ours(), theirs(), column)
+    return race(theirs, ours)
+
+
+def one_document(engine: str | None) -> tuple[float, float, int]:
+    """The seconds, the process's peak megabytes and the windows, for an engine of hfpad or for stock."""
+    paragraphs = workloads()["PEP paragraphs"]
+    document = "\n\n".join(random.Random(0).choices(paragraphs, k=DOCUMENT_SIZE // 100))[:DOCUMENT_SIZE]
+    dataset, stock = datasets.Dataset.from_dict({"text": [document]}), transformers.AutoTokenizer.from_pretrained(BPE)
+    started = time.perf_counter()
+    if engine:
+        tok = PolicyTokenizer(stock, Policy(MAX_LENGTH, windows=Windows(STRIDE)), engine=engine)
+        windows = tok.prepare(dataset, tasks.Classification())
+    else:
+        options = {"truncation": True, "max_length": MAX_LENGTH, "stride": STRIDE, "return_overflowing_tokens": True}
+        windows = stock_map(dataset, lambda block: stock(block["text"], **options))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return time.perf_counter() - started, peak / 1e6, len(windows)
+
+
+def report_document() -> None:
+    # Each in a new process, which inherits this one's peak, and so is started while that is low.
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        stock, *ours = pool.map(one_document, [None, "tokenizers", "auto"], chunksize=1)
+    rows = [("stock", f"{stock[0]:.1f} s", f"{stock[1]:,.0f} MB", "", "", "")]
+    for name, (seconds, peak, windows) in zip(("hfpad", "hfpad[fast]"), ours, strict=True):
+        assert windows == stock[2]
+        target = f"a third, and no slower: {verdict(peak <= stock[1] / 3 and seconds <= stock[0])}"
+        ratios = f"{stock[0] / seconds:.1f}", f"{peak / stock[1]:.2f}"
+        rows.append((name, f"{seconds:.1f} s", f"{peak:,.0f} MB", *ratios, target))
+    table(("20 MB into windows", "time", "peak of the process", "times as fast", "share of memory", "target"), *rows)
+
+
+def report_plain_texts() -> None:
+    texts, fast_rows, plain_rows = workloads(), [], []
+    for model, target in FAST_TARGETS.items():
+        for name in ("PEP paragraphs", "GSM8K text"):
+            engine, (stock, backend, fast, plain, first) = plain_texts(model, texts[name])
+            ratio, times = stock / fast, (f"{seconds:.2f} s" for seconds in (stock, first, fast))
+            fast_rows.append((model, name, engine, *times, f"{ratio:.1f}", f"{target}: {verdict(ratio >= target)}"))
+            ratio, times = plain / backend, (f"{seconds:.2f} s" for seconds in (stock, backend, plain))
+            plain_rows.append((model, name, *times, f"{ratio:.2f}", f"1.25: {verdict(ratio <= 1.25)}"))
+    job = ("tokenizer", "workload")
+    table((*job, "engine", "stock map", "hfpad[fast], first call", "later", "times as fast", "target"), *fast_rows)
+    table((*job, "stock map", "encode_batch_fast", "hfpad", "times the backend's time", "target"), *plain_rows)
+
+
+def report_qa() -> None:
+    stock, ours = qa_features()
+    row = (
+        "XQuAD English",
+        f"{stock:.2f} s",
+        f"{ours:.2f} s",
+        f"{stock / ours:.1f}",
+        f"4: {verdict(stock >= 4 * ours)}",
+    )
+    table(("QA features", "stock map", "hfpad", "times as fast", "target"), row)
+
+
+def main() -> None:
+    if hasattr(os, "sched_setaffinity"):  # Each engine has its own setting for threads, or none.
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    report_document()
+    report_plain_texts()
+    report_qa()
+
+
+if __name__ == "__main__":
+    main()
