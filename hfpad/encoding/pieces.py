@@ -22,7 +22,7 @@ from hfpad.arrays.ragged import Ragged, offsets_of
 from hfpad.encoding.engine import Engine, Tokens
 
 PIECE = 16_384
-"""Seams are at least this many characters apart."""
+"""Seams are about this many characters apart."""
 
 GROUP = 1_000_000
 """An engine gets about this many characters at once."""

@@ -106,21 +106,24 @@ class RustEngine:
 
     @cached_property
     def _parsing(self) -> Any:
-        return _build(self.spec(), split_controls=self.splits_controls)
+        return _build(self._json, self.outline, split_controls=self.splits_controls)
 
     @cached_property
     def _escaping(self) -> Any:
         spec = self.spec()
         _hide_controls(spec, self._controls)
-        return _build(spec, split_controls=True)
+        return _build(json.dumps(spec), self.outline, split_controls=True)
 
 
-def _build(spec: dict[str, Any], *, split_controls: bool) -> Any:
+def _build(spec: str, outline: kinds.Spec, *, split_controls: bool) -> Any:
+    normalizer = _with_true_offsets(outline["normalizer"])
     # Under this scheme the ids depend on the offsets, so mending those would change the ids.
-    if '"prepend_scheme": "first"' not in json.dumps(spec["pre_tokenizer"]):
-        spec["normalizer"] = _with_true_offsets(spec["normalizer"])
-    backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    if normalizer != outline["normalizer"] and '"prepend_scheme": "first"' not in json.dumps(outline["pre_tokenizer"]):
+        spec = json.dumps({**json.loads(spec), "normalizer": normalizer})
+    backend = tokenizers.Tokenizer.from_str(spec)
     backend.encode_special_tokens = split_controls
+    if isinstance(backend.post_processor, tokenizers.processors.TemplateProcessing):
+        backend.post_processor = None  # With no special tokens to add, it would only copy each encoding.
     return backend
 
 
