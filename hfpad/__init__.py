@@ -44,6 +44,8 @@ if TYPE_CHECKING:
     from hfpad.policies import Windows as Windows
     from hfpad.reading.sources import read_dataset as read_dataset
     from hfpad.reading.squad import read_squad as read_squad
+    from hfpad.report.figures import LengthReport as LengthReport
+    from hfpad.report.measure import length_report as length_report
     from hfpad.tokenizer import PolicyTokenizer as PolicyTokenizer
     from hfpad.training.trainer import Seq2SeqTrainer as Seq2SeqTrainer
     from hfpad.training.trainer import Trainer as Trainer
@@ -75,6 +77,8 @@ _EXPORTS = {
     "policies": ("Padding", "PadToken", "Policy", "Truncation", "Windows"),
     "reading.sources": ("read_dataset",),
     "reading.squad": ("read_squad",),
+    "report.figures": ("LengthReport",),
+    "report.measure": ("length_report",),
     "tokenizer": ("PolicyTokenizer",),
     "training.trainer": ("Seq2SeqTrainer", "Trainer", "TrainerMixin"),
 }

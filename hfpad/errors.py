@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import numbers
+import re
 import reprlib
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -43,6 +44,7 @@ class RowError(HfpadError):
         return RowError([numbers[row] for row in self.rows], f"{self.problem} {advice}".rstrip(), self.column)
 
 
+_ACTIVE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 60
 _SHORT.maxlist = _SHORT.maxtuple = 12
@@ -51,6 +53,11 @@ _SHORT.maxlist = _SHORT.maxtuple = 12
 def show(value: object) -> str:
     """A user's value as it goes into a message: short, with control characters escaped."""
     return _SHORT.repr(value)
+
+
+def visible(text: str) -> str:
+    """A text in which nothing can act on a terminal or reorder a line: such characters are spelt out, as `\\x1b`."""
+    return _ACTIVE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def count(number: int, noun: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from hfpad import limits
 from hfpad.errors import HfpadError, show
 
 FORMAT_VERSION = 1
@@ -25,22 +27,38 @@ def unversioned(stored: object, what: str) -> dict[str, Any]:
         raise HfpadError(f"{what} must hold a mapping of settings, not {show(stored)}.")
     content = dict(stored)
     version = content.pop("format_version", 1)
-    if version != FORMAT_VERSION:
+    if str(version) != str(FORMAT_VERSION):
         raise HfpadError(
             f"{what} has format_version {show(version)}, and this hfpad reads {FORMAT_VERSION}. Upgrade hfpad."
         )
     return content
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML lets a repeated key overwrite the first in silence."""
+class _StrictLoader(yaml.SafeLoader):
+    """Refuses what PyYAML would misread in silence, or take without bound."""
+
+    _depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        line = self.peek_event().start_mark.line + 1  # type: ignore[no-untyped-call]
+        if self.check_event(yaml.AliasEvent):
+            raise yaml.YAMLError(f"line {line} refers to an anchor. Write the value out.")
+        if self._depth > limits.config_depth:
+            raise yaml.YAMLError(f"line {line} is nested deeper than hfpad.limits.config_depth, {limits.config_depth}.")
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if isinstance(key, yaml.ScalarNode):
+                setting = f"line {key.start_mark.line + 1} sets {show(key.value)}"
                 if key.value in seen:
-                    raise yaml.YAMLError(f"line {key.start_mark.line + 1} sets {show(key.value)} a second time")
+                    raise yaml.YAMLError(f"{setting} a second time.")
+                if value.value == "" and value.tag.endswith(":null"):
+                    raise yaml.YAMLError(f"{setting} to nothing. Give it a value, indented if it has parts, or null.")
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
@@ -48,10 +66,26 @@ class _UniqueKeyLoader(yaml.SafeLoader):
 def read_yaml(path: str | Path) -> dict[str, Any]:
     """The content of a versioned YAML file."""
     try:
-        stored = yaml.load(Path(path).read_bytes(), _UniqueKeyLoader)
-    except (OSError, yaml.YAMLError) as error:
+        with open(path, "rb") as file:
+            content = file.read(limits.config_bytes + 1)
+        if len(content) > limits.config_bytes:
+            raise yaml.YAMLError(f"it is larger than hfpad.limits.config_bytes, {limits.config_bytes:,}.")
+        stored = yaml.load(_decoded(content), _StrictLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise HfpadError(f"Cannot read {path}: {line}{error.problem}.") from error
+    except (OSError, ValueError, yaml.YAMLError) as error:
         raise HfpadError(f"Cannot read {path}: {error}") from error
     return unversioned(stored, str(path))
+
+
+def _decoded(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252")
 
 
 def write_yaml(path: str | Path, content: Mapping[str, Any]) -> None:

@@ -10,3 +10,9 @@ text_chars: int = 100_000_000
 
 windows_per_text: int = 500_000
 """The most windows made of one text."""
+
+config_bytes: int = 1_000_000
+"""The largest policy or config file."""
+
+config_depth: int = 20
+"""How deep its settings may be nested."""

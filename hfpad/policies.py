@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from hfpad.errors import HfpadError, check_choice, check_int, show
+from hfpad.errors import HfpadError, check_choice, check_int, show, suggest
 from hfpad.formats import read_yaml, write_yaml
 from hfpad.settings import Settings
 
 Side = Literal["right", "left"]
+
+_CONFIG_KEYS = ("tokenizer", "task", "packing", "on_invalid", "keep_columns")
 
 
 @dataclass(frozen=True)
@@ -175,13 +177,22 @@ class Policy(Settings):
 
     @classmethod
     def from_file(cls, path: str | Path) -> Policy:
-        """Read a policy from YAML. Settings that the file leaves out take their defaults."""
+        """Read a policy from YAML, also from a config of `hfpad prepare`. What is left out takes its default."""
         content = read_yaml(path)
         try:
-            return cls.from_dict(content)
+            return cls.from_dict(split_config(content)[0])
         except HfpadError as error:
             raise HfpadError(f"{path}: {error}") from None
 
     def save(self, path: str | Path) -> None:
         """Write the policy as YAML."""
         write_yaml(path, self.to_dict())
+
+
+def split_config(content: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A config's policy, which is under `policy` or else at the top, and its other settings."""
+    others = {key: value for key, value in content.items() if key in _CONFIG_KEYS}
+    known = [*_CONFIG_KEYS, "policy", *(() if "policy" in content else Policy().to_dict())]
+    for key in content.keys() - set(known):
+        raise HfpadError(f"There is no setting {show(key)} at the top of a config. {suggest(key, known)}")
+    return content.get("policy", {key: value for key, value in content.items() if key not in others}), others

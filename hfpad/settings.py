@@ -58,3 +58,15 @@ def _plain(value: object) -> object:
     if isinstance(value, Settings):
         return value.to_dict()
     return list(value) if isinstance(value, tuple) else value
+
+
+def as_code(value: object) -> str:
+    """Settings as a user would write them, without the defaults."""
+    if not isinstance(value, Settings):
+        return repr(value)
+    given = {
+        field.name: getattr(value, field.name)
+        for field in dataclasses.fields(value)
+        if getattr(value, field.name) != getattr(type(value)(), field.name)
+    }
+    return f"{type(value).__name__}({', '.join(f'{name}={as_code(part)}' for name, part in given.items())})"

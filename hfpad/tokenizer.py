@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import transformers
 
 from hfpad.arrays.convert import to_numpy
+from hfpad.data import on_ray
 from hfpad.data.mapper import Mapper, OnInvalid
 from hfpad.data.prepare import prepare
 from hfpad.encoding.batch import Batch
@@ -167,14 +168,16 @@ class PolicyTokenizer:
         on_invalid: OnInvalid = "error",
         keep_columns: Sequence[str] = (),
     ) -> Any:
-        """Turn a `Dataset`, a `DatasetDict` or a stream into unpadded, labelled rows, with a record of how.
+        """Turn a `Dataset`, a `DatasetDict`, a stream or a Ray dataset into unpadded, labelled rows, with a record.
 
         Args:
-            num_proc: How many processes to use. A stream ignores it.
+            num_proc: How many processes to use. A stream and Ray ignore it.
             on_invalid: Raise an `"error"` that names the first bad row, or `"skip"` and count bad rows.
             keep_columns: Source columns to carry along, repeated for each window. All others are left out.
         """
         mapper = self.mapper(task, on_invalid=on_invalid, keep_columns=keep_columns)
+        if on_ray.is_ray_dataset(dataset):
+            return on_ray.prepare(dataset, mapper, self._policy_in_force)
         return prepare(dataset, mapper, self._policy_in_force, num_proc)
 
     def mapper(self, task: Task, *, on_invalid: OnInvalid = "error", keep_columns: Sequence[str] = ()) -> Mapper:

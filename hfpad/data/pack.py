@@ -13,12 +13,13 @@ from datasets.table import MemoryMappedTable
 
 from hfpad import __version__
 from hfpad.arrays.stored import row_order
+from hfpad.data import on_ray
 from hfpad.data.packer import Packer
 from hfpad.data.packing import REMEDY, Packing, attach, counted, ledger_of
 from hfpad.errors import HfpadError, RowError, check_int, show
 from hfpad.ledger import Tally, warn_of_losses
 from hfpad.planning.pieces import PackRules, TooLong
-from hfpad.storage import drafted
+from hfpad.storage import cached_rows, write_rows
 
 BUFFER_SIZE = 10_000
 
@@ -34,7 +35,7 @@ def pack(
     seed: int = 0,
     buffer_size: int = BUFFER_SIZE,
 ) -> Any:
-    """Put several sequences in each row of a `Dataset`, a `DatasetDict` or a stream. `Packing.of` tells what it did.
+    """Put several sequences in each row of a `Dataset`, a `DatasetDict`, a stream or a Ray dataset. See `Packing`.
 
         input_ids      a a a b b c
         position_ids   0 1 2 0 1 0
@@ -65,40 +66,31 @@ def pack(
 def _pack(rows: Any, rules: PackRules, buffer_size: int, split: str = "") -> Any:
     if isinstance(rows, datasets.IterableDataset):
         return rows.with_format(None).map(_BufferPacker(rules), batched=True, batch_size=buffer_size, with_indices=True)
+    if on_ray.is_ray_dataset(rows):
+        return on_ray.pack(rows, rules)
     if not isinstance(rows, datasets.Dataset):
         raise HfpadError(f"pack takes a Dataset, a DatasetDict or a stream, not {show(rows)}. See also plan_packs.")
     if rows.format["type"] == "custom":
         raise HfpadError("pack reads the stored rows, and would miss this dataset's transform. Apply it with map.")
     try:
-        packer = Packer(rows.data.table, rules, order=row_order(rows))
+        return _pack_dataset(rows, rules)
     except RowError as error:
         raise error.renumbered(range(len(rows)), f"The split is {split!r}." if split else "") from None
 
+
+def _pack_dataset(rows: datasets.Dataset, rules: PackRules) -> datasets.Dataset:
+    packer = Packer(rows.data.table, row_order(rows))
+    pieces = rules.plan(packer.lengths)
     info = datasets.DatasetInfo(rows.info.description, features=packer.features(rows.features))
     schema, fingerprint = info.features.arrow_schema, Hasher.hash([__version__, rows._fingerprint, repr(rules)])
-    blocks = (block.cast(schema) for block in packer.blocks())
-    table = (
-        _cached(blocks, schema, fingerprint)
-        if rows.cache_files
-        else pa.concat_tables([*blocks] or [schema.empty_table()])
-    )
+    blocks = (block.cast(schema) for block in packer.blocks(pieces))
+    if rows.cache_files:  # What came from disk goes back to disk.
+        table, _ = cached_rows(f"packed-{fingerprint}", lambda folder: write_rows(folder, schema, blocks))
+    else:
+        table = pa.concat_tables([*blocks] or [schema.empty_table()])
     packed = datasets.Dataset(table, info, rows.split, fingerprint=fingerprint)
-    attach(counted(packer.lengths, packer.pieces, rules.max_length), packed)
+    attach(counted(packer.lengths, pieces, rules.max_length), packed)
     return packed
-
-
-def _cached(blocks: Any, schema: pa.Schema, fingerprint: str) -> MemoryMappedTable:
-    """What came from disk goes back to disk."""
-    folder = Path(datasets.config.HF_DATASETS_CACHE, "hfpad", f"packed-{fingerprint}")
-    try:
-        if not folder.is_dir():
-            with drafted(folder) as draft, pa.ipc.new_stream(str(draft / "rows.arrow"), schema) as writer:
-                for block in blocks:
-                    writer.write_table(block)
-    except OSError as error:
-        if not folder.is_dir():  # If it is, another process was faster.
-            raise HfpadError(f"Cannot write to {folder.parent}: {error}. Set HF_DATASETS_CACHE.") from error
-    return MemoryMappedTable.from_file(str(folder / "rows.arrow"))
 
 
 class _BufferPacker:
@@ -110,8 +102,9 @@ class _BufferPacker:
 
     def __call__(self, block: Mapping[str, Any], indices: Sequence[int]) -> dict[str, list[Any]]:
         try:
-            packer = Packer(pa.table(dict(block)), self._rules, part=indices[0])
+            packer = Packer(pa.table(dict(block)))
+            pieces = self._rules.plan(packer.lengths, part=indices[0])
         except RowError as error:
             raise error.renumbered(indices) from None
-        self._tally.add(ledger_of(counted(packer.lengths, packer.pieces, self._rules.max_length)), REMEDY)
-        return pa.concat_tables(packer.blocks()).to_pydict()
+        self._tally.add(ledger_of(counted(packer.lengths, pieces, self._rules.max_length)), REMEDY)
+        return pa.concat_tables(packer.blocks(pieces)).to_pydict()

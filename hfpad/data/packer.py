@@ -14,7 +14,7 @@ from hfpad.arrays.arrow import is_list, to_arrow
 from hfpad.arrays.ragged import Array, offsets_of, ranges
 from hfpad.arrays.stored import NumberLists, list_lengths, reader_of
 from hfpad.errors import HfpadError, RowError, show
-from hfpad.planning.pieces import PackRules, Pieces
+from hfpad.planning.pieces import Pieces
 
 _BLOCK_TOKENS = 4_000_000
 _OWN_FEATURES = {
@@ -27,37 +27,35 @@ _OWN_FEATURES = {
 class Packer:
     """Packs the rows of a table, or those in `order`, a block at a time.
 
-    A column with a value for each token is joined like the ids. Any other becomes a list, with a value for each piece.
+    Attributes:
+        per_token: The columns that are joined like the ids. Any other becomes a list, with a value for each piece.
     """
 
-    def __init__(self, table: pa.Table, rules: PackRules, *, order: Array | None = None, part: int = 0) -> None:
+    def __init__(self, table: pa.Table, order: Array | None = None) -> None:
         _check_columns(table.schema)
         self._table = table.drop_columns([name for name in table.column_names if name == "length"])
         self._rows = np.arange(len(table)) if order is None else order
         self._readers = {name: reader_of(table[name]) for name in self._table.column_names}
         self.lengths = list_lengths(table["input_ids"])[self._rows]
-        self._per_token = {name for name in self._readers if self._is_per_token(name)}
+        self.per_token = {name for name in self._readers if self._is_per_token(name)}
         self._check_unpadded()
-        self.pieces = rules.plan(self.lengths, part)
-        if "start_positions" in self._readers and (self.pieces.lengths < self.lengths[self.pieces.source]).any():
-            raise HfpadError("Answer positions would not survive a split or a cut. Prepare with windows instead.")
 
     def features(self, source: datasets.Features) -> datasets.Features:
         """The features of the packed rows."""
-        items = {name: source[name].feature if name in self._per_token else source[name] for name in self._readers}
+        items = {name: source[name].feature if name in self.per_token else source[name] for name in self._readers}
         return datasets.Features({**{name: datasets.List(item) for name, item in items.items()}, **_OWN_FEATURES})
 
-    def blocks(self) -> Iterator[pa.Table]:
+    def blocks(self, pieces: Pieces) -> Iterator[pa.Table]:
         """The packed rows, a few million tokens at a time."""
-        blocks = offsets_of(self.pieces.row_lengths)[:-1] // _BLOCK_TOKENS
-        for start, stop in pairwise([*np.flatnonzero(np.diff(blocks, prepend=-1)).tolist(), len(blocks)]):
-            yield self._block(self.pieces.take(np.arange(start, stop)))
+        if "start_positions" in self._readers and (pieces.lengths < self.lengths[pieces.source]).any():
+            raise HfpadError("Answer positions would not survive a split or a cut. Prepare with windows instead.")
+        return map(self._block, pieces.parts(_BLOCK_TOKENS))
 
     def _block(self, pieces: Pieces) -> pa.Table:
         by_piece, by_token = (pa.array(at, pa.int32()) for at in (pieces.bounds, offsets_of(pieces.row_lengths)))
         columns = {
             name: pa.ListArray.from_arrays(
-                by_token if name in self._per_token else by_piece, self._values(name, pieces)
+                by_token if name in self.per_token else by_piece, self._values(name, pieces)
             )
             for name in self._readers
         }
@@ -70,10 +68,10 @@ class Packer:
         if isinstance(reader, np.ndarray):
             return pa.array(reader[rows])
         if isinstance(reader, NumberLists):
-            is_per_token = name in self._per_token
+            is_per_token = name in self.per_token
             return to_arrow(reader.parts(rows, pieces.starts, pieces.lengths) if is_per_token else reader[rows])
         whole = reader.take(rows)
-        if name not in self._per_token:
+        if name not in self.per_token:
             return whole
         starts = offsets_of(self.lengths[pieces.source])[:-1] + pieces.starts
         return whole.flatten().take(ranges(starts, pieces.lengths))
@@ -91,7 +89,7 @@ class Packer:
         return not odd.size
 
     def _check_unpadded(self) -> None:
-        if "attention_mask" in self._per_token and pc.min(pc.list_flatten(self._table["attention_mask"])).as_py() == 0:
+        if "attention_mask" in self.per_token and pc.min(pc.list_flatten(self._table["attention_mask"])).as_py() == 0:
             raise HfpadError("These rows are padded, and their padding would be packed too. Tokenize without padding.")
 
 

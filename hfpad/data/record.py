@@ -13,6 +13,9 @@ from hfpad.ledger import Ledger
 from hfpad.policies import Policy
 from hfpad.tasks.base import Task
 
+TASKS: dict[str, type[Task]] = {kind.name: kind for kind in (getattr(tasks, name) for name in tasks.__all__)}
+"""Each task, by its name in records and configs."""
+
 
 @dataclass(frozen=True)
 class Record:
@@ -74,8 +77,7 @@ class Record:
     def _from_dict(cls, stored: Mapping[str, Any]) -> Record:
         settings = dict(stored["task"])
         name = settings.pop("name")
-        kinds = {kind.name: kind for kind in (getattr(tasks, exported) for exported in tasks.__all__)}
-        if name not in kinds:
+        if name not in TASKS:
             raise HfpadError(f"This dataset was prepared for {name!r}, a task that this hfpad lacks. Upgrade hfpad.")
         ledger = stored["ledger"] and Ledger(**stored["ledger"])
-        return cls(Policy.from_dict(stored["policy"]), kinds[name].from_dict(settings), stored["tokenizer"], ledger)
+        return cls(Policy.from_dict(stored["policy"]), TASKS[name].from_dict(settings), stored["tokenizer"], ledger)

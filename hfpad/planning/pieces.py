@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -37,6 +39,12 @@ class Pieces:
         counts = self.bounds[rows + 1] - self.bounds[rows]
         chosen = ranges(self.bounds[rows], counts)
         return Pieces(self.source[chosen], self.starts[chosen], self.lengths[chosen], offsets_of(counts))
+
+    def parts(self, tokens: int) -> Iterator[Pieces]:
+        """The packed rows in order, about so many tokens at a time."""
+        numbers = offsets_of(self.row_lengths)[:-1] // tokens
+        for start, stop in pairwise([*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), len(self)]):
+            yield self.take(np.arange(start, stop))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""What a policy would cost, before any training: measuring it, and showing it."""

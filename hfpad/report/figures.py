@@ -1,0 +1,83 @@
+"""The length report itself."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from hfpad.ledger import Ledger
+from hfpad.policies import Policy
+from hfpad.report import page, terminal
+from hfpad.report.excerpts import Excerpt
+from hfpad.report.sections import Section, sections
+from hfpad.report.waste import Waste
+
+
+@dataclass(frozen=True)
+class Loss:
+    """What one policy loses.
+
+    Attributes:
+        stride: That of its windows, if it has any.
+        targets_lost: Tokens or words that would have been trained on; None if the task has no such labels.
+    """
+
+    max_length: int | None
+    stride: int | None
+    ledger: Ledger
+    targets_lost: int | None
+
+
+@dataclass(frozen=True, repr=False)
+class LengthReport:
+    """Lengths, loss and waste. It shows itself in a terminal and in a notebook; docs/report.md has the fields."""
+
+    tokenizer: str
+    task: Mapping[str, Any]
+    policy: Policy
+    rows: int
+    tokens: int
+    targets: int | None
+    quantiles: Mapping[str, int]
+    histogram: Sequence[Mapping[str, int]]
+    loss: Loss
+    limits: Sequence[Loss]
+    excerpts: Sequence[Excerpt]
+    first_problem: str | None
+    batching: Sequence[Waste]
+    max_tokens: int
+    recommended: Policy
+    recommended_loss: Loss
+
+    @property
+    def dropped(self) -> float:
+        """The largest share that the policy loses of anything: tokens, rows, answers or targets."""
+        ledger = self.loss.ledger
+        return max(
+            ledger.tokens_dropped / max(ledger.tokens_in, 1),
+            max(ledger.rows_skipped, ledger.answers_lost) / self.rows,
+            (self.loss.targets_lost or 0) / (self.targets or 1),
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as plain data, fit for JSON."""
+        policies = {"policy": self.policy.to_dict(), "recommended": self.recommended.to_dict()}
+        return {**asdict(self), **policies, "dropped": self.dropped}
+
+    def to_html(self) -> str:
+        """One page that needs no other file."""
+        return page.whole(self._sections)
+
+    @property
+    def _sections(self) -> list[Section]:
+        return sections(self.to_dict())
+
+    def _repr_html_(self) -> str:
+        return page.fragment(self._sections)
+
+    def __rich__(self) -> Any:
+        return terminal.renderable(self._sections)
+
+    def __repr__(self) -> str:
+        return terminal.plain(self._sections)

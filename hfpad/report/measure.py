@@ -1,0 +1,152 @@
+"""`length_report`: measure first, then choose a policy."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import datasets
+import numpy as np
+
+from hfpad.arrays.ragged import Array
+from hfpad.data.mapper import Mapper
+from hfpad.encoding.encoder import Encoder
+from hfpad.errors import HfpadError, check_int, show
+from hfpad.policies import Padding, Policy, Truncation, Windows
+from hfpad.report import losses, waste
+from hfpad.report.excerpts import excerpts
+from hfpad.report.figures import LengthReport, Loss
+from hfpad.report.losses import Outcome
+from hfpad.tasks import QuestionAnswering
+from hfpad.tasks.base import Task
+from hfpad.tasks.examples import check_columns
+from hfpad.tokenizer import PolicyTokenizer
+
+_QUANTILES = {"min": 0, "p25": 0.25, "p50": 0.5, "p75": 0.75, "p90": 0.9, "p95": 0.95, "p99": 0.99, "max": 1}
+_MOST_BINS, _MOST_LIMITS = 16, 6
+
+
+def length_report(
+    dataset: Any, tok: PolicyTokenizer, task: Task, *, batch_size: int = 32, max_tokens: int | None = None
+) -> LengthReport:
+    """How long a dataset's rows are, what `tok`'s policy and other limits would lose, and what batching would waste.
+
+        report = length_report(dataset, tok, tasks.Classification("text"))
+        print(report)
+        tok = tok.with_policy(report.recommended)
+
+    Args:
+        dataset: A `Dataset`, or a `DatasetDict`, whose splits are taken end to end.
+        batch_size, max_tokens: For the ways of batching. By default, as many tokens as so many rows hold on average.
+    """
+    if not isinstance(tok, PolicyTokenizer):
+        raise HfpadError(f"length_report needs a PolicyTokenizer, not {type(tok).__name__}. Use PolicyTokenizer(it).")
+    check_int("batch_size", batch_size)
+    own = tok._encoder
+    dataset = _source(dataset, tok.mapper(task))
+    task = task.settled([dataset]).for_split(dataset)
+
+    whole = losses.run_whole(dataset, task, own)
+    if not len(whole.examples):
+        raise HfpadError(f"No row can be used. {losses.problem_with(dataset, 0, task, own)}")
+    # A long question is cut at any limit.
+    questions = whole.tokens_dropped * isinstance(task, QuestionAnswering)
+    lengths = whole.widths + questions
+    best = Encoder(own.vocabulary, _recommended(own, task, int(whole.widths.max())), own.facts)
+    others = _other_limits(own, lengths)
+    outcome, best_outcome, *outcomes = losses.run_limited(dataset, task, [own, best, *others], whole)
+    skipped = np.delete(np.arange(len(dataset)), outcome.examples)
+    problem = losses.problem_with(dataset, int(skipped[0]), task, own) if len(skipped) else None
+    if not len(outcome.examples):
+        raise HfpadError(f"No row can be used under this policy. {problem}")
+
+    def loss(encoder: Encoder, made: Outcome) -> Loss:
+        windows, lost = encoder.policy.windows, int(whole.targets.sum() - made.targets.sum())
+        stride = windows.stride if windows else None
+        return Loss(encoder.max_length, stride, made.ledger(len(dataset)), lost if losses.has_targets(task) else None)
+
+    tried = sorted([(own, outcome), *zip(others, outcomes, strict=True)], key=lambda run: run[0].max_length or np.inf)
+    shown = (excerpts(dataset, task, *run) for run in [(own, outcome), *tried[::-1]])
+    policy, choices = tok._policy_in_force, getattr(task, "choice_count", None) or 1
+    max_tokens = waste.token_budget(outcome.widths, policy, batch_size, choices) if max_tokens is None else max_tokens
+    return LengthReport(
+        tokenizer=own.vocabulary.tokenizer.name_or_path,
+        task={"name": task.name, **task.to_dict()},
+        policy=policy,
+        rows=len(dataset),
+        tokens=int(whole.tokens.sum() + questions.sum()),
+        targets=int(whole.targets.sum()) if losses.has_targets(task) else None,
+        quantiles={name: int(np.quantile(lengths, q, method="inverted_cdf")) for name, q in _QUANTILES.items()},
+        histogram=_histogram(lengths),
+        loss=loss(own, outcome),
+        limits=[loss(*run) for run in tried],
+        excerpts=next(filter(None, shown), []),
+        first_problem=problem,
+        batching=waste.wastes(
+            *(outcome.widths, int(outcome.tokens.sum()), policy, batch_size, check_int("max_tokens", max_tokens)),
+            choices=choices,
+            packs=task.label_kind not in ("seq2seq", "multiple_choice"),
+        ),
+        max_tokens=max_tokens,
+        recommended=best.policy,
+        recommended_loss=loss(best, best_outcome),
+    )
+
+
+def _source(dataset: Any, mapper: Mapper) -> datasets.Dataset:
+    splits = list(dataset.values()) if isinstance(dataset, Mapping) else [dataset]
+    for split in splits:
+        if not isinstance(split, datasets.Dataset) or split.format["type"] == "custom":
+            raise HfpadError(
+                f"length_report takes a Dataset or a DatasetDict with no transform, not {show(split)}. "
+                "For a stream, take a sample: Dataset.from_list(list(stream.take(10_000)))."
+            )
+        check_columns(mapper.columns, split.column_names)
+    if not sum(map(len, splits)):
+        raise HfpadError("This dataset has no rows to measure.")
+    return datasets.concatenate_datasets([split.with_format(None).select_columns(mapper.columns) for split in splits])
+
+
+def _power_of_two(least: int) -> int:
+    return max(1 << (least - 1).bit_length(), 8)
+
+
+def _other_limits(own: Encoder, lengths: Array) -> list[Encoder]:
+    """The policy at powers of two, from the median up to the longest row or the model's limit."""
+    highest = min(_power_of_two(int(lengths.max())), own.model_limit or 2**62)
+    lowest = min(_power_of_two(int(np.median(lengths))), highest // 4)
+    limits = [limit for power in range(3, 40) if lowest <= (limit := 2**power) < highest][: _MOST_LIMITS - 1]
+    encoders = []
+    for limit in {*limits, highest} - {own.max_length}:
+        windows = own.policy.windows and Windows(min(own.policy.windows.stride, limit // 3))
+        with contextlib.suppress(HfpadError):  # no room for text
+            policy = replace(own.policy, max_length=limit, windows=windows, padding=Padding())
+            encoders.append(Encoder(own.vocabulary, policy, own.facts))
+    return encoders
+
+
+def _recommended(own: Encoder, task: Task, longest: int) -> Policy:
+    """A limit that no row reaches, which costs nothing unless rows are padded to it; or windows, if there is none."""
+    policy, limit = own.policy, min(_power_of_two(longest), own.model_limit or 2**62)
+    if policy.padding.strategy in ("max_length", "buckets"):
+        policy = replace(policy, padding=Padding(side=policy.padding.side, multiple_of=policy.padding.multiple_of))
+    if policy.windows:
+        return replace(policy, max_length=own.max_length)
+    is_pair = getattr(task, "text_pair", None) is not None
+    if longest <= limit or not task.takes_windows or is_pair:
+        return replace(policy, max_length=limit)
+    truncation = Truncation("only_second" if isinstance(task, QuestionAnswering) else "longest_first")
+    return replace(policy, max_length=limit, truncation=truncation, windows=Windows(limit // 4))
+
+
+def _histogram(lengths: Array) -> list[dict[str, int]]:
+    """Rows with `min` to `max` tokens. Bins are equal, of a round width, but the last takes in a long tail."""
+    shortest, most, longest = np.quantile(lengths, [0, 0.99, 1], method="inverted_cdf").tolist()
+    width = 1 << (-(-(most - shortest + 1) // (_MOST_BINS - 2)) - 1).bit_length()
+    edges = list(range((shortest - 1) // width * width, most + width, width))
+    edges += [longest] * (longest > edges[-1])
+    counts = np.bincount(np.searchsorted(edges, lengths) - 1, minlength=len(edges) - 1).tolist()
+    return [{"min": low + 1, "max": high, "rows": n} for (low, high), n in zip(pairwise(edges), counts, strict=True)]
