@@ -42,12 +42,17 @@ def prepare(source: Any, mapper: Mapper, policy: Policy) -> Any:
     import ray
 
     blocks, firsts = _blocks(source)
-    encoder, task = mapper.encoder, _agreed(_results(_run(_settle, block, mapper.task, mapper.columns) for block in blocks))
+    encoder, task = (
+        mapper.encoder,
+        _agreed(_results(_run(_settle, block, mapper.task, mapper.columns) for block in blocks)),
+    )
     shared = ray.put(Mapper(encoder, task, mapper.on_invalid, mapper.keep_columns))
     runs = [_run(_map, block, shared, first, results=2) for block, first in zip(blocks, firsts, strict=True)]
     ledger = sum(_results(counts for counts, _ in runs), Ledger())
     if not ledger.rows_out and task.label_kind in ("causal_lm", "masked_lm"):
-        raise HfpadError("Every row was skipped, so there is no token to train on. To see why, pass on_invalid='error'.")
+        raise HfpadError(
+            "Every row was skipped, so there is no token to train on. To see why, pass on_invalid='error'."
+        )
 
     prepared = _dataset([table for _, table in runs])
     Record(policy, task, encoder.vocabulary.identity, ledger).attach(prepared, f"ray:{uuid.uuid4().hex}")
@@ -92,7 +97,9 @@ def _blocks(dataset: Any) -> tuple[list[Any], list[int]]:
     sizes = np.array(_results(_run(len, block) for block in blocks), np.int64)
     if not sizes.any():
         raise HfpadError("This Ray dataset has no rows.")
-    return [block for block, size in zip(blocks, sizes, strict=True) if size], offsets_of(sizes[sizes > 0])[:-1].tolist()
+    return [block for block, size in zip(blocks, sizes, strict=True) if size], offsets_of(sizes[sizes > 0])[
+        :-1
+    ].tolist()
 
 
 def _dataset(tables: list[Any], description: str = "") -> Any:

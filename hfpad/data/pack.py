@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import datasets
 import pyarrow as pa
 from datasets.fingerprint import Hasher
-from datasets.table import MemoryMappedTable
 
 from hfpad import __version__
 from hfpad.arrays.stored import row_order

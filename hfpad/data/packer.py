@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import pairwise
 
 import datasets
 import numpy as np
@@ -54,9 +53,7 @@ class Packer:
     def _block(self, pieces: Pieces) -> pa.Table:
         by_piece, by_token = (pa.array(at, pa.int32()) for at in (pieces.bounds, offsets_of(pieces.row_lengths)))
         columns = {
-            name: pa.ListArray.from_arrays(
-                by_token if name in self.per_token else by_piece, self._values(name, pieces)
-            )
+            name: pa.ListArray.from_arrays(by_token if name in self.per_token else by_piece, self._values(name, pieces))
             for name in self._readers
         }
         columns["position_ids"] = pa.ListArray.from_arrays(by_token, _positions(pieces.lengths))

@@ -5,15 +5,11 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import shutil
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 import datasets
-import pyarrow as pa
-from datasets.table import MemoryMappedTable
-from filelock import FileLock
 
 from hfpad import __version__
 from hfpad.errors import HfpadError

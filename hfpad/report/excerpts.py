@@ -55,7 +55,9 @@ def _ids(mapper: Mapper, block: Any) -> Array:
 
 def _gap(whole: Array, kept: Array) -> tuple[int, int]:
     """Where the first run of tokens that `kept` lacks starts, and where the last stops."""
-    before, after = (int(np.append(a[: len(kept)] == b, False).argmin()) for a, b in ((whole, kept), (whole[::-1], kept[::-1])))
+    before, after = (
+        int(np.append(a[: len(kept)] == b, False).argmin()) for a, b in ((whole, kept), (whole[::-1], kept[::-1]))
+    )
     return before, len(whole) - min(after, len(kept) - before)
 
 
@@ -69,7 +71,9 @@ def _quoted(whole: Array, start: int, stop: int, values: list[Any], encoder: Enc
             begin, end = tokens.spans[start - first, 0], tokens.spans[min(stop - first, len(ids)) - 1, 1]
             return text[:begin], text[begin:end]
     decode = encoder.vocabulary.tokenizer.decode
-    return decode(whole[max(start - _CONTEXT, 0) : start].tolist()), decode(whole[start : min(stop, start + _SHOWN)].tolist())
+    return decode(whole[max(start - _CONTEXT, 0) : start].tolist()), decode(
+        whole[start : min(stop, start + _SHOWN)].tolist()
+    )
 
 
 def _texts(values: list[Any]) -> Iterator[str]:

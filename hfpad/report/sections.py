@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from hfpad.errors import count, visible
@@ -39,7 +39,11 @@ class Section:
 def sections(report: Figures) -> list[Section]:
     """From `LengthReport.to_dict`."""
     quotes = [
-        (f"Row {each['row']} loses {count(each['tokens_dropped'], 'token')}", visible(each["kept"]), visible(each["lost"]))
+        (
+            f"Row {each['row']} loses {count(each['tokens_dropped'], 'token')}",
+            visible(each["kept"]),
+            visible(each["lost"]),
+        )
         for each in report["excerpts"]
     ]
     fallen = [Section(f"What falls off at {report['excerpts'][0]['max_length']}", quotes=quotes)] if quotes else []
@@ -104,7 +108,10 @@ def _limits(report: Figures) -> Section:
 
 def _batching(report: Figures) -> Section:
     rows = [
-        Row((f"{way['name']}: {way['how']}", f"{way['steps']:,}", f"{way['attention']:,.2f}×", f"{way['padding']:.1%}"), way["padding"])
+        Row(
+            (f"{way['name']}: {way['how']}", f"{way['steps']:,}", f"{way['attention']:,.2f}×", f"{way['padding']:.1%}"),
+            way["padding"],
+        )
         for way in report["batching"]
     ]
     return Section("What each way of batching wastes", header=("batches", "steps", "attention", "padding"), rows=rows)

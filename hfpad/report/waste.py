@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hfpad.arrays.ragged import Array
-from hfpad.planning.batches import BatchPlanner, Budget, Planner, PlainPlanner
+from hfpad.planning.batches import BatchPlanner, Budget, PlainPlanner, Planner
 from hfpad.planning.pieces import PackRules
 from hfpad.planning.widths import padded_width
 from hfpad.policies import Padding, Policy
@@ -53,7 +53,9 @@ def wastes(
         longest = np.maximum.reduceat(lengths[batches.values], batches.starts).tolist()
         widths = np.array([padded_width(length, padding, limit) for length in longest], float)
         cells = batches.lengths * widths
-        return Waste(name, how, planner.steps, float(1 - tokens / cells.sum() / choices), float(cells @ widths / needed))
+        return Waste(
+            name, how, planner.steps, float(1 - tokens / cells.sum() / choices), float(cells @ widths / needed)
+        )
 
     dynamic, plain = _dynamic(policy), PlainPlanner(len(lengths), batch_size)
     by_rows = Budget(batch_size, padding=dynamic, max_length=limit)

@@ -1,0 +1,129 @@
+"""From a file, a config and some flags to a dataset, a tokenizer and a task."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import datasets
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hfpad import tasks
+from hfpad.arrays.arrow import is_list
+from hfpad.cli.config import Config, task_from
+from hfpad.cli.console import say
+from hfpad.cli.options import READING
+from hfpad.errors import HfpadError, show
+from hfpad.policies import Policy
+from hfpad.reading.columns import find_column, name_key, text_column
+from hfpad.reading.sources import read_dataset
+from hfpad.tasks.base import Task
+from hfpad.tokenizer import PolicyTokenizer
+
+_SIGNS = (  # Tasks whose columns have names of their own, which settle the matter.
+    tasks.QuestionAnswering(answers="answers"),
+    tasks.QuestionAnswering(),
+    tasks.Completion(),
+    tasks.Chat(),
+    tasks.Chat("conversations"),
+    tasks.TokenClassification(),
+    tasks.TokenClassification(tags=None),
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    """The config has the task and the columns as they are in the dataset."""
+
+    dataset: datasets.Dataset
+    tok: PolicyTokenizer
+    task: Task
+    config: Config
+
+    @classmethod
+    def of(cls, flags: Mapping[str, Any]) -> Job:
+        """From a command's parameters. A flag overrules the config."""
+        config = Config() if flags["config"] is None else Config.from_file(flags["config"])
+        name = flags["tokenizer"] or config.tokenizer
+        if name is None:
+            raise HfpadError("Name a tokenizer, with --tokenizer NAME or in the config.")
+        dataset = read_dataset(flags["source"], **{key: flags[key] for key in READING if flags[key] is not None})
+        task = _task(dataset, task_from(flags["task"]) if flags["task"] else config.task, flags["text"], flags["pair"])
+        kept = [find_column(dataset, column) for column in config.keep_columns]
+        tok = _tokenizer(name, config.policy, task, flags["max_length"])
+        return cls(
+            _with_numbers(dataset, task), tok, task, replace(config, tokenizer=name, task=task, keep_columns=kept)
+        )
+
+
+def _tokenizer(name: str, policy: Policy | None, task: Task, max_length: int | None) -> PolicyTokenizer:
+    try:
+        tok = PolicyTokenizer.from_pretrained(name, policy)
+    except HfpadError:
+        raise
+    except (OSError, ValueError) as error:
+        raise HfpadError(f"Cannot load the tokenizer {show(name)}: {error}") from error
+    if policy is None and isinstance(task, tasks.QuestionAnswering) and not tok.policy.windows:
+        limit = min(tok.max_length or 384, 384) if max_length is None else max_length
+        return tok.with_policy(Policy.for_qa(limit, min(limit // 3, 128)))
+    return tok if max_length is None else tok.with_policy(replace(tok.policy, max_length=max_length))
+
+
+def _task(dataset: datasets.Dataset, given: Task | None, text: str | None, pair: str | None) -> Task:
+    task: Any = given or _guess(dataset, text)
+    first, *others = task.column_fields
+    has_text = name_key(getattr(task, first)) in map(name_key, dataset.column_names)
+    if text is None and not has_text and getattr(task, first) == "text":
+        text = _obvious_text(dataset)
+    if pair is not None and not others:
+        raise HfpadError(f"The task {task.name} reads one text, so it takes no --pair.")
+    named = {field: getattr(task, field) for field in task.column_fields}
+    named.update({field: flag for field, flag in zip(task.column_fields, (text, pair), strict=False) if flag})
+    task = replace(task, **{field: column and find_column(dataset, column) for field, column in named.items()})
+    if given is None:
+        say(f"using {' and '.join(map(show, task.columns))} for the task {task.name}")
+    return task
+
+
+def _guess(dataset: datasets.Dataset, text: str | None) -> Task:
+    if text is not None:
+        kind = dataset.data[find_column(dataset, text)].type
+        if not is_list(kind):
+            return tasks.Classification(text)
+        return tasks.Chat(text) if pa.types.is_struct(kind.value_type) else tasks.TokenClassification(text, tags=None)
+    kinds = {name_key(field.name): field.type for field in dataset.data.schema}
+    for task in _SIGNS:
+        reads_lists = isinstance(task, tasks.Chat | tasks.TokenClassification)
+        if set(task.columns) <= kinds.keys() and is_list(kinds[task.columns[0]]) == reads_lists:
+            return task
+    return tasks.Classification()
+
+
+def _obvious_text(dataset: datasets.Dataset) -> str:
+    try:
+        return text_column(dataset)
+    except HfpadError as error:
+        raise HfpadError(str(error).replace("Name one.", "Name one with --text.")) from None
+
+
+def _with_numbers(dataset: datasets.Dataset, task: Any) -> datasets.Dataset:
+    """A table's cells are text. Labels that are all plain numbers are class ids, or targets for regression."""
+    column = getattr(task, "label", None)
+    if column is None or getattr(task, "label_names", None) or dataset.features[column] != datasets.Value("string"):
+        return dataset
+    cells = pc.utf8_trim_whitespace(dataset.with_format("arrow", columns=[column])[:][column])
+    values = set(cells.unique().to_pylist()) - {"", None}
+    if values and all(re.fullmatch(r"0|[1-9][0-9]{0,5}", value) for value in values):
+        kind, meaning = "int64", "class ids"
+    elif "." in "".join(values) and all(
+        re.fullmatch(r"-?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?", value) for value in values
+    ):
+        kind, meaning = "float64", "targets for regression"
+    else:
+        return dataset
+    say(f"reading the labels in {show(column)} as {meaning}; to read them as names, give the task label_names")
+    numbers = pc.if_else(pc.equal(cells, ""), None, cells).cast(kind).combine_chunks()
+    return dataset.remove_columns(column).add_column(column, numbers)

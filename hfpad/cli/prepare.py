@@ -1,0 +1,107 @@
+"""`hfpad prepare`: a file to a prepared dataset on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import typer
+
+from hfpad.cli.job import Job
+from hfpad.data.pack import pack
+from hfpad.data.packing import Packing
+from hfpad.errors import HfpadError
+from hfpad.ledger import Ledger
+from hfpad.storage import drafted
+
+_INFO_FILES = (
+    "dataset_info.json",
+    "dataset_infos.json",
+)  # of `save_to_disk`; and what `load_dataset` reads in a folder
+_BLOCK_BYTES = 32_000_000
+_LEAST_BLOCKS = 8
+
+
+def check_out(out: Path, overwrite: bool) -> None:
+    """Refuse a folder before any work is done. Only an earlier result of `prepare` is ever replaced."""
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return
+    if not any((out / name).is_file() and b"hfpad record: " in (out / name).read_bytes() for name in _INFO_FILES):
+        raise HfpadError(f"{out} exists, and is no prepared dataset, so it is not replaced. Choose another --out.")
+    if not overwrite:
+        raise HfpadError(f"{out} exists. To replace it, pass --overwrite.")
+
+
+def run_prepare(job: Job, out: Path, *, overwrite: bool, num_proc: int | None, ray_address: str | None) -> None:
+    config: Any = job.config
+    with contextlib.nullcontext() if ray_address is None else _connected(ray_address):
+        source = job.dataset if ray_address is None else _to_ray(job)
+        task = job.task if ray_address is None else job.task.settled([job.dataset]).for_split(job.dataset)
+        rows = job.tok.prepare(
+            source, task, num_proc=num_proc, on_invalid=config.on_invalid, keep_columns=config.keep_columns
+        )
+        if config.packing:
+            rows = pack(rows, **config.packing.to_dict())
+        try:
+            with drafted(out.resolve(), overwrite=overwrite) as draft:
+                if ray_address is None:
+                    rows.save_to_disk(str(draft))
+                else:
+                    _write_shards(rows, draft)
+                check_out(out, overwrite)  # It may have appeared since.
+        except OSError as error:
+            raise HfpadError(f"Cannot write {out}: {error}. It is as it was before.") from error
+    typer.echo(Ledger.of(rows))
+    if config.packing:
+        typer.echo(Packing.of(rows))
+
+
+@contextlib.contextmanager
+def _connected(address: str) -> Iterator[None]:
+    if importlib.util.find_spec("ray") is None:
+        raise HfpadError("--ray needs Ray. Install hfpad[ray].")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if address == "local":
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which means loopback, on any system
+    import ray
+
+    own = {"include_dashboard": False} if address == "local" else {}
+    try:
+        with ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own):
+            yield
+    except (ConnectionError, ray.exceptions.RayError) as error:
+        raise HfpadError(f"Ray at {address} failed: {error}") from error
+
+
+def _to_ray(job: Job) -> Any:
+    """The rows, which were read here as without Ray, in blocks for the workers."""
+    import ray
+
+    dataset = job.dataset.select_columns(list(dict.fromkeys([*job.task.columns, *job.config.keep_columns])))
+    blocks = max(dataset.data.nbytes // _BLOCK_BYTES, _LEAST_BLOCKS)
+    tables = dataset.with_format("arrow").iter(-(-len(dataset) // blocks))
+    return ray.data.from_arrow_refs([ray.put(table) for table in tables])
+
+
+def _write_shards(rows: Any, folder: Path) -> None:
+    """From the driver, a block at a time, so that workers need no shared disk."""
+    import ray
+
+    blocks = rows.to_arrow_refs()
+    for number, block in enumerate(blocks):
+        table: pa.Table = ray.get(block)
+        pq.write_table(table, folder / f"train-{number:05}-of-{len(blocks):05}.parquet", row_group_size=10_000)
+    info = {
+        "description": rows.info.description,
+        "features": datasets.Features.from_arrow_schema(table.schema).to_dict(),
+    }
+    (folder / _INFO_FILES[1]).write_text(json.dumps({"default": info}), encoding="utf-8")
