@@ -61,12 +61,10 @@ def _plain(value: object) -> object:
 
 
 def as_code(value: object) -> str:
-    """Settings as a user would write them, without the defaults."""
+    """Settings as a user would write them, with the first field and those that are not at their defaults."""
     if not isinstance(value, Settings):
         return repr(value)
-    given = {
-        field.name: getattr(value, field.name)
-        for field in dataclasses.fields(value)
-        if getattr(value, field.name) != getattr(type(value)(), field.name)
-    }
-    return f"{type(value).__name__}({', '.join(f'{name}={as_code(part)}' for name, part in given.items())})"
+    first, *others = (field.name for field in dataclasses.fields(value))
+    changed = [name for name in others if getattr(value, name) != getattr(type(value)(), name)]
+    arguments = [repr(getattr(value, first)), *(f"{name}={as_code(getattr(value, name))}" for name in changed)]
+    return f"{type(value).__name__}({', '.join(arguments)})"

@@ -63,6 +63,8 @@ def read_dataset(
         os.path.isfile(path / "state.json") and any(path.glob("*.arrow"))
     ):
         return _load_saved(path, split)
+    if os.path.isfile(path / "dataset_infos.json") and any(path.glob("*.parquet")):  # which holds a record
+        return _one_split(shown(path), datasets.load_dataset(str(path)), split)
     if os.path.isdir(path) or re.search(r"[*?]|\[.+\]", str(path)):
         paths, notes = data_files(path, split)
         return _read(path, paths, options, notes)
