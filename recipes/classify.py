@@ -28,6 +28,8 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.max_tokens and (args.stock or args.random):
         parser.error("--max-tokens goes with neither --stock nor --random")
+    if args.stock and args.padding_free:
+        parser.error("--padding-free needs hfpad's Trainer")
     return args
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import sys
 from pathlib import Path
 
@@ -33,6 +34,7 @@ def training_options(
     parser.add_argument("--epochs", type=float, default=epochs)
     parser.add_argument("--max-steps", type=int, default=-1)
     parser.add_argument("--max-tokens", type=int, default=max_tokens, help="fill batches up to this many tokens")
+    parser.add_argument("--padding-free", action="store_true", help="spend nothing on padding")
     parser.add_argument("--learning-rate", type=float, default=learning_rate)
     parser.add_argument("--bf16", action="store_true", help="mixed precision, on a GPU or a CPU that has it")
     parser.add_argument("--seed", type=int, default=0)
@@ -40,7 +42,10 @@ def training_options(
 
 
 def tokenizer(args: argparse.Namespace) -> hfpad.PolicyTokenizer:
-    return hfpad.PolicyTokenizer.from_pretrained(args.model, hfpad.Policy.from_file(args.config))
+    policy = hfpad.Policy.from_file(args.config)
+    if getattr(args, "padding_free", False):
+        policy = dataclasses.replace(policy, padding=hfpad.Padding("free"))
+    return hfpad.PolicyTokenizer.from_pretrained(args.model, policy)
 
 
 def training_arguments(args: argparse.Namespace, **more: object) -> transformers.TrainingArguments:

@@ -38,12 +38,13 @@ def test_the_command_starts_a_ray_and_writes_parquet(tmp_path, monkeypatch):
     assert Record.of(hfpad.read_dataset("shards")) == Record.of(local)
 
 
-class TestOnTwoWorkers:
-    @pytest.fixture(scope="class")
-    def source(self):
-        with ray.init("local", num_cpus=2, include_dashboard=False, log_to_driver=False):
-            yield ray.data.from_arrow(list(DATA.with_format("arrow").iter(13)))
+@pytest.fixture(scope="class")
+def source():
+    with ray.init("local", num_cpus=2, include_dashboard=False, log_to_driver=False):
+        yield ray.data.from_arrow(list(DATA.with_format("arrow").iter(13)))
 
+
+class TestOnTwoWorkers:
     def test_prepare_and_pack(self, source, monkeypatch):
         monkeypatch.setattr("hfpad.data.on_ray._SHARD_TOKENS", 200)
         tokenizer, task = tok(policy=Policy(8, windows=Windows(2))), tasks.Classification(label="label")

@@ -98,7 +98,7 @@ def run_limited(dataset: datasets.Dataset, task: Task, encoders: Sequence[Encode
         widths, memory = whole.widths[np.searchsorted(whole.examples, numbers)], _Remembering(encoders[0].vocabulary)
         for place in np.argsort(limits):  # The lowest limit has all the texts.
             encoder = copy.copy(encoders[place])
-            encoder.vocabulary = memory  # type: ignore[assignment]
+            encoder.vocabulary = memory
             if (is_over := widths > limits[place]).any():
                 parts[place].append(_run(Mapper(encoder, task, "skip", ()), block.filter(is_over), numbers[is_over]))
     return [Outcome.joined(each) for each in parts]
