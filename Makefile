@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST := .venv-lowest
+# Two test processes with a thread each: the models are tiny, and more threads would only contend.
+pytest = OMP_NUM_THREADS=1 RAYON_NUM_THREADS=1 $(1)/bin/pytest -n 2 --dist loadfile
 
-.PHONY: demo test
+.PHONY: demo test bench test-lowest test-install
 
 demo: .venv/.installed
 	$(BIN)/python -m hfpad demo
@@ -10,10 +13,28 @@ test: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(call pytest,.venv)
+
+# Every figure in docs/benchmarks.md, written into that page with its chart. ONLY="collate pack" runs some.
+bench: .venv/.installed
+	$(BIN)/pip install --quiet --editable ".[bench]"
+	$(BIN)/python recipes/benchmarks/run.py $(ONLY)
+
+# The tests again, with every lower bound in pyproject.toml as a pin.
+test-lowest: $(LOWEST)/.installed
+	$(call pytest,$(LOWEST))
+
+test-install: .venv/.installed
+	sh tests/install.sh
 
 # The development environment pins torch; the package does not.
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[dev]"
+	touch $@
+
+$(LOWEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(LOWEST)
+	sed -nE 's/^( +|ray = \[)"([a-z0-9-]+)(\[[a-z]+\])?>=([0-9.]+)".*/\2==\4/p' pyproject.toml > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/pins.txt --editable ".[dev]"
 	touch $@

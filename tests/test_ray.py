@@ -13,7 +13,6 @@ from hfpad.cli import app
 from tests.support import LONG, NAMES, tok
 
 ray = pytest.importorskip("ray")
-pytestmark = pytest.mark.xdist_group("ray")
 
 DATA = datasets.Dataset.from_dict(
     {
