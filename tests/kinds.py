@@ -4,6 +4,8 @@ A real vocabulary hides most: it has no merge across a misplaced word boundary, 
 as unknown either way. Here any two bytes can merge, and every character that a fast engine sees is a piece.
 """
 
+import copy
+import json
 import random
 import unicodedata
 from collections import defaultdict
@@ -20,9 +22,9 @@ from hfpad.encoding.kinds import WORD_PATTERNS
 from hfpad.encoding.rust_engine import RustEngine
 
 
-def _bpe(pattern=None, normalizer=None, *, add_prefix_space=False, ignore_merges=False):
+def _bpe(pattern=None, normalizer=None, *, add_prefix_space=False, ignore_merges=False, alphabet=None):
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
-    merges = list(product(letters, letters))
+    merges = list(product(alphabet or letters, repeat=2))
     random.Random(0).shuffle(merges)
     pieces = [*letters, *map("".join, merges), "the", "Ġthe"]  # Only `ignore_merges` reaches the last two.
     backend = tokenizers.Tokenizer(
@@ -36,9 +38,9 @@ def _bpe(pattern=None, normalizer=None, *, add_prefix_space=False, ignore_merges
     return backend
 
 
-def _wordpiece(*, lowercase):
-    characters = [chr(code) for code in [*range(0xD800), *range(0xF900, 0x10000), *range(0x1F300, 0x1FA00)]]
-    pieces = ["[UNK]", "the", "##ing", *characters, *(f"##{character}" for character in characters)]
+def _wordpiece(*, lowercase, codes=None):
+    characters = [chr(code) for code in codes or [*range(0xD800), *range(0xF900, 0x10000), *range(0x1F300, 0x1FA00)]]
+    pieces = ["[UNK]", "the", "##ing", "ab", *characters, *(f"##{character}" for character in characters)]
     backend = tokenizers.Tokenizer(models.WordPiece({piece: n for n, piece in enumerate(pieces)}, unk_token="[UNK]"))
     backend.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
@@ -55,14 +57,6 @@ KINDS = {
     "bert, cased": lambda: _wordpiece(lowercase=False),
 }
 FLAGS = ("lstrip", "rstrip", "single_word", "normalized", "special")
-ADDED = [
-    *(
-        AddedToken(shape.format(f"Q{number}"), **dict(zip(FLAGS, flags, strict=True)))
-        for number, flags in enumerate(product([False, True], repeat=len(FLAGS)))
-        for shape in ("<{}>", "w{}")
-    ),
-    *(AddedToken(content, normalized=True) for content in ("   ", "    ", "New York", "café", "东京", "1><", "Q")),
-]
 _COMMON = [
     *map(chr, range(0x20, 0x7F)),
     *" " * 20,
@@ -73,13 +67,8 @@ _COMMON = [
 
 @cache
 def of_kind(kind):
-    """A transformers tokenizer of this kind, with every sort of added token that the kind allows."""
-    backend = KINDS[kind]()
-    simple = [
-        token for token in ADDED if not token.single_word and token.content.isascii() and " " not in token.content
-    ]
-    backend.add_tokens(simple if "bert" in kind else ADDED)
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>")
+    """A transformers tokenizer of this kind."""
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=KINDS[kind](), pad_token="<pad>")
 
 
 @cache
@@ -116,3 +105,26 @@ def differences(tokenizer, texts, *, escape=False):
 @cache
 def _engine(tokenizer):
     return CheckedEngine(RustEngine(tokenizer), "auto")
+
+
+def added_token_differences(rounds, seed=0):
+    """Give small tokenizers added tokens that overlap, with any flags. Yields, for each that a fast engine would take,
+    those tokens and the texts that it gets wrong. There is no probe here, so the kinds alone must be right."""
+    draw, letters = random.Random(seed), "aaabbBc<>1_ é中"
+    small = [
+        *(_bpe(None, normalizer, alphabet="ab") for normalizer in (None, normalizers.NFC())),
+        _bpe(None, add_prefix_space=True, alphabet="ab"),
+        _bpe(WORD_PATTERNS["llama3"], ignore_merges=True, alphabet="ab"),
+        *(_wordpiece(lowercase=lowercase, codes=sorted(map(ord, set(letters + "ACe")))) for lowercase in (False, True)),
+    ]
+    for _ in range(rounds):
+        backend = copy.deepcopy(draw.choice(small))
+        contents = sorted({"".join(draw.choices(letters, k=draw.randint(1, 3))) for _ in range(draw.randint(1, 4))})
+        added = [AddedToken(content, **{flag: draw.random() < 0.3 for flag in FLAGS}) for content in contents]
+        backend.add_tokens(added)
+        spec = json.loads(backend.to_str())
+        for engine in (engine for engine in FAST_ENGINES.values() if engine.fits(spec)):
+            parts = [*contents * 3, *map(str.swapcase, contents), *letters, *" \n\xa0\u0301"]
+            texts = ["".join(draw.choices(parts, k=draw.randint(1, 6))) for _ in range(200)]
+            rows = zip(texts, engine.load(spec)(texts).tolist(), backend.encode_batch_fast(texts), strict=True)
+            yield added, [text for text, row, true in rows if row != true.ids]

@@ -8,7 +8,7 @@ Run it before allowing another release of an engine, or another kind of tokenize
 import sys
 
 from hfpad.encoding.doubts import is_settled
-from tests.kinds import KINDS, differences, of_kind, random_texts
+from tests.kinds import KINDS, added_token_differences, differences, of_kind, random_texts
 from tests.support import stock
 
 REAL = ("gpt2", "roberta", "modernbert", "smollm", "bert")
@@ -30,7 +30,10 @@ def corpus(tokenizer):
 
 
 def main(chosen):
-    is_exact = True
+    results = list(added_token_differences(5000, seed=1))
+    misread = [added for added, wrong in results if wrong]
+    print(f"sets of added tokens: {len(misread)} of {len(results):,} differ", *misread[:3], flush=True)
+    is_exact = not misread
     for name in chosen or [*KINDS, *REAL]:
         tokenizer = of_kind(name) if name in KINDS else stock(name)
         texts = corpus(tokenizer)

@@ -2,6 +2,7 @@
 
 import copy
 import importlib.metadata
+import json
 import pickle
 from dataclasses import replace
 from functools import cache
@@ -16,7 +17,7 @@ from hfpad import EngineError, HfpadError, HfpadWarning, Ledger, Policy, PolicyT
 from hfpad.encoding import checked_engine
 from hfpad.encoding.doubts import in_doubt
 from hfpad.encoding.fast_engines import FAST_ENGINES
-from tests.kinds import KINDS, differences, of_kind, random_texts
+from tests.kinds import KINDS, added_token_differences, differences, of_kind, random_texts
 from tests.support import LONG, ROOT, TEXTS, stock, tok
 
 pytestmark = pytest.mark.skipif(
@@ -63,6 +64,12 @@ def test_every_allowed_kind_gives_stock_ids(kind):
     assert differences(of_kind(kind), texts) == []
 
 
+def test_every_allowed_set_of_added_tokens_gives_stock_ids():
+    results = list(added_token_differences(100))
+    assert len(results) > 30
+    assert [(added, wrong) for added, wrong in results if wrong] == []
+
+
 @pytest.mark.parametrize(("name", "engine"), [("roberta", "fastokens"), ("smollm", "fastokens"), ("bert", "tokie")])
 @pytest.mark.parametrize("special_text", ["parse", "escape"])
 def test_prepare_gives_stock_ids(name, engine, special_text):
@@ -71,6 +78,17 @@ def test_prepare_gives_stock_ids(name, engine, special_text):
     assert fast.engine == engine
     expected = stock(name)(texts, split_special_tokens=special_text == "escape")["input_ids"]
     assert ids_of(fast.prepare(dataset_of(texts), TASK)) == expected
+
+
+def test_added_tokens_that_could_overlap_are_left_to_the_backend():
+    spec = json.loads(stock("gpt2").backend_tokenizer.to_str())
+    (end,) = spec["added_tokens"]
+
+    def fits_with(content):
+        added = [{**end, "normalized": True}, {**end, "content": content, "normalized": False}]
+        return FAST_ENGINES["fastokens"].fits({**spec, "added_tokens": added})
+
+    assert [fits_with(content) for content in ("<|pad|>", ">>", "a<", "of")] == [True, False, False, False]
 
 
 def test_a_tokenizer_that_splits_its_control_tokens_still_does():

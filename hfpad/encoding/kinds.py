@@ -7,7 +7,7 @@ Everything here is a list of what is known to be safe. A kind joins it with a ca
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 Spec = Mapping[str, Any]
@@ -46,6 +46,8 @@ def is_byte_level_bpe(spec: Spec) -> bool:
         to_bytes["type"] == "ByteLevel"
         and (not splits if to_bytes["use_regex"] else splits in known and not to_bytes["add_prefix_space"])
         and _steps(spec["normalizer"]) in ([], [{"type": "NFC"}])
+        and not _strips_into_another(spec["added_tokens"])
+        and (bool(_steps(spec["normalizer"])) or _match_in_one_pass(spec["added_tokens"]))
     )
 
 
@@ -63,8 +65,31 @@ def is_bert_wordpiece(spec: Spec) -> bool:
 
 
 def _is_simple(token: Spec) -> bool:
-    """`tokie` has other word boundaries, and misses an added token that is changed by more than its case."""
-    return not token["single_word"] and bool(re.fullmatch("[!-~]+", token["content"]))
+    """`tokie` has other word boundaries, and misses an added token of one character, or changed by more than case."""
+    return not token["single_word"] and bool(re.fullmatch("[!-~]{2,}", token["content"]))
+
+
+def _strips_into_another(tokens: Sequence[Spec]) -> bool:
+    """Whether an added token could swallow the white space that another starts with. Even the backend fails at it."""
+    return any(token["rstrip"] for token in tokens) and any(token["content"][:1].isspace() for token in tokens)
+
+
+def _match_in_one_pass(tokens: Sequence[Spec]) -> bool:
+    """The backend finds the raw added tokens first, and the normalized ones in what is left.
+
+    With no normalizer, `fastokens` finds them all at once. That is the same if the two sorts cannot meet.
+    """
+    raw, normalized = ({t["content"] for t in tokens if t["normalized"] == flag} for flag in (False, True))
+    if not raw or not normalized:
+        return True
+    sees_neighbours = any(t["single_word"] or t["content"] != t["content"].strip() for t in tokens)
+    return not (sees_neighbours or _can_start_inside(raw, normalized) or _can_start_inside(normalized, raw))
+
+
+def _can_start_inside(inner: Set[str], outer: Set[str]) -> bool:
+    heads = {token[:stop] for token in inner for stop in range(1, len(token) + 1)}
+    tails = {token[start:] for token in outer for start in range(len(token))}
+    return any(tail in heads or any(tail[:stop] in inner for stop in range(len(tail))) for tail in tails)
 
 
 def reach(spec: Spec) -> int | None:

@@ -1,6 +1,6 @@
 """Tokenizing a little at a time, so that memory follows the output.
 
-The backend holds some hundred bytes for each character that it is working on. So texts go to it in groups, and a long
+The backend holds over a hundred bytes for each character that it is working on. So texts go to it in groups, and a long
 text in pieces. Each piece starts with a lead-in, whose tokens are dropped again: what a tokenizer does at the start of
 a text, such as adding a space, then falls on the lead-in.
 
