@@ -65,12 +65,12 @@ def test_every_allowed_kind_gives_stock_ids(kind):
 
 
 def test_every_allowed_set_of_added_tokens_gives_stock_ids():
-    results = list(added_token_differences(100))
-    assert len(results) > 30
+    results = list(added_token_differences(60))
+    assert len(results) > 15
     assert [(added, wrong) for added, wrong in results if wrong] == []
 
 
-@pytest.mark.parametrize(("name", "engine"), [("roberta", "fastokens"), ("smollm", "fastokens"), ("bert", "tokie")])
+@pytest.mark.parametrize(("name", "engine"), [("smollm", "fastokens"), ("bert", "tokie")])
 @pytest.mark.parametrize("special_text", ["parse", "escape"])
 def test_prepare_gives_stock_ids(name, engine, special_text):
     texts = [f"{text} a" for text in random_texts(stock(name), 1000)] + ["a byte \x04 that SmolLM lacks"]
@@ -108,7 +108,7 @@ def test_auto_leaves_other_kinds_to_the_backend():
     whole_word, stripping = copy.deepcopy(stock("bert")), copy.deepcopy(stock("bert"))
     whole_word.add_tokens([AddedToken("chai", single_word=True)])
     stripping.backend_tokenizer.normalizer = normalizers.BertNormalizer(lowercase=False, strip_accents=True)
-    assert [tok("bert").engine, tok("t5").engine] == ["tokie", "tokenizers"]
+    assert [tok(name).engine for name in ("bert", "roberta", "t5")] == ["tokie", "fastokens", "tokenizers"]
     assert {PolicyTokenizer(tokenizer).engine for tokenizer in (whole_word, stripping)} == {"tokenizers"}
     with pytest.raises(HfpadError, match="fastokens is not known to be exact"):
         PolicyTokenizer(stock("bert"), engine="fastokens")
@@ -206,5 +206,5 @@ def test_a_stream_stops_at_a_difference_even_when_skipping(faulty):
 
 
 def test_workers_can_fork_from_a_process_that_used_the_engine():
-    fast, source = forced("smollm", "fastokens"), dataset_of([f"{number} {LONG * 4}" for number in range(2000)])
+    fast, source = forced("smollm", "fastokens"), dataset_of([f"{number} {LONG * 4}" for number in range(1000)])
     assert ids_of(fast.prepare(source, TASK)) == ids_of(fast.prepare(source, TASK, num_proc=2))

@@ -139,14 +139,13 @@ class CheckedEngine:
         if not fast.fits(self._backend.outline):
             raise HfpadError(f"{fast.name} is not known to be exact for this kind of tokenizer. Use engine='auto'.")
         probes = _probes(self._backend)
-        probes = _blanked(probes, in_doubt(probes, self._backend.lacking_bytes))
         try:
             to_ids = fast.load(self._backend.spec())
             ids = to_ids(probes)
         except Exception as error:
             raise HfpadError(f"{fast.name} cannot read this tokenizer: {error}. Use engine='auto'.") from error
         true = self._backend.tokenize(probes, escape=False).ids
-        for row in np.flatnonzero(~(self._holds_control(ids) & self._backend.splits_controls)):
+        for row in np.flatnonzero(~(self._holds_control(ids) & self._backend.splits_controls)).tolist():
             if not np.array_equal(ids[row], true[row]):
                 raise HfpadError(f"{fast.name} gives wrong ids for {show(probes[row])}. Use engine='auto'.")
         return to_ids
@@ -166,12 +165,13 @@ def _blanked(texts: Sequence[str], is_blank: Array) -> Sequence[str]:
     return ["" if blank else text for text, blank in zip(texts, is_blank.tolist(), strict=True)]
 
 
-def _probes(backend: RustEngine) -> list[str]:
+def _probes(backend: RustEngine) -> Sequence[str]:
     """Hard text, pieces of the vocabulary, and the added tokens in every kind of place."""
     added = [token["content"] for token in backend.outline["added_tokens"]]
     added = random.Random(0).sample(added, min(len(added), _PROBED_TOKENS))
-    return [
+    probes = [
         *_PROBES,
         *backend.random_words(_PROBED_TOKENS),
         *(f"{token} a{token}b  {token}  c {token.upper()} {token.lower()}.{token}{token}" for token in added),
     ]
+    return _blanked(probes, in_doubt(probes, backend.lacking_bytes))
