@@ -1,5 +1,7 @@
 """`prepare` against stock preprocessing, on one core. It takes about three minutes.
 
+The targets are for a tokenizer that is loaded. The first call also pays for loading, and is shown beside them.
+
 python recipes/benchmarks/prepare.py
 """
 
@@ -11,6 +13,7 @@ import random
 import resource
 import sys
 import time
+import zlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -89,7 +92,7 @@ def qa_features() -> list[float]:
 
 
 def one_document(engine: str | None) -> tuple[float, float, int]:
-    """The seconds, the process's peak megabytes and the windows, for an engine of hfpad or for stock."""
+    """The seconds, the process's peak megabytes and a checksum of the ids, for an engine of hfpad or for stock."""
     paragraphs = workloads()["PEP paragraphs"]
     document = "\n\n".join(random.Random(0).choices(paragraphs, k=DOCUMENT_SIZE // 100))[:DOCUMENT_SIZE]
     dataset, stock = datasets.Dataset.from_dict({"text": [document]}), transformers.AutoTokenizer.from_pretrained(BPE)
@@ -100,8 +103,10 @@ def one_document(engine: str | None) -> tuple[float, float, int]:
     else:
         options = {"truncation": True, "max_length": MAX_LENGTH, "stride": STRIDE, "return_overflowing_tokens": True}
         windows = stock_map(dataset, lambda block: stock(block["text"], **options))
+    seconds = time.perf_counter() - started
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return time.perf_counter() - started, peak / 1e6, len(windows)
+    ids = windows.data["input_ids"].combine_chunks().flatten().to_numpy()
+    return seconds, peak / 1e6, zlib.crc32(ids.astype("int64"))
 
 
 def report_document() -> None:
@@ -109,8 +114,8 @@ def report_document() -> None:
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         stock, *ours = pool.map(one_document, [None, "tokenizers", "auto"], chunksize=1)
     rows = [("stock", f"{stock[0]:.1f} s", f"{stock[1]:,.0f} MB", "", "", "")]
-    for name, (seconds, peak, windows) in zip(("hfpad", "hfpad[fast]"), ours, strict=True):
-        assert windows == stock[2]
+    for name, (seconds, peak, checksum) in zip(("hfpad", "hfpad[fast]"), ours, strict=True):
+        assert checksum == stock[2]
         target = f"a third, and no slower: {verdict(peak <= stock[1] / 3 and seconds <= stock[0])}"
         ratios = f"{stock[0] / seconds:.1f}", f"{peak / stock[1]:.2f}"
         rows.append((name, f"{seconds:.1f} s", f"{peak:,.0f} MB", *ratios, target))
