@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hfpad.arrays.ragged import Array, Ragged
+from hfpad.arrays.ragged import Array, Ragged, ranges
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +36,10 @@ class Tokens:
 
     def take(self, rows: Array) -> Tokens:
         """The given texts, in the given order."""
-        spans, words = (None if v is None else self.ids.like(v).take(rows).values for v in (self.spans, self.words))
-        return Tokens(self.ids.take(rows), spans, words)
+        lengths = self.ids.lengths[rows]
+        places = ranges(self.ids.starts[rows], lengths)
+        spans, words = (None if values is None else values.take(places, 0) for values in (self.spans, self.words))
+        return Tokens(Ragged.from_lengths(self.ids.values.take(places), lengths), spans, words)
 
 
 class Engine(Protocol):

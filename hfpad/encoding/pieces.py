@@ -108,5 +108,5 @@ def _sewn(tokens: Tokens, pieces: Sequence[_Piece]) -> Tokens:
                 tokens.words[first:stop] += tokens.words[first - 1] - tokens.words[first + piece.lead_in - 1]
     lead_ins = np.array([piece.lead_in for piece in pieces])
     offsets = offsets_of(tokens.ids.lengths - lead_ins)[np.append(lead_ins == 0, True)]
-    spans, words = (None if values is None else values[is_kept] for values in (tokens.spans, tokens.words))
+    spans, words = (None if values is None else values.compress(is_kept, 0) for values in (tokens.spans, tokens.words))
     return Tokens(Ragged(tokens.ids.values[is_kept], offsets), spans, words)

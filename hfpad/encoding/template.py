@@ -99,7 +99,7 @@ class Layout:
         """A per-token column, from a value for each token of each text and the value at special tokens."""
         slots = np.empty((len(self.template.slots), *texts[0].shape[1:]), texts[0].dtype)
         slots[:] = special
-        return self.places.like(np.concatenate([slots, *texts])[self.places.values])
+        return self.places.like(np.concatenate([slots, *texts]).take(self.places.values, 0))
 
     def input_ids(self, texts: Sequence[Array]) -> Ragged:
         return self.gather(texts, [slot.token_id for slot in self.template.slots])

@@ -125,11 +125,12 @@ def _listed(answers: Any) -> list[tuple[Any, Any]]:
 
 def _answer_tokens(spans: Ragged, characters: Array) -> tuple[Array, Array]:
     """In each context, the first and last token that overlap the answer. If none does, the last is before the first."""
-    rows = spans.row_numbers()
-    overlaps = (spans.values[:, 1] > characters[rows, 0]) & (spans.values[:, 0] < characters[rows, 1])
+    starts, stops = np.repeat(characters.T.astype(spans.values.dtype), spans.lengths, 1)
+    places = np.flatnonzero((spans.values[:, 1] > starts) & (spans.values[:, 0] < stops))
+    rows = np.searchsorted(spans.offsets, places, "right") - 1
     first, last = spans.lengths, np.full(len(spans), -1)
-    np.minimum.at(first, rows[overlaps], spans.positions()[overlaps])
-    np.maximum.at(last, rows[overlaps], spans.positions()[overlaps])
+    np.minimum.at(first, rows, places - spans.starts[rows])
+    np.maximum.at(last, rows, places - spans.starts[rows])
     return first, last
 
 

@@ -15,6 +15,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -88,7 +89,7 @@ def qa_features() -> list[float]:
     ours = partial(PolicyTokenizer(stock, Policy.for_qa()).prepare, dataset, tasks.QuestionAnswering(answers="answers"))
     for column in ("input_ids", "start_positions", "end_positions"):
         assert_same(ours(), theirs(), column)
-    return race(theirs, ours)
+    return race(theirs, ours, rounds=9)
 
 
 def one_document(engine: str | None) -> tuple[float, float, int]:
@@ -109,10 +110,13 @@ def one_document(engine: str | None) -> tuple[float, float, int]:
     return seconds, peak / 1e6, zlib.crc32(ids.astype("int64"))
 
 
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def report_document() -> None:
-    # Each in a new process, which inherits this one's peak, and so is started while that is low.
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        stock, *ours = pool.map(one_document, [None, "tokenizers", "auto"], chunksize=1)
+    stock, *ours = (in_new_process(one_document, engine) for engine in (None, "tokenizers", "auto"))
     rows = [("stock", f"{stock[0]:.1f} s", f"{stock[1]:,.0f} MB", "", "", "")]
     for name, (seconds, peak, checksum) in zip(("hfpad", "hfpad[fast]"), ours, strict=True):
         assert checksum == stock[2]
@@ -151,7 +155,7 @@ def report_qa() -> None:
 def main() -> None:
     if hasattr(os, "sched_setaffinity"):  # Each engine has its own setting for threads, or none.
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    report_document()
+    report_document()  # First, because a new process inherits this one's peak.
     report_plain_texts()
     report_qa()
 
