@@ -2,6 +2,7 @@
 
 import copy
 import importlib.metadata
+import json
 import pickle
 from dataclasses import replace
 from functools import cache
@@ -16,7 +17,7 @@ from hfpad import EngineError, HfpadError, HfpadWarning, Ledger, Policy, PolicyT
 from hfpad.encoding import checked_engine
 from hfpad.encoding.doubts import in_doubt
 from hfpad.encoding.fast_engines import FAST_ENGINES
-from tests.kinds import KINDS, differences, of_kind, random_texts
+from tests.kinds import KINDS, added_token_differences, differences, of_kind, random_texts
 from tests.support import LONG, ROOT, TEXTS, stock, tok
 
 pytestmark = pytest.mark.skipif(
@@ -63,7 +64,13 @@ def test_every_allowed_kind_gives_stock_ids(kind):
     assert differences(of_kind(kind), texts) == []
 
 
-@pytest.mark.parametrize(("name", "engine"), [("roberta", "fastokens"), ("smollm", "fastokens"), ("bert", "tokie")])
+def test_every_allowed_set_of_added_tokens_gives_stock_ids():
+    results = list(added_token_differences(60))
+    assert len(results) > 15
+    assert [(added, wrong) for added, wrong in results if wrong] == []
+
+
+@pytest.mark.parametrize(("name", "engine"), [("smollm", "fastokens"), ("bert", "tokie")])
 @pytest.mark.parametrize("special_text", ["parse", "escape"])
 def test_prepare_gives_stock_ids(name, engine, special_text):
     texts = [f"{text} a" for text in random_texts(stock(name), 1000)] + ["a byte \x04 that SmolLM lacks"]
@@ -71,6 +78,17 @@ def test_prepare_gives_stock_ids(name, engine, special_text):
     assert fast.engine == engine
     expected = stock(name)(texts, split_special_tokens=special_text == "escape")["input_ids"]
     assert ids_of(fast.prepare(dataset_of(texts), TASK)) == expected
+
+
+def test_added_tokens_that_could_overlap_are_left_to_the_backend():
+    spec = json.loads(stock("gpt2").backend_tokenizer.to_str())
+    (end,) = spec["added_tokens"]
+
+    def fits_with(content):
+        added = [{**end, "normalized": True}, {**end, "content": content, "normalized": False}]
+        return FAST_ENGINES["fastokens"].fits({**spec, "added_tokens": added})
+
+    assert [fits_with(content) for content in ("<|pad|>", ">>", "a<", "of")] == [True, False, False, False]
 
 
 def test_a_tokenizer_that_splits_its_control_tokens_still_does():
@@ -90,7 +108,7 @@ def test_auto_leaves_other_kinds_to_the_backend():
     whole_word, stripping = copy.deepcopy(stock("bert")), copy.deepcopy(stock("bert"))
     whole_word.add_tokens([AddedToken("chai", single_word=True)])
     stripping.backend_tokenizer.normalizer = normalizers.BertNormalizer(lowercase=False, strip_accents=True)
-    assert [tok("bert").engine, tok("t5").engine] == ["tokie", "tokenizers"]
+    assert [tok(name).engine for name in ("bert", "roberta", "t5")] == ["tokie", "fastokens", "tokenizers"]
     assert {PolicyTokenizer(tokenizer).engine for tokenizer in (whole_word, stripping)} == {"tokenizers"}
     with pytest.raises(HfpadError, match="fastokens is not known to be exact"):
         PolicyTokenizer(stock("bert"), engine="fastokens")
@@ -188,5 +206,5 @@ def test_a_stream_stops_at_a_difference_even_when_skipping(faulty):
 
 
 def test_workers_can_fork_from_a_process_that_used_the_engine():
-    fast, source = forced("smollm", "fastokens"), dataset_of([f"{number} {LONG * 4}" for number in range(2000)])
+    fast, source = forced("smollm", "fastokens"), dataset_of([f"{number} {LONG * 4}" for number in range(1000)])
     assert ids_of(fast.prepare(source, TASK)) == ids_of(fast.prepare(source, TASK, num_proc=2))

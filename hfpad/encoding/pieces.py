@@ -1,6 +1,6 @@
 """Tokenizing a little at a time, so that memory follows the output.
 
-The backend holds some hundred bytes for each character that it is working on. So texts go to it in groups, and a long
+The backend holds over a hundred bytes for each character that it is working on. So texts go to it in groups, and a long
 text in pieces. Each piece starts with a lead-in, whose tokens are dropped again: what a tokenizer does at the start of
 a text, such as adding a space, then falls on the lead-in.
 
@@ -108,5 +108,5 @@ def _sewn(tokens: Tokens, pieces: Sequence[_Piece]) -> Tokens:
                 tokens.words[first:stop] += tokens.words[first - 1] - tokens.words[first + piece.lead_in - 1]
     lead_ins = np.array([piece.lead_in for piece in pieces])
     offsets = offsets_of(tokens.ids.lengths - lead_ins)[np.append(lead_ins == 0, True)]
-    spans, words = (None if values is None else values[is_kept] for values in (tokens.spans, tokens.words))
+    spans, words = (None if values is None else values.compress(is_kept, 0) for values in (tokens.spans, tokens.words))
     return Tokens(Ragged(tokens.ids.values[is_kept], offsets), spans, words)

@@ -1,5 +1,7 @@
 """`prepare` against stock preprocessing, on one core. It takes about three minutes.
 
+The targets are for a tokenizer that is loaded. The first call also pays for loading, and is shown beside them.
+
 python recipes/benchmarks/prepare.py
 """
 
@@ -11,7 +13,9 @@ import random
 import resource
 import sys
 import time
+import zlib
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -85,11 +89,11 @@ def qa_features() -> list[float]:
     ours = partial(PolicyTokenizer(stock, Policy.for_qa()).prepare, dataset, tasks.QuestionAnswering(answers="answers"))
     for column in ("input_ids", "start_positions", "end_positions"):
         assert_same(ours(), theirs(), column)
-    return race(theirs, ours)
+    return race(theirs, ours, rounds=9)
 
 
 def one_document(engine: str | None) -> tuple[float, float, int]:
-    """The seconds, the process's peak megabytes and the windows, for an engine of hfpad or for stock."""
+    """The seconds, the process's peak megabytes and a checksum of the ids, for an engine of hfpad or for stock."""
     paragraphs = workloads()["PEP paragraphs"]
     document = "\n\n".join(random.Random(0).choices(paragraphs, k=DOCUMENT_SIZE // 100))[:DOCUMENT_SIZE]
     dataset, stock = datasets.Dataset.from_dict({"text": [document]}), transformers.AutoTokenizer.from_pretrained(BPE)
@@ -100,17 +104,22 @@ def one_document(engine: str | None) -> tuple[float, float, int]:
     else:
         options = {"truncation": True, "max_length": MAX_LENGTH, "stride": STRIDE, "return_overflowing_tokens": True}
         windows = stock_map(dataset, lambda block: stock(block["text"], **options))
+    seconds = time.perf_counter() - started
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return time.perf_counter() - started, peak / 1e6, len(windows)
+    ids = windows.data["input_ids"].combine_chunks().flatten().to_numpy()
+    return seconds, peak / 1e6, zlib.crc32(ids.astype("int64"))
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def report_document() -> None:
-    # Each in a new process, which inherits this one's peak, and so is started while that is low.
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        stock, *ours = pool.map(one_document, [None, "tokenizers", "auto"], chunksize=1)
+    stock, *ours = (in_new_process(one_document, engine) for engine in (None, "tokenizers", "auto"))
     rows = [("stock", f"{stock[0]:.1f} s", f"{stock[1]:,.0f} MB", "", "", "")]
-    for name, (seconds, peak, windows) in zip(("hfpad", "hfpad[fast]"), ours, strict=True):
-        assert windows == stock[2]
+    for name, (seconds, peak, checksum) in zip(("hfpad", "hfpad[fast]"), ours, strict=True):
+        assert checksum == stock[2]
         target = f"a third, and no slower: {verdict(peak <= stock[1] / 3 and seconds <= stock[0])}"
         ratios = f"{stock[0] / seconds:.1f}", f"{peak / stock[1]:.2f}"
         rows.append((name, f"{seconds:.1f} s", f"{peak:,.0f} MB", *ratios, target))
@@ -146,7 +155,7 @@ def report_qa() -> None:
 def main() -> None:
     if hasattr(os, "sched_setaffinity"):  # Each engine has its own setting for threads, or none.
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    report_document()
+    report_document()  # First, because a new process inherits this one's peak.
     report_plain_texts()
     report_qa()
 
