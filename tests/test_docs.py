@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests import reference
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -19,6 +20,10 @@ def test_examples(page, tmp_path, monkeypatch):
     code, printed = code_of(page), []
     exec(compile(code, page.name, "exec"), {"print": lambda *values: printed.append(" ".join(map(str, values)))})
     assert printed == re.findall(r"^print\(.*\)  # (.*)$", code, re.MULTILINE)
+
+
+def test_the_reference_is_current():
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.reference(), "Run python -m tests.reference."
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

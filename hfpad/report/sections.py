@@ -53,7 +53,7 @@ def sections(report: Figures) -> list[Section]:
 def _summary(report: Figures) -> Section:
     limit = report["policy"]["max_length"]
     sentences = [
-        f"{count(report['rows'], 'row')} and {count(report['tokens'], 'token')}, "
+        f"{count(report['rows'], 'row')} and {count(report['tokens'], 'token')} with the special ones, "
         f"by {report['tokenizer'] or 'this tokenizer'}, for {report['task']['name'].replace('_', ' ')}.",
         f"{f'At max_length={limit}' if limit else 'With no limit'}: {_lost(report['loss'])}.",
         *filter(None, [report["first_problem"]]),

@@ -79,7 +79,7 @@ def speed(qa) -> None:
                 verdict(is_met),
             )
         )
-    table(("context", "windows", "loop", "hfpad", "times as fast", "outside the model", "target"), *rows)
+    table(("answering", "windows", "loop", "hfpad", "times as fast", "outside the model", "target"), *rows)
 
 
 if __name__ == "__main__":

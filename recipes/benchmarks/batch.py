@@ -105,7 +105,7 @@ def main() -> None:
         *((name, *balance(sizes)) for name, sizes in lengths.items()),
     )
     table(
-        ("time", "stock", "hfpad", "times as fast", "target"),
+        ("an epoch's batches", "stock", "hfpad", "times as fast", "target"),
         *((f"loading {name}", *loading(rows, tok)) for name, rows in prepared.items()),
         ("planning 10 million rows", *planning(lengths["PEP paragraphs"])),
     )

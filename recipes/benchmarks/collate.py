@@ -36,8 +36,8 @@ def main() -> None:
         for kind, columns in (("ids", ["input_ids"]), ("ids and mask", ["input_ids", "attention_mask"])):
             stock, ours = measure(texts, columns)
             target = f"{TARGETS[name]}: {verdict(stock / ours >= TARGETS[name])}"
-            rows.append((name, kind, f"{stock:,.0f} µs", f"{ours:,.0f} µs", f"{stock / ours:.1f}", target))
-    table(("workload", "rows hold", "stock", "hfpad", "times as fast", "target"), *rows)
+            rows.append((f"{name}, {kind}", f"{stock:,.0f} µs", f"{ours:,.0f} µs", f"{stock / ours:.1f}", target))
+    table(("collating", "stock", "hfpad", "times as fast", "target"), *rows)
 
 
 if __name__ == "__main__":

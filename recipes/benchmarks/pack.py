@@ -39,16 +39,10 @@ def packing(prepared: datasets.Dataset) -> None:
     tokens = int(np.array(prepared["length"][:])[chosen].sum())
     ways = partial(trl.pack_dataset, data, 512), partial(hfpad.pack, data, 512)
     (theirs, ours), (their_fill, our_fill) = race(*ways, rounds=3), (tokens / len(way()) / 512 for way in ways)
-    table(
-        ("200,000 GSM8K rows into 512", "TRL", "hfpad", "target"),
-        ("fill", f"{their_fill:.2%}", f"{our_fill:.3%}", f"99.9%: {verdict(our_fill >= 0.999)}"),
-        (
-            "time",
-            f"{theirs:.2f} s",
-            f"{ours:.2f} s, {theirs / ours:.1f} times as fast",
-            f"8: {verdict(theirs / ours >= 8)}",
-        ),
-    )
+    fills = f"{their_fill:.2%}", f"{our_fill:.3%}", f"99.9%: {verdict(our_fill >= 0.999)}"
+    times = f"{theirs:.2f} s", f"{ours:.2f} s", f"{theirs / ours:.1f}", f"8: {verdict(theirs >= 8 * ours)}"
+    table(("fill", "TRL", "hfpad", "target"), ("200,000 GSM8K rows into 512", *fills))
+    table(("packing", "TRL", "hfpad", "times as fast", "target"), ("200,000 GSM8K rows into 512", *times))
 
 
 def steps(prepared: datasets.Dataset, tok: hfpad.PolicyTokenizer) -> None:
@@ -78,7 +72,7 @@ def steps(prepared: datasets.Dataset, tok: hfpad.PolicyTokenizer) -> None:
     runs = [partial(train, stock, inputs) for inputs, _ in peers.values()]
     ours, *times = race(partial(train, free, list(map(flattener, batches))), *runs, rounds=3)
     table(
-        ("a training step, against", "its time", "hfpad", "times as fast", "target"),
+        ("a training step against", "its time", "hfpad", "times as fast", "target"),
         *(
             (
                 name,

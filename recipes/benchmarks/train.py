@@ -1,6 +1,6 @@
-"""The classifier recipe on Banking77: random batches against a token budget, with as many steps.
+"""The classifier recipe on Banking77: through the stock Trainer; and random batches against a token budget.
 
-python recipes/benchmarks/train.py [EPOCHS]
+python recipes/benchmarks/train.py stock | times | seeds
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from harness import data_file, table, verdict, workloads
 
 import hfpad
 
-SEEDS = (0, 1, 2)
+SEEDS, EPOCHS = (0, 1, 2), 5
 
 
 def run(*options: object) -> dict[str, float]:
@@ -28,24 +28,45 @@ def run(*options: object) -> dict[str, float]:
     return json.loads(output.splitlines()[-1])
 
 
-def main(epochs: str = "5") -> None:
+def budget() -> tuple[int, int]:
+    """The steps of an epoch at 32 rows, and the least `max_tokens` that takes no more."""
     tok = hfpad.PolicyTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     lengths = tok(workloads()["Banking77"])["attention_mask"].sum(1)
     steps = -(-len(lengths) // 32)
-    budget = next(n for n in range(128, 4096) if len(hfpad.LengthBatchSampler(lengths, max_tokens=n)) <= steps)
+    return steps, next(n for n in range(128, 4096) if len(hfpad.LengthBatchSampler(lengths, max_tokens=n)) <= steps)
 
-    # Without padding, random batches give the same gradients in a third of the time. epoch.py times them with it.
-    ways = {"32 random rows": ["--random", "--padding-free"], f"max_tokens={budget}": ["--max-tokens", budget]}
-    runs = [[run(*way, "--max-steps", steps * int(epochs), "--seed", seed) for way in ways.values()] for seed in SEEDS]
-    rows, accuracies = [], []
-    for name, results in zip(ways, zip(*runs, strict=True), strict=True):
-        accuracies.append([result["accuracy"] for result in results])
-        by_seed = ", ".join(f"{accuracy:.1%}" for accuracy in accuracies[-1])
-        rows.append((name, steps * int(epochs), by_seed))
+
+def stock() -> None:
+    result = run("--stock")
+    table(
+        ("stock Trainer", "test accuracy", "padding"),
+        ("length grouping", *(f"{result[key]:.1%}" for key in ("accuracy", "padding"))),
+    )
+
+
+def times() -> None:
+    steps, tokens = budget()
+    random, grouped = (run(*way, "--max-steps", steps) for way in (["--random"], ["--max-tokens", tokens]))
+    cells = (f"{result['seconds']:.0f} s, {result['padding']:.1%} padding" for result in (random, grouped))
+    header = ("all-MiniLM-L6-v2", "32 random rows", f"max_tokens={tokens}", "times as fast")
+    table(header, (f"an epoch of {steps} steps", *cells, f"{random['seconds'] / grouped['seconds']:.1f}"))
+
+
+def seeds() -> None:
+    steps, tokens = budget()
+    # Without padding, random batches give the same gradients in less time.
+    ways = {"32 random rows": ["--random", "--padding-free"], f"max_tokens={tokens}": ["--max-tokens", tokens]}
+    runs = [
+        [run(*way, "--max-steps", steps * EPOCHS, "--seed", seed)["accuracy"] for way in ways.values()]
+        for seed in SEEDS
+    ]
+    by_way = dict(zip(ways, zip(*runs, strict=True), strict=True))
+    rows = ((name, steps * EPOCHS, ", ".join(f"{each:.1%}" for each in results)) for name, results in by_way.items())
     table(("batches", "steps", "test accuracy by seed"), *rows)
-    gap, spread = mean(accuracies[0]) - mean(accuracies[1]), max(max(each) - min(each) for each in accuracies)
+    random, grouped = by_way.values()
+    gap, spread = mean(random) - mean(grouped), max(max(each) - min(each) for each in (random, grouped))
     print(f"Random is ahead by {gap:.2%}, and seeds spread over {spread:.2%}: {verdict(gap <= spread)}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    {"stock": stock, "times": times, "seeds": seeds}[sys.argv[1]]()
