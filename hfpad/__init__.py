@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from hfpad.data.packing import Packing as Packing
     from hfpad.data.record import Record as Record
     from hfpad.encoding.batch import Batch as Batch
-    from hfpad.encoding.checked_engine import EngineError as EngineError
+    from hfpad.errors import EngineError as EngineError
     from hfpad.errors import HfpadError as HfpadError
     from hfpad.errors import HfpadWarning as HfpadWarning
     from hfpad.inference.answers import decode_answers as decode_answers
@@ -58,8 +58,7 @@ _EXPORTS = {
     "data.packing": ("Packing",),
     "data.record": ("Record",),
     "encoding.batch": ("Batch",),
-    "encoding.checked_engine": ("EngineError",),
-    "errors": ("HfpadError", "HfpadWarning"),
+    "errors": ("EngineError", "HfpadError", "HfpadWarning"),
     "inference.answers": ("decode_answers",),
     "inference.generation": ("generate",),
     "inference.metrics": ("squad_metrics",),

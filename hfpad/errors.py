@@ -18,6 +18,10 @@ class HfpadWarning(UserWarning):
     """Something was cut or skipped, or deserves a second look."""
 
 
+class EngineError(RuntimeError):
+    """A fast engine gave other ids than the tokenizer's own backend, so the rows that it made before are in doubt."""
+
+
 class RowError(HfpadError):
     """Some rows cannot be used; the others can.
 

@@ -150,9 +150,9 @@ class Policy(Settings):
             )
         if self.max_length is not None:
             self._set("max_length", check_int("Policy.max_length", self.max_length))
-            self.check_fits(self.max_length)
+            self._check_fits(self.max_length)
 
-    def check_fits(self, max_length: int) -> None:
+    def _check_fits(self, max_length: int) -> None:
         """Refuse a limit, such as the model's, that the stride or a bucket does not fit in."""
         if self.windows and self.windows.stride >= max_length:
             raise HfpadError(

@@ -12,7 +12,7 @@ from typing import Any
 import typer
 
 from hfpad import limits
-from hfpad.errors import HfpadError, HfpadWarning, show, suggest, visible
+from hfpad.errors import EngineError, HfpadError, HfpadWarning, show, suggest, visible
 
 ERROR, CHECK_FAILED = 1, 3  # Typer gives 2 for wrong usage.
 
@@ -40,7 +40,7 @@ def reporting(settings: Iterable[str] | None = None) -> Iterator[None]:
             yield
         except BrokenPipeError:
             raise
-        except (OSError, ValueError) as error:  # transformers and datasets raise these for bad names and files
+        except (EngineError, OSError, ValueError) as error:  # as transformers and datasets raise for bad names
             say(f"error: {error}")
             raise typer.Exit(ERROR) from None
 

@@ -55,7 +55,7 @@ def prepare(source: Any, mapper: Mapper, policy: Policy) -> Any:
         )
 
     prepared = _dataset([table for _, table in runs])
-    Record(policy, task, encoder.vocabulary.identity, ledger).attach(prepared, f"ray:{uuid.uuid4().hex}")
+    Record(policy, task, encoder.vocabulary.identity, ledger)._attach(prepared, f"ray:{uuid.uuid4().hex}")
     warn_of_losses(ledger, task.remedy(encoder))
     return prepared
 

@@ -15,10 +15,10 @@ from datasets.fingerprint import Hasher
 from hfpad import __version__, limits
 from hfpad.data.mapper import Mapper
 from hfpad.data.record import Record
-from hfpad.encoding.checked_engine import CheckedEngine, EngineError
+from hfpad.encoding.checked_engine import CheckedEngine
 from hfpad.encoding.encoder import Costs
 from hfpad.encoding.engine import Engine
-from hfpad.errors import HfpadError, RowError, check_int, show
+from hfpad.errors import EngineError, HfpadError, RowError, check_int, show
 from hfpad.ledger import Ledger, warn, warn_of_losses
 from hfpad.policies import Policy
 from hfpad.tasks.examples import check_columns
@@ -59,7 +59,7 @@ def prepare(dataset: Any, mapper: Mapper, policy: Policy, num_proc: int | None) 
             total += ledger
         else:
             prepared[name] = _map_stream(split, mappers[name])
-        Record(policy, task, encoder.vocabulary.identity, ledger).attach(
+        Record(policy, task, encoder.vocabulary.identity, ledger)._attach(
             prepared[name], f"{name}:{getattr(split, '_fingerprint', '')}"
         )
 

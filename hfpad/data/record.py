@@ -44,13 +44,13 @@ class Record:
         if isinstance(prepared, Mapping) and prepared:
             first = cls.of(next(iter(prepared.values())))
             return replace(first, ledger=first.ledger and Ledger.of(prepared))
-        record = cls.find(prepared)
+        record = cls._find(prepared)
         if record is None:
             raise HfpadError("This dataset has no record: only tok.prepare attaches one.")
         return record
 
     @classmethod
-    def find(cls, dataset: Any) -> Record | None:
+    def _find(cls, dataset: Any) -> Record | None:
         """A dataset's record, if it has one. Datasets that were concatenated must agree, and have no ledger."""
         records = [cls._from_dict(stored) for stored in read_records(dataset)]
         if len(records) < 2:
@@ -62,7 +62,7 @@ class Record:
             )
         return replace(records[0], ledger=None)
 
-    def attach(self, dataset: Any, run: str) -> None:
+    def _attach(self, dataset: Any, run: str) -> None:
         """Store the record. `run` tells it from an equal record of other rows."""
         stored = {
             "run": run,

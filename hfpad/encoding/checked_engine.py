@@ -14,7 +14,7 @@ from hfpad.encoding.doubts import in_doubt
 from hfpad.encoding.engine import Tokens
 from hfpad.encoding.fast_engines import FAST_ENGINES, FastEngine, ToIds
 from hfpad.encoding.rust_engine import RustEngine
-from hfpad.errors import HfpadError, show
+from hfpad.errors import EngineError, HfpadError, show
 
 WORTH_LOADING = 500_000
 """How many characters go by before `"auto"` loads a fast engine."""
@@ -32,10 +32,6 @@ _PROBES = (
     "",
 )
 _PROBED_TOKENS = 512
-
-
-class EngineError(RuntimeError):
-    """A fast engine gave other ids than the tokenizer's own backend, so the rows that it made before are in doubt."""
 
 
 class CheckedEngine:

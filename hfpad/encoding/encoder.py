@@ -95,7 +95,7 @@ class Encoder:
                 f"max_length={self.max_length} is more than the {facts.max_length} positions of {facts.name}. "
                 "Lower it, and add windows=Windows() to keep longer texts whole."
             )
-        policy.check_fits(self.max_length)
+        policy._check_fits(self.max_length)
         self.budget(self.vocabulary.template(1), policy.windows.stride if policy.windows else 0)
 
     def budget(self, template: Template, stride: int = 0) -> int | None:

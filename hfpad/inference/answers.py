@@ -144,7 +144,7 @@ def decode_answers(
     """
     decoder = Decoder(top_k, max_answer_len, handle_impossible_answer, align_to_words)
     columns = read_columns(prepared, ("example_index", "offset_mapping", "sequence_ids"), "QuestionAnswering")
-    record = Record.find(prepared)
+    record = Record._find(prepared)
     contexts = _contexts(examples, getattr(record and record.task, "context", "context"))
     if not len(prepared):
         return [[_answer("", 0, 0, 0)] if top_k > 1 else _answer("", 0, 0, 0) for _ in contexts]

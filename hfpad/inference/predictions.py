@@ -65,7 +65,7 @@ def decode_tags(prepared: datasets.Dataset, predictions: Any, *, padding_side: S
         padding_side: How the batches were padded; by default as the policy of `prepared` says.
     """
     columns = read_columns(prepared, ("example_index", "word_ids", "scores_word", "word_count"), "TokenClassification")
-    record, source, word_ids = Record.find(prepared), columns["example_index"], columns["word_ids"]
+    record, source, word_ids = Record._find(prepared), columns["example_index"], columns["word_ids"]
     counts = np.zeros(
         max(source.max(initial=-1) + 1, record.ledger.rows_in if record and record.ledger else 0), np.int64
     )

@@ -74,7 +74,7 @@ class Collator:
         return self.task.label_kind if isinstance(self.task, Task) else self.task
 
     @property
-    def is_free(self) -> bool:
+    def _is_free(self) -> bool:
         """Whether its batches are for a model that went through `padding_free`."""
         return self.tokenizer.policy.padding.strategy == "free"
 
@@ -85,13 +85,13 @@ class Collator:
             return Policy(padding=Padding(multiple_of=self.tokenizer.policy.padding.multiple_of))
         return replace(own, max_length=own.max_length or self.tokenizer._encoder.model_limit)
 
-    def for_task(self, task: Task | None) -> Collator:
+    def _for_task(self, task: Task | None) -> Collator:
         """This collator, or if it has no task, a copy with that one."""
         other = copy.copy(self)
         other.task = self.task or task
         return other
 
-    def padded(self) -> Collator:
+    def _padded(self) -> Collator:
         """A copy that pads where this one would lay rows end to end."""
         other, policy = copy.copy(self), self.tokenizer.policy
         other.tokenizer = self.tokenizer.with_policy(replace(policy, padding=Padding(side=policy.padding.side)))
@@ -99,29 +99,29 @@ class Collator:
 
     def __call__(self, rows: Any) -> Batch:
         """Collate a list of rows, a dict of columns or an Arrow table."""
-        return self.collate(Columns.of(rows))
+        return self._collate(Columns.of(rows))
 
-    def collate(self, columns: Columns, draw: Draw | None = None) -> Batch:
+    def _collate(self, columns: Columns, draw: Draw | None = None) -> Batch:
         """Collate columns. `draw` settles the masks of masked language modelling, which are otherwise random."""
         packs = Packs.find(columns)
         if packs is None:
-            return self._collate(columns, draw)
-        if packs.are_shared and not self.is_free:
+            return self._of_sequences(columns, draw)
+        if packs.are_shared and not self._is_free:
             warn("Packed rows are taken apart and padded, which saves nothing. Use Padding('free') in the policy.")
         # Stored positions count from 0, which not every model does.
         keeps_positions = not packs.are_shared and self.tokenizer._encoder.facts.counts_from_zero
         try:
-            return self._collate(packs.unpacked(columns, keeps_positions), draw and draw.unpacked(packs.sequences))
+            return self._of_sequences(packs.unpacked(columns, keeps_positions), draw and draw.unpacked(packs.sequences))
         except RowError as error:
             raise error.renumbered(packs.owners) from None
 
-    def _collate(self, columns: Columns, draw: Draw | None) -> Batch:
+    def _of_sequences(self, columns: Columns, draw: Draw | None) -> Batch:
         padder = self.tokenizer._padder
         tokens, choices = self._token_inputs(columns)
         label_column = next((name for name in _LABEL_NAMES if name in columns.values), None)
         try:
             frame = Frame.of(tokens["input_ids"], tokens.get("attention_mask"), padder)
-            if is_flat := self.is_free and not choices and self._lies_flat(columns, label_column, frame):
+            if is_flat := self._is_free and not choices and self._lies_flat(columns, label_column, frame):
                 frame = frame.flat()
             inputs = padder.model_inputs(
                 {name: frame.trimmed(rows, name) for name, rows in tokens.items()}, frame.cells
@@ -151,7 +151,7 @@ class Collator:
         for name, column in columns.values.items():
             if name in tokens or name == label_column:
                 continue
-            if self.is_input(name) and name not in (*_TOKEN_INPUTS, *_LABEL_NAMES, "seq_lengths"):
+            if self._is_input(name) and name not in (*_TOKEN_INPUTS, *_LABEL_NAMES, "seq_lengths"):
                 padded = self._other_input(name, columns.numeric(name), frame)
                 batch[name] = self._output(padded, columns.typed.get(name), widen=name not in self.pad_values)
             else:
@@ -166,7 +166,7 @@ class Collator:
         targets = None if label_column is None else columns.numeric(label_column)
         return flat.suits(self._kind, targets, frame, self.tokenizer._encoder)
 
-    def is_input(self, column: str) -> bool:
+    def _is_input(self, column: str) -> bool:
         """Whether a column is among a batch's keys, or is needed to make them."""
         accepted = self.tokenizer._encoder.facts.inputs or self.tokenizer.tokenizer.model_input_names
         return column in _KNOWN_INPUTS or column in self.pad_values or column in accepted

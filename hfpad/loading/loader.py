@@ -54,7 +54,7 @@ def make_loader(
         )
     Budget(batch_size, max_tokens, quadratic_length)  # A stream would not meet a mistake until it is read.
     collator = Collator(tok, task=task, pad_values=pad_values)
-    collator = collator.for_task(task_of(prepared, tok))
+    collator = collator._for_task(task_of(prepared, tok))
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     if world_size is None:
         world_size = torch.distributed.get_world_size() if is_distributed else 1
@@ -68,7 +68,7 @@ def make_loader(
 
 def task_of(dataset: Any, tok: PolicyTokenizer) -> Task | None:
     """The task that a dataset was prepared for, if it says. It must have been prepared with this tokenizer."""
-    record = Record.find(dataset)
+    record = Record._find(dataset)
     if record is None:
         return None
     own = tok._encoder.vocabulary.identity
@@ -114,7 +114,7 @@ class Loader(torch.utils.data.DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         epoch = self._epochs.epoch
-        first = self._epochs.next_batch if isinstance(self._epochs, EpochSampler) else 0
+        first = self._epochs._next_batch if isinstance(self._epochs, EpochSampler) else 0
         for seen, batch in enumerate(self._batches(), first + 1):
             self._seen = {"epoch": epoch, "batch": seen}
             yield batch

@@ -57,7 +57,7 @@ class EpochSampler:
 
     def __iter__(self) -> Iterator[list[int]]:
         """Yield this epoch's batches, then move on to the next epoch."""
-        epoch, self._dealt, self._is_resuming = self.epoch, self.next_batch, False
+        epoch, self._dealt, self._is_resuming = self.epoch, self._next_batch, False
         batches, schedule = self._planner.plan(np.random.default_rng([self.seed, epoch]) if self.shuffle else None)
         mine = schedule[self._dealt :, self.rank]
         for start, stop in zip(batches.offsets[mine].tolist(), batches.offsets[mine + 1].tolist(), strict=True):
@@ -68,7 +68,7 @@ class EpochSampler:
         self.epoch, self._dealt = epoch + 1, 0
 
     @property
-    def next_batch(self) -> int:
+    def _next_batch(self) -> int:
         """Where a new pass would begin: at 0, unless a state was just loaded."""
         return self._dealt if self._is_resuming else 0
 

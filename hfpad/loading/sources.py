@@ -80,7 +80,7 @@ def finished(collate: Collate, rows: Any, draw: Draw, *, is_filler: bool) -> Bat
     """Collate the rows at `draw.rows` of a dataset. A filler gets labels that a loss ignores, where there are such."""
     try:
         if type(collate) is Collator:  # A subclass may have its own `__call__`.
-            made: Mapping[str, Any] = collate.collate(rows if type(rows) is Columns else Columns.of(rows), draw)
+            made: Mapping[str, Any] = collate._collate(rows if type(rows) is Columns else Columns.of(rows), draw)
         else:
             made = collate(rows)
     except RowError as error:
@@ -110,7 +110,7 @@ class IndexedSource(torch.utils.data.Dataset[Any]):
         self._collate = collate
         self._gatherer = None
         if is_stored(dataset) and type(collate) is Collator:  # A subclass may expect rows.
-            names = [name for name in dataset.column_names if with_extras or collate.is_input(name)]
+            names = [name for name in dataset.column_names if with_extras or collate._is_input(name)]
             self._gatherer = Gatherer(dataset, names)
 
     def __len__(self) -> int:

@@ -138,13 +138,13 @@ class TrainerMixin(_Base):
 
         collate, policy = self.data_collator, Policy()
         if isinstance(collate, Collator):
-            collate = collate.for_task(task_of(dataset, collate.tokenizer))
+            collate = collate._for_task(task_of(dataset, collate.tokenizer))
             if predicts and not args.prediction_loss_only:
                 if is_packed(dataset):
                     raise HfpadError(
                         "Predictions are one to a row, and these rows are packed. Leave this set unpacked."
                     )
-                collate = collate.padded() if collate.is_free else collate
+                collate = collate._padded() if collate._is_free else collate
             policy = collate.tokenizer._policy_in_force
         elif isinstance(dataset, datasets.Dataset):
             dataset = self._remove_unused_columns(dataset)

@@ -131,13 +131,13 @@ def report_plain_texts() -> None:
     for model, target in FAST_TARGETS.items():
         for name in ("PEP paragraphs", "GSM8K text"):
             engine, (stock, backend, fast, plain, first) = plain_texts(model, texts[name])
+            job = f"{model.split('/')[-1]}, {name}"
             ratio, times = stock / fast, (f"{seconds:.2f} s" for seconds in (stock, first, fast))
-            fast_rows.append((model, name, engine, *times, f"{ratio:.1f}", f"{target}: {verdict(ratio >= target)}"))
+            fast_rows.append((job, engine, *times, f"{ratio:.1f}", f"{target}: {verdict(ratio >= target)}"))
             ratio, times = plain / backend, (f"{seconds:.2f} s" for seconds in (stock, backend, plain))
-            plain_rows.append((model, name, *times, f"{ratio:.2f}", f"1.25: {verdict(ratio <= 1.25)}"))
-    job = ("tokenizer", "workload")
-    table((*job, "engine", "stock map", "hfpad[fast], first call", "later", "times as fast", "target"), *fast_rows)
-    table((*job, "stock map", "encode_batch_fast", "hfpad", "times the backend's time", "target"), *plain_rows)
+            plain_rows.append((job, *times, f"{ratio:.2f}", f"1.25: {verdict(ratio <= 1.25)}"))
+    table(("with the extra", "engine", "stock map", "first call", "later", "times as fast", "target"), *fast_rows)
+    table(("without it", "stock map", "encode_batch_fast", "hfpad", "times the backend's time", "target"), *plain_rows)
 
 
 def report_qa() -> None:
