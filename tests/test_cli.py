@@ -78,6 +78,37 @@ def test_fail_if_dropped():
     assert "more than --fail-if-dropped 0.41" in result.stderr
 
 
+def test_what_a_configs_packing_cuts_counts_as_dropped():
+    Path("job.yaml").write_text("packing: {max_length: 8, too_long: cut}")
+    flags = ["--config", "job.yaml", "--save-config", "best.yaml", "--fail-if-dropped", 0]
+    assert "1 cut, 7 tokens dropped" in run("inspect", "data.csv", *BERT, *flags, code=3).stdout
+    run("inspect", "data.csv", "--config", "best.yaml", "--fail-if-dropped", 0)
+
+
+def test_label_ids_are_announced_and_can_be_kept_for_other_files():
+    Path("train.csv").write_text(f"text,topic\n{SHORT},x\n{LONG},y\n")
+    Path("test.jsonl").write_text('{"text": "Yes", "topic": "y"}\n{"text": null, "topic": "x"}')
+    assert "leaving out ['topic']" in run("inspect", "train.csv", *BERT).stderr
+    assert "('x', 'y')" in run("prepare", "train.csv", *BERT, "--label", "Topic", "--out", "train").stderr
+    run("inspect", "train.csv", *BERT, "--label", "topic", "--save-config", "best.yaml")
+    command = ["prepare", "test.jsonl", "--config", "best.yaml", "--out", "test"]
+    assert "--skip-invalid" in run(*command, code=1).stderr
+    run(*command, "--skip-invalid")
+    assert datasets.load_from_disk("test")["labels"][:] == [1]
+
+
+def test_files_that_would_be_misread():
+    Path("data.csv").write_text("where is my card,card\nI lost my pin,pin\nhello there friend,other")
+    assert "looks like data" in run("inspect", "data.csv", *BERT).stderr
+    Path("data.csv").write_text("tokens\n\"['a', 'b']\"")
+    assert "lists written as text" in run("inspect", "data.csv", *BERT, code=1).stderr
+
+
+def test_the_shipped_config():
+    run("prepare", "data.csv", "--config", ROOT / "configs/pretraining.yaml", "--out", "out")
+    assert Packing.of(datasets.load_from_disk("out")).sequences == 2
+
+
 def test_the_recommended_config_is_a_policy_and_runs():
     run("inspect", "data.csv", *BERT, "--config", ROOT / "configs/classification.yaml", "--save-config", "best.yaml")
     assert (Policy.from_file("best.yaml").max_length, Policy.from_file("best.yaml").special_text) == (16, "escape")

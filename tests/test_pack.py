@@ -112,7 +112,7 @@ def test_rows_of_7_and_2_into_4():
     with pytest.raises(HfpadError, match=r"Row 0 has 7 tokens.*too_long='split'"):
         pack(data, 4)
     assert Packing.of(pack(data, 4, too_long="split")) == Packing(4, sequences=2, rows=3, tokens=9, sequences_split=1)
-    with pytest.warns(HfpadWarning, match="1 row cut, 3 of 9 tokens dropped"):
+    with pytest.warns(HfpadWarning, match="1 row cut, 3 tokens dropped"):
         cut = pack(data, 4, too_long="cut")
     assert pieces_of(cut) == [(0, [0, 1, 2, 3]), (7, [7, 8])]
     assert (Packing.of(cut).sequences_cut, Packing.of(cut).tokens_dropped) == (1, 3)
@@ -168,6 +168,21 @@ def test_labels_of_whole_sequences_become_lists():
     assert packed.features["labels"].feature.names == ["a", "b", "c"]
 
 
+def test_a_streams_columns_keep_the_shape_of_its_first_buffer():
+    rows = {"input_ids": [[5, 6], [7, 8, 9], [5, 6, 7], [8, 9, 9]], "labels": [[1.0, 0.0, 0.0]] * 4}
+    stream = datasets.Dataset.from_dict(rows).to_iterable_dataset()
+    assert [row["labels"] for row in pack(stream, 8, buffer_size=2)] == [[[1, 0, 0]] * 2] * 2
+    stream = datasets.Dataset.from_dict({"input_ids": [[5], [6, 7]], "tags": [[1], [1]]}).to_iterable_dataset()
+    with pytest.raises(HfpadError, match="'tags' had a value for each token until row 1"):
+        list(pack(stream, 8, buffer_size=1))
+
+
+def test_splitting_a_reply_from_its_prompt_warns():
+    data = datasets.Dataset.from_dict({"prompt": [TEXTS[1]], "completion": [" yes"]})
+    with pytest.warns(HfpadWarning, match="loses its prompt"):
+        pack(tok("gpt2").prepare(data, tasks.Completion()), 5, too_long="split")
+
+
 def test_no_rows():
     packed = pack(numbered([2]).select([]), 8)
     assert (len(packed), Packing.of(packed).rows) == (0, 0)
@@ -182,7 +197,8 @@ def test_no_rows():
         ({"input_ids": [[1]], "seq_lengths": [[1]]}, {}, "packed already"),
         ({"input_ids": [[1, 0]], "attention_mask": [[1, 0]]}, {}, "padded"),
         ({"input_ids": [[1], [1, 2]], "labels": [[1], [1]]}, {}, "Row 1 of column 'labels' has 1 values for 2"),
-        ({"input_ids": [[1] * 9], "start_positions": [8]}, {"too_long": "cut"}, "Answer positions"),
+        ({"input_ids": [[1] * 9], "start_positions": [8]}, {"too_long": "cut"}, "labels whole sequences"),
+        ({"input_ids": [[1] * 9], "labels": [0]}, {"too_long": "split"}, "labels whole sequences"),
         ({"input_ids": [[1]]}, {"too_long": "truncate"}, "Choose from"),
         ({"input_ids": [[1]]}, {"concatenate": True, "max_sequences": 2}, "Leave out max_sequences"),
     ],

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 from itertools import product
 
 import numpy as np
@@ -120,9 +121,9 @@ def test_a_window_longer_than_the_probe():
     assert_close(padding_free(model)(**Collator(tokenizer)(rows))[0], expected)
 
 
-@pytest.mark.parametrize("kind", ["mamba", "lfm2", "bloom", "t5", "mpnet"])
+@pytest.mark.parametrize("kind", ["mamba", "lfm2", "bloom", "t5", "mpnet", "esm"])
 def test_a_model_that_would_leak_is_refused_and_restored(kind):
-    head = {"t5": "ForSeq2SeqLM", "mpnet": ""}.get(kind, "ForCausalLM")
+    head = {"t5": "ForSeq2SeqLM", "mpnet": "", "esm": ""}.get(kind, "ForCausalLM")
     model, _ = tiny(kind, head, initializer_range=0.02)
     before = model.config._attn_implementation
     with pytest.raises(HfpadError, match="length grouping"):
@@ -130,6 +131,30 @@ def test_a_model_that_would_leak_is_refused_and_restored(kind):
     assert model.training
     assert model.config._attn_implementation == before
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_a_model_that_counts_special_tokens_over_the_row_is_caught(monkeypatch):
+    monkeypatch.setattr(sys.modules[padding_free.__module__], "_UNSEEN", {})
+    with pytest.raises(HfpadError, match="outputs differ"):
+        padding_free(tiny("esm")[0])
+
+
+def test_a_mixture_of_experts_with_its_auxiliary_loss():
+    model, tokenizer = tiny("mixtral", "ForCausalLM", FREE)
+    expected = torch.cat([output.logits for output in alone(model, examples())], 1)
+    assert_close(padding_free(model)(**Collator(tokenizer)(examples())).logits, expected)
+
+
+def test_an_argument_at_its_default_is_no_obstacle():
+    model, tokenizer = tiny("llama", policy=FREE)
+    expected, forward = torch.cat([output[0] for output in alone(model, examples())], 1), model.forward
+    model.forward = lambda input_ids, position_ids=None, use_cache=None, keep=0, **more: forward(
+        input_ids, position_ids=position_ids, use_cache=use_cache, **more
+    )
+    batch = Collator(tokenizer)(examples())
+    assert_close(padding_free(model)(**batch, keep=0)[0], expected)
+    with pytest.raises(HfpadError, match="with keep"):
+        model(**batch, keep=1)
 
 
 def test_a_leak_through_weights_of_zero_is_caught():

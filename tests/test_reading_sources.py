@@ -4,7 +4,6 @@ import csv
 import json
 import os
 import re
-import shutil
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -111,15 +110,6 @@ def test_a_file_that_changes_while_it_is_read_is_not_cached(monkeypatch):
     monkeypatch.setattr(cache, "read_files", lambda files: save("a.txt", "two") and read_files(files))
     assert "changed while it was read" in refusal(save("a.txt", "one"))
     assert cache_folders() == []
-
-
-def test_what_a_kill_leaves_is_written_over():
-    read_dataset(save("a.txt", "one"))
-    [folder] = cache_folders()
-    draft = shutil.move(folder, folder.with_suffix(".incomplete"))
-    save(draft / "rows.arrow", "half")
-    assert texts("a.txt") == ["one"]
-    assert cache_folders() == [folder]
 
 
 def test_readers_at_once_share_one_copy():

@@ -66,6 +66,7 @@ SHARED_JOBS = [  # the task, its rows, whether they are a stream, and how they a
     ("tagging", 11, False, {"train_sampling_strategy": "group_by_length", "per_device_train_batch_size": 3}),
     ("qa", 3, False, {"max_tokens": 19}),
     ("causal", 11, False, {"max_tokens": 40, "prediction_loss_only": True}),
+    ("causal", 3, False, {"max_tokens": 19, "prediction_loss_only": True, "padding": "free"}),
     ("seq2seq", 11, False, {"max_tokens": 40}),
     ("tagging", 11, True, {"max_tokens": 40}),
 ]
@@ -75,8 +76,9 @@ def run_shared(folder):
     """For each job: the evaluation before a step over all rows, and the loss and weights of that step."""
     results = []
     for task, rows, is_stream, options in SHARED_JOBS:
-        model, tokenizer, data = job(task, rows)
-        data, options = data.to_iterable_dataset() if is_stream else data, dict(options)
+        options = dict(options)
+        model, tokenizer, data = job(task, rows, hfpad.Policy(padding=hfpad.Padding(options.pop("padding", "longest"))))
+        data = data.to_iterable_dataset() if is_stream else data
         budget = options.pop("max_tokens", None)
         args = arguments(folder, gradient_accumulation_steps=99, max_steps=1, **options)
         trainer = hfpad.Trainer(model, args, train_dataset=data, processing_class=tokenizer, max_tokens=budget)

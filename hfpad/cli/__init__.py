@@ -41,6 +41,7 @@ def inspect_file(
     task: options.Task = None,
     text: options.Text = None,
     pair: options.Pair = None,
+    label: options.Label = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Rows a batch.")] = 32,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="By default, as many as those rows hold.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead.")] = False,
@@ -87,7 +88,9 @@ def prepare_file(
     task: options.Task = None,
     text: options.Text = None,
     pair: options.Pair = None,
+    label: options.Label = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result.")] = False,
+    skip_invalid: Annotated[bool, typer.Option("--skip-invalid", help="Leave out bad rows, and count them.")] = False,
     num_proc: Annotated[int | None, typer.Option(min=1, help="How many processes to use.")] = None,
     ray: Annotated[
         str | None,

@@ -41,7 +41,7 @@ def reporting(settings: Iterable[str] | None = None) -> Iterator[None]:
         except BrokenPipeError:
             raise
         except (EngineError, OSError, ValueError) as error:  # as transformers and datasets raise for bad names
-            say(f"error: {error}")
+            say(f"error: {error}".replace("pass on_invalid='skip'", "pass --skip-invalid"))
             raise typer.Exit(ERROR) from None
 
 

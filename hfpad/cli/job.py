@@ -51,11 +51,12 @@ class Job:
         if name is None:
             raise HfpadError("Name a tokenizer, with --tokenizer NAME or in the config.")
         dataset = read_dataset(flags["source"], **{key: flags[key] for key in READING if flags[key] is not None})
-        task = _task(dataset, task_from(flags["task"]) if flags["task"] else config.task, flags["text"], flags["pair"])
+        task = _task(dataset, task_from(flags["task"]) if flags["task"] else config.task, flags)
         kept = [find_column(dataset, column) for column in config.keep_columns]
-        tok = _tokenizer(name, config.policy, task, flags["max_length"])
+        on_invalid = "skip" if flags.get("skip_invalid") else config.on_invalid
+        config = replace(config, tokenizer=name, task=task, keep_columns=kept, on_invalid=on_invalid)
         return cls(
-            _with_numbers(dataset, task), tok, task, replace(config, tokenizer=name, task=task, keep_columns=kept)
+            _with_numbers(dataset, task), _tokenizer(name, config.policy, task, flags["max_length"]), task, config
         )
 
 
@@ -72,19 +73,24 @@ def _tokenizer(name: str, policy: Policy | None, task: Task, max_length: int | N
     return tok if max_length is None else tok.with_policy(replace(tok.policy, max_length=max_length))
 
 
-def _task(dataset: datasets.Dataset, given: Task | None, text: str | None, pair: str | None) -> Task:
-    task: Any = given or _guess(dataset, text)
-    first, *others = task.column_fields
-    has_text = name_key(getattr(task, first)) in map(name_key, dataset.column_names)
-    if text is None and not has_text and getattr(task, first) == "text":
-        text = _obvious_text(dataset)
-    if pair is not None and not others:
-        raise HfpadError(f"The task {task.name} reads one text, so it takes no --pair.")
-    named = {field: getattr(task, field) for field in task.column_fields}
-    named.update({field: flag for field, flag in zip(task.column_fields, (text, pair), strict=False) if flag})
-    task = replace(task, **{field: column and find_column(dataset, column) for field, column in named.items()})
+def _task(dataset: datasets.Dataset, given: Task | None, flags: Mapping[str, Any]) -> Task:
+    """The task, with the flags' columns in place of its own, and each as the dataset spells it."""
+    task: Any = given or _guess(dataset, flags["text"])
+    columns = {field: getattr(task, field) for field in task.column_fields}
+    first, *others = columns
+    if flags["text"] is None and columns[first] == "text" and "text" not in map(name_key, dataset.column_names):
+        columns[first] = _obvious_text(dataset)
+    labels = [field for field in others if field in ("label", "tags", "answers")]
+    for flag, fields in (("text", [first]), ("pair", others), ("label", labels)):
+        if flags[flag] is not None:
+            if not fields:
+                raise HfpadError(f"The task {task.name} takes no --{flag}.")
+            columns[fields[0]] = flags[flag]
+    task = replace(task, **{field: column and find_column(dataset, column) for field, column in columns.items()})
     if given is None:
-        say(f"using {' and '.join(map(show, task.columns))} for the task {task.name}")
+        unused = [column for column in dataset.column_names if column not in task.columns]
+        also = f", and leaving out {show(unused)}; see --task, --pair and --label" if unused else ""
+        say(f"using {' and '.join(map(show, task.columns))} for the task {task.name}{also}")
     return task
 
 
@@ -99,6 +105,9 @@ def _guess(dataset: datasets.Dataset, text: str | None) -> Task:
         reads_lists = isinstance(task, tasks.Chat | tasks.TokenClassification)
         if set(task.columns) <= kinds.keys() and is_list(kinds[task.columns[0]]) == reads_lists:
             return task
+    for name in kinds.keys() & {"messages", "conversations", "tokens"}:
+        if str(dataset[0][find_column(dataset, name)]).startswith("["):
+            raise HfpadError(f"Column {name!r} holds lists written as text. Save the file as JSON Lines or Parquet.")
     return tasks.Classification()
 
 

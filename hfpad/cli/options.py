@@ -22,6 +22,7 @@ MaxLength = Annotated[int | None, _option("In place of the policy's, or the mode
 Task = Annotated[str | None, _option("Such as causal_lm. By default, what the columns suggest.", "Job", metavar="NAME")]
 Text = Annotated[str | None, _option("The column of texts, conversations or words.", "Job", metavar="COLUMN")]
 Pair = Annotated[str | None, _option("The column of second texts.", "Job", metavar="COLUMN")]
+Label = Annotated[str | None, _option("The column of labels.", "Job", metavar="COLUMN")]
 
 Split = Annotated[str | None, _option("Of a folder or a hub dataset.", "Reading")]
 Encoding = Annotated[str | None, _option("Such as utf-8 or cp1252.", "Reading")]

@@ -16,10 +16,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import typer
 
+from hfpad.cli.console import say
 from hfpad.cli.job import Job
 from hfpad.data.pack import pack
 from hfpad.data.packing import Packing
-from hfpad.errors import HfpadError
+from hfpad.errors import HfpadError, show
 from hfpad.ledger import Ledger
 from hfpad.storage import drafted
 
@@ -43,9 +44,15 @@ def check_out(out: Path, overwrite: bool) -> None:
 
 def run_prepare(job: Job, out: Path, *, overwrite: bool, num_proc: int | None, ray_address: str | None) -> None:
     config: Any = job.config
+    task = job.task.settled([job.dataset])
+    if (names := getattr(task, "label_names", None)) != getattr(job.task, "label_names", None):
+        say(
+            f"the label ids follow these rows alone: {show(names)}. For the same ids in another file or split, "
+            "give the task label_names, as hfpad inspect --save-config does"
+        )
     with contextlib.nullcontext() if ray_address is None else _connected(ray_address):
         source = job.dataset if ray_address is None else _to_ray(job)
-        task = job.task if ray_address is None else job.task.settled([job.dataset]).for_split(job.dataset)
+        task = job.task if ray_address is None else task.for_split(job.dataset)
         rows = job.tok.prepare(
             source, task, num_proc=num_proc, on_invalid=config.on_invalid, keep_columns=config.keep_columns
         )

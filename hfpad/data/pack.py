@@ -14,8 +14,9 @@ from hfpad.arrays.stored import row_order
 from hfpad.data import on_ray
 from hfpad.data.packer import Packer
 from hfpad.data.packing import REMEDY, Packing, attach, counted, ledger_of
-from hfpad.errors import HfpadError, RowError, check_int, show
-from hfpad.ledger import Tally, warn_of_losses
+from hfpad.data.record import Record
+from hfpad.errors import HfpadError, RowError, check_int, count, show
+from hfpad.ledger import Tally, warn
 from hfpad.planning.pieces import PackRules, TooLong
 from hfpad.storage import cached_rows, write_rows
 
@@ -57,8 +58,17 @@ def pack(
     else:
         packed = _pack(prepared, rules, buffer_size)
     if not isinstance(packed, datasets.IterableDataset):
-        warn_of_losses(ledger_of(Packing.of(packed)), REMEDY)
+        _warn_of(Packing.of(packed))
+    record = Record._find(next(iter(packed.values()), None) if isinstance(packed, Mapping) else packed)
+    if record and record.task.name in ("chat", "completion") and (concatenate or too_long != "error"):
+        warn("A reply that is split or cut loses its prompt, or its targets. Let prepare shorten such rows instead.")
     return packed
+
+
+def _warn_of(packing: Packing) -> None:
+    if packing.tokens_dropped:
+        cut, dropped = count(packing.sequences_cut, "row"), count(packing.tokens_dropped, "token")
+        warn(f"pack: {cut} cut, {dropped} dropped. {REMEDY}")
 
 
 def _pack(rows: Any, rules: PackRules, buffer_size: int, split: str = "") -> Any:
@@ -96,13 +106,25 @@ class _BufferPacker:
 
     def __init__(self, rules: PackRules) -> None:
         self._rules = rules
+        self._per_token: set[str] | None = None
         self._tally = Tally("These are the counts so far, and this is the only warning.")
 
     def __call__(self, block: Mapping[str, Any], indices: Sequence[int]) -> dict[str, list[Any]]:
         try:
             packer = Packer(pa.table(dict(block)))
             pieces = self._rules.plan(packer.lengths, part=indices[0])
+            packer.per_token = self._settled(packer.per_token, indices[0])
         except RowError as error:
             raise error.renumbered(indices) from None
         self._tally.add(ledger_of(counted(packer.lengths, pieces, self._rules.max_length)), REMEDY)
         return pa.concat_tables(packer.blocks(pieces)).to_pydict()
+
+    def _settled(self, per_token: set[str], first_row: int) -> set[str]:
+        """The first buffer says which lists go with the tokens. In a later one, lengths may agree by chance."""
+        self._per_token = per_token if self._per_token is None else self._per_token
+        if changed := self._per_token - per_token:
+            raise HfpadError(
+                f"Column {min(changed)!r} had a value for each token until row {first_row}, and then has not. "
+                "Remove it, or raise buffer_size."
+            )
+        return self._per_token

@@ -46,8 +46,12 @@ class Packer:
 
     def blocks(self, pieces: Pieces) -> Iterator[pa.Table]:
         """The packed rows, a few million tokens at a time."""
-        if "start_positions" in self._readers and (pieces.lengths < self.lengths[pieces.source]).any():
-            raise HfpadError("Answer positions would not survive a split or a cut. Prepare with windows instead.")
+        whole = self._readers.keys() & {"labels", "label", "start_positions"} - self.per_token
+        if whole and (pieces.lengths < self.lengths[pieces.source]).any():
+            raise HfpadError(
+                f"Column {min(whole)!r} labels whole sequences, and would not fit a piece of one. "
+                "Prepare with a lower max_length, and with windows to keep every token."
+            )
         return map(self._block, pieces.parts(_BLOCK_TOKENS))
 
     def _block(self, pieces: Pieces) -> pa.Table:

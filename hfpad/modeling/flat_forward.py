@@ -16,6 +16,7 @@ from hfpad.arrays.ragged import Array, Ragged
 from hfpad.errors import HfpadError
 from hfpad.modeling.attention import BASES, PREFIX, Segments, running
 from hfpad.modeling.facts import ModelFacts, pools
+from hfpad.modeling.flat_ids import FlatIds
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
 _BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
@@ -43,7 +44,7 @@ class FlatForward:
         self._generates = model.can_generate()
         self.pools = pools(model)
         self._pad_id = ModelFacts.of(model).position_pad_id
-        self._names = [name for name in self.__signature__.parameters if name != "kwargs"]
+        self._defaults = {name: p.default for name, p in self.__signature__.parameters.items() if name != "kwargs"}
         self._hook: Any = None
 
     @property
@@ -67,9 +68,10 @@ class FlatForward:
             self._hook.remove()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = {**dict(zip(self._names, args, strict=False)), **kwargs}
+        given = {**dict(zip(self._defaults, args, strict=False)), **kwargs}
         given = {name: value for name, value in given.items() if value is not None}
-        obstacle, is_declared = self._obstacle(given), "cu_seq_lens_q" in given
+        obstacle = self._obstacle(given)
+        is_declared = "cu_seq_lens_q" in given or isinstance(given.get("input_ids"), FlatIds)
         if obstacle and is_declared:
             raise HfpadError(f"A flat batch cannot be run {obstacle}. Use a padded batch, such as tok(texts).")
         if obstacle:
@@ -77,7 +79,9 @@ class FlatForward:
 
         shape = _tokens(given).shape[:2]
         is_real = to_numpy(given["attention_mask"]) != 0 if "attention_mask" in given else np.ones(shape, bool)
-        lengths = _declared_lengths(given, is_real) if is_declared else _lengths_by_position(given, is_real)
+        lengths = (
+            _declared_lengths(given, is_real) if "cu_seq_lens_q" in given else _lengths_by_position(given, is_real)
+        )
         if len(lengths) > len(is_real):
             if self.pools:
                 raise HfpadError(
@@ -100,7 +104,8 @@ class FlatForward:
         if given.get("output_attentions"):
             return "with output_attentions"
         for name in given.keys() - {*_PER_TOKEN, *_BOUNDS, *_SWITCHES, "attention_mask"}:
-            if name in self._names or name in ("cache", "past_key_values"):
+            is_given = name in self._defaults and given[name] is not self._defaults[name]
+            if is_given or name in ("cache", "past_key_values"):
                 return f"with {name}"
         return None
 
@@ -116,7 +121,7 @@ class FlatForward:
             values = given[name].expand(*is_real.shape, *given[name].shape[2:])
             inputs[name] = values.flatten(0, 1).index_select(0, cells)[None]  # which is no `FlatIds`
         inputs["position_ids"] = self._positions(inputs, segments)
-        if "use_cache" in self._names:
+        if "use_cache" in self._defaults:
             inputs["use_cache"] = False
         if self.attention in BASES:  # With no mask, transformers would look for the boundaries itself.
             inputs["attention_mask"] = torch.ones_like(inputs["position_ids"])

@@ -19,6 +19,10 @@ M = TypeVar("M")
 
 _PROBE_LENGTHS = (9, 48, 7, 2, 9)
 _POISONED = 2
+_UNSEEN = {  # Settings whose effect a short probe may not show.
+    "attn_temperature_tuning": "it scales attention by a token's column",
+    "token_dropout": "it scales embeddings by the share of mask tokens in the whole row",
+}
 # The size of an error, against that of the output. A position that is wrong makes it about 1.
 _TOLERANCE = 5e-3
 _TOLERANCE_IN_HALF_PRECISION = 0.1
@@ -78,8 +82,10 @@ def _attention_of(backbone: Any) -> str:
 def _install(model: Any, forward: FlatForward, probe: _Probe) -> str | None:
     forward.install()
     if forward.attention in BASES:
-        model.set_attn_implementation(PREFIX + forward.attention)
+        _set_attention(model, PREFIX + forward.attention)
     fault = probe.fault()
+    if fault and not model._can_set_attn_implementation():
+        return "its attention cannot be replaced"
     if fault and model.device.type == "cuda":  # It may be the kernel's.
         forward.may_fuse = False
         fault = probe.fault()
@@ -90,7 +96,14 @@ def _undo(model: Any) -> None:
     backbone = _backbone_of(model)
     if is_padding_free(model):
         backbone.forward.remove()
-        model.set_attn_implementation(_attention_of(backbone))
+        _set_attention(model, _attention_of(backbone))
+
+
+def _set_attention(model: Any, name: str) -> None:
+    if model._can_set_attn_implementation():
+        model.set_attn_implementation(name)
+    else:  # That is a guess from its source text, and can be wrong. The probe will tell.
+        model.config._attn_implementation = name
 
 
 def _fault_in_design(model: Any, backbone: Any) -> str | None:
@@ -99,13 +112,10 @@ def _fault_in_design(model: Any, backbone: Any) -> str | None:
         return "it is an encoder-decoder"
     if ModelFacts.of(backbone).positions != "supplied":
         return "it takes no position ids, so it cannot be told where a sequence begins"
-    if not backbone._can_set_attn_implementation():
-        return "its attention cannot be replaced"
     if attention not in BASES and "flash" not in attention:
         return f"it runs on {attention}, not on sdpa, eager or FlashAttention"
-    if getattr(model.config.get_text_config(), "attn_temperature_tuning", False):  # which no short probe shows
-        return "it scales attention by a token's column"
-    return None
+    config = model.config.get_text_config()
+    return next((fault for setting, fault in _UNSEEN.items() if getattr(config, setting, False)), None)
 
 
 @contextlib.contextmanager
@@ -122,6 +132,11 @@ def _probing(model: Any) -> Iterator[None]:
             module.training = mode
 
 
+def _first(output: Any) -> torch.Tensor:
+    """The logits or the hidden states. A mixture of experts puts its auxiliary loss before them."""
+    return next(part for part in output[:] if torch.is_tensor(part) and part.ndim == 3)
+
+
 class _Probe:
     """A few sequences, and what the unchanged model made of each alone."""
 
@@ -136,6 +151,10 @@ class _Probe:
             for length in _PROBE_LENGTHS
         ]
         self._lengths = [len(row) for row in self._rows]
+        # A model may look for its special tokens in the whole row, so one sequence is full of them.
+        special = (getattr(model.config, f"{name}_token_id", None) for name in ("mask", "sep", "eos", "bos"))
+        for place, number in enumerate(number for number in special if isinstance(number, int) and number < size):
+            self._rows[1][place + 1 :: 6] = number
         self._alone = [self._model(input_ids=row[None]) for row in self._rows]
         is_half = torch.is_autocast_enabled(model.device.type) or model.dtype.itemsize < 4
         self._tolerance = _TOLERANCE_IN_HALF_PRECISION if is_half else _TOLERANCE
@@ -177,18 +196,18 @@ class _Probe:
             output = self._model(input_ids=ids.as_subclass(FlatIds), position_ids=positions, cu_seq_lens_q=bounds)
         finally:
             forward.pools = pools
-        return output[0][0].split(self._lengths)
+        return _first(output)[0].split(self._lengths)
 
     def _runs(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Pairs of what the changed model gives, and what it should."""
-        expected = [alone[0][0] for alone in self._alone]
+        expected = [_first(alone)[0] for alone in self._alone]
         yield from zip(self._flat(), expected, strict=True)
         if self._generates:
             return
         pad = torch.nn.utils.rnn.pad_sequence
         mask = pad([torch.ones_like(row) for row in self._rows], batch_first=True)
         output = self._model(input_ids=pad(self._rows, batch_first=True), attention_mask=mask)
-        yield output[0][mask == 1], torch.cat(expected)
+        yield _first(output)[mask == 1], torch.cat(expected)
         if getattr(output, "pooler_output", None) is not None:
             yield output.pooler_output, torch.cat([alone.pooler_output for alone in self._alone])
 

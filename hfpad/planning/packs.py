@@ -24,7 +24,7 @@ def plan_packs(lengths: Iterable[int], max_length: int, *, max_sequences: int | 
     """For each sequence, the number of its row. It never takes more rows than best-fit decreasing.
 
     >>> plan_packs([5, 2, 3, 6], 8).tolist()
-    [1, 0, 1, 0]
+    [0, 1, 0, 1]
 
     Args:
         max_sequences: The most sequences in a row.

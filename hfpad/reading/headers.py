@@ -59,7 +59,13 @@ def could_be_header(row: Row, below: Sequence[Row]) -> bool:
         return True
     has_number = any(re.fullmatch(r"[-+]?\d[\d.,:/ -]*", cell) for cell in row.filled)
     has_sentence = any(len(cell.split()) > 4 or (" " in cell and cell[-1] in ".!?") for cell in row.filled)
-    return not (recurs or has_number or (has_sentence and not row.has_usual_name))
+    # A name of several words, above texts of as few, is more likely one of them.
+    has_phrase = any(
+        len(cell.split()) >= 3
+        and any(3 <= len(other.cells[place].split()) <= len(cell.split()) for other in below if other.cells[place:])
+        for place, cell in enumerate(row.cells)
+    )
+    return not (recurs or has_number or ((has_sentence or has_phrase) and not row.has_usual_name))
 
 
 def column_names(cells: Sequence[str]) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from hfpad.data.packing import Packing
 from hfpad.ledger import Ledger
 from hfpad.policies import Policy
 from hfpad.report import page, terminal
@@ -46,6 +47,7 @@ class LengthReport:
     excerpts: Sequence[Excerpt]
     first_problem: str | None
     batching: Sequence[Waste]
+    packing: Packing | None
     max_tokens: int
     recommended: Policy
     recommended_loss: Loss
@@ -55,7 +57,7 @@ class LengthReport:
         """The largest share that the policy loses of anything: tokens, rows, answers or targets."""
         ledger = self.loss.ledger
         return max(
-            ledger.tokens_dropped / max(ledger.tokens_in, 1),
+            (ledger.tokens_dropped + (self.packing.tokens_dropped if self.packing else 0)) / max(ledger.tokens_in, 1),
             max(ledger.rows_skipped, ledger.answers_lost) / self.rows,
             (self.loss.targets_lost or 0) / (self.targets or 1),
         )

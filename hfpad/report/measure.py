@@ -13,8 +13,10 @@ import numpy as np
 
 from hfpad.arrays.ragged import Array
 from hfpad.data.mapper import Mapper
+from hfpad.data.packing import Packing, counted
 from hfpad.encoding.encoder import Encoder
-from hfpad.errors import HfpadError, check_int, show
+from hfpad.errors import HfpadError, RowError, check_int, show
+from hfpad.planning.pieces import PackRules
 from hfpad.policies import Padding, Policy, Truncation, Windows
 from hfpad.report import losses, waste
 from hfpad.report.excerpts import excerpts
@@ -30,7 +32,13 @@ _MOST_BINS, _MOST_LIMITS = 16, 6
 
 
 def length_report(
-    dataset: Any, tok: PolicyTokenizer, task: Task, *, batch_size: int = 32, max_tokens: int | None = None
+    dataset: Any,
+    tok: PolicyTokenizer,
+    task: Task,
+    *,
+    batch_size: int = 32,
+    max_tokens: int | None = None,
+    packing: Mapping[str, Any] | None = None,
 ) -> LengthReport:
     """How long a dataset's rows are, what `tok`'s policy and other limits would lose, and what batching would waste.
 
@@ -41,6 +49,7 @@ def length_report(
     Args:
         dataset: A `Dataset`, or a `DatasetDict`, whose splits are taken end to end.
         batch_size, max_tokens: For the ways of batching. By default, as many tokens as so many rows hold on average.
+        packing: The arguments for `pack`, if the rows will be packed. What it would cut then counts as dropped.
     """
     if not isinstance(tok, PolicyTokenizer):
         raise HfpadError(f"length_report needs a PolicyTokenizer, not {type(tok).__name__}. Use PolicyTokenizer(it).")
@@ -72,6 +81,9 @@ def length_report(
     shown = (excerpts(dataset, task, *run) for run in [(own, outcome), *tried[::-1]])
     policy, choices = tok._policy_in_force, getattr(task, "choice_count", None) or 1
     max_tokens = waste.token_budget(outcome.widths, policy, batch_size, choices) if max_tokens is None else max_tokens
+    packed = _packing(
+        outcome, task, PackRules.from_dict(packing or {"max_length": own.max_length or int(lengths.max())})
+    )
     return LengthReport(
         tokenizer=own.vocabulary.tokenizer.name_or_path,
         task={"name": task.name, **task.to_dict()},
@@ -88,8 +100,9 @@ def length_report(
         batching=waste.wastes(
             *(outcome.widths, int(outcome.tokens.sum()), policy, batch_size, check_int("max_tokens", max_tokens)),
             choices=choices,
-            packs=task.label_kind not in ("seq2seq", "multiple_choice"),
+            packing=packed,
         ),
+        packing=packed,
         max_tokens=max_tokens,
         recommended=best.policy,
         recommended_loss=loss(best, best_outcome),
@@ -108,6 +121,15 @@ def _source(dataset: Any, mapper: Mapper) -> datasets.Dataset:
     if not sum(map(len, splits)):
         raise HfpadError("This dataset has no rows to measure.")
     return datasets.concatenate_datasets([split.with_format(None).select_columns(mapper.columns) for split in splits])
+
+
+def _packing(outcome: Outcome, task: Task, rules: PackRules) -> Packing | None:
+    if task.label_kind in ("seq2seq", "multiple_choice"):
+        return None
+    try:
+        return counted(outcome.widths, rules.plan(outcome.widths), rules.max_length)
+    except RowError as error:
+        raise error.renumbered(outcome.source, "That is pack's max_length.") from None
 
 
 def _power_of_two(least: int) -> int:

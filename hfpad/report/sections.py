@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from hfpad.data.packing import Packing
 from hfpad.errors import count, visible
 from hfpad.ledger import Ledger
 from hfpad.policies import Policy
@@ -58,6 +59,8 @@ def _summary(report: Figures) -> Section:
         f"{f'At max_length={limit}' if limit else 'With no limit'}: {_lost(report['loss'])}.",
         *filter(None, [report["first_problem"]]),
     ]
+    if (packing := report["packing"]) and (packing["sequences_cut"] or packing["sequences_split"]):
+        sentences.append(f"Then packing: {Packing(**packing)}.")
     return Section("Length report", [visible(sentence) for sentence in sentences])
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hfpad.arrays.ragged import Array
+from hfpad.data.packing import Packing
 from hfpad.planning.batches import BatchPlanner, Budget, PlainPlanner, Planner
-from hfpad.planning.pieces import PackRules
 from hfpad.planning.widths import padded_width
 from hfpad.policies import Padding, Policy
 
@@ -38,13 +38,20 @@ def token_budget(lengths: Array, policy: Policy, batch_size: int, choices: int) 
 
 
 def wastes(
-    lengths: Array, tokens: int, policy: Policy, batch_size: int, max_tokens: int, *, choices: int, packs: bool
+    lengths: Array,
+    tokens: int,
+    policy: Policy,
+    batch_size: int,
+    max_tokens: int,
+    *,
+    choices: int,
+    packing: Packing | None,
 ) -> list[Waste]:
     """Each way of batching rows of these lengths, which hold so many tokens.
 
     Args:
         choices: How many sequences a row has. `lengths` are those of the longest.
-        packs: Whether such rows can be packed.
+        packing: What `pack` makes of them, if it can.
     """
     limit, needed = policy.max_length or int(lengths.max()), np.square(lengths, dtype=float).sum()
 
@@ -66,10 +73,9 @@ def wastes(
         measured("grouped", f"{batch_size} rows of like length", BatchPlanner(lengths, by_rows), dynamic),
         measured("token budget", f"max_tokens={max_tokens}", BatchPlanner(lengths, by_tokens), dynamic),
     ]
-    if packs:
-        rows = len(PackRules(limit, seed=SEED).plan(lengths))
-        how = f"{batch_size} rows of {limit:,}, {tokens / rows / limit:.1%} full"
-        found.append(Waste("packed", how, -(-rows // batch_size), 0.0, 1.0))
+    if packing:
+        how = f"{batch_size} rows of {packing.max_length:,}, {packing.fill:.1%} full"
+        found.append(Waste("packed", how, packing.steps(batch_size)[1], 0.0, 1.0))
     return found
 
 

@@ -57,6 +57,10 @@ class TokenClassification(Task):
             names = sorted({*names, *map(_inside, names)})
         return replace(self, label_names=names)
 
+    def remedy(self, encoder: Encoder) -> str:
+        long_words = f"A word that is longer than a window loses its end. Raise max_length (now {encoder.max_length})."
+        return long_words if encoder.policy.windows else encoder.remedy
+
     def rows(self, examples: Examples, encoder: Encoder) -> Rows:
         words = examples.parse(self.words, _checked_words)
         tags = None if self.tags is None else self._tags(examples, self.tags, words)
