@@ -82,7 +82,7 @@ _TINY = {  # model type: its tokenizer, and its config
     "mistral": ("smollm", {**_ENCODER, "num_key_value_heads": 1, "sliding_window": 5}),
     "gemma2": ("smollm", {**_ENCODER, "num_key_value_heads": 1, "head_dim": 8, "sliding_window": 5}),
     "mixtral": ("smollm", {**_ENCODER, "num_key_value_heads": 1, "num_local_experts": 3, "output_router_logits": True}),
-    "esm": ("bert", {**_BERT, "token_dropout": True, "mask_token_id": 103, "pad_token_id": 0}),
+    "esm": ("bert", {**_ENCODER, "token_dropout": True, "mask_token_id": 103, "pad_token_id": 0}),
     "mamba": ("smollm", {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4}),
     "lfm2": ("smollm", {**_ENCODER, "num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]}),
     "opt": ("roberta", {**_ENCODER, "ffn_dim": 32, "word_embed_proj_dim": 16}),

@@ -155,7 +155,7 @@ def test_white_space_at_the_edges_of_a_reply(reply):
 
 
 def call(city):
-    return {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": {"city": city}}}]}
+    return {"role": "assistant", "tool_calls": [{"function": {"arguments": {"city": city}, "name": "weather"}}]}
 
 
 @pytest.mark.parametrize(
@@ -174,7 +174,7 @@ def test_tool_calls_are_trained_and_their_results_are_not(layout, after_call, af
     ]
     [row] = prepare(tokenizer, messages)
     calls = [
-        f'<call>{{"name": "weather", "arguments": {{"city": "{city}"}}}}{after_call}'
+        f'<call>{{"arguments": {{"city": "{city}"}}, "name": "weather"}}{after_call}'
         for city in ("Pune", "</s><|eom|>")
     ]
     assert [text.removeprefix("]") for text in trained(tokenizer, row)] == [*calls, f"Yes{after_text}"]

@@ -58,17 +58,20 @@ def pack(
     else:
         packed = _pack(prepared, rules, buffer_size)
     if not isinstance(packed, datasets.IterableDataset):
-        _warn_of(Packing.of(packed))
-    record = Record._find(next(iter(packed.values()), None) if isinstance(packed, Mapping) else packed)
-    if record and record.task.name in ("chat", "completion") and (concatenate or too_long != "error"):
-        warn("A reply that is split or cut loses its prompt, or its targets. Let prepare shorten such rows instead.")
+        _warn_of(Packing.of(packed), packed)
     return packed
 
 
-def _warn_of(packing: Packing) -> None:
+def _warn_of(packing: Packing, packed: Any) -> None:
+    record = Record._find(next(iter(packed.values())) if isinstance(packed, Mapping) else packed)
+    has_prompts = record is not None and record.task.name in ("chat", "completion")
+    remedy = "Such a reply loses its prompt, or its targets. Let prepare shorten the rows." if has_prompts else REMEDY
     if packing.tokens_dropped:
-        cut, dropped = count(packing.sequences_cut, "row"), count(packing.tokens_dropped, "token")
-        warn(f"pack: {cut} cut, {dropped} dropped. {REMEDY}")
+        warn(
+            f"pack: {count(packing.sequences_cut, 'row')} cut, {count(packing.tokens_dropped, 'token')} dropped. {remedy}"
+        )
+    elif packing.sequences_split and has_prompts:
+        warn(f"pack: {count(packing.sequences_split, 'row')} split. {remedy}")
 
 
 def _pack(rows: Any, rules: PackRules, buffer_size: int, split: str = "") -> Any:
