@@ -60,7 +60,10 @@ def test_a_bad_policy_fails_when_built_and_gives_the_fix(build, fix):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("max_lenght: 8", "policy.yaml: Policy has no setting 'max_lenght'. Did you mean 'max_length'"),
+        (
+            "max_lenght: 8",
+            "policy.yaml: There is no setting 'max_lenght' at the top of a config. Did you mean 'max_length'",
+        ),
         ("padding: {sid: left}", "Did you mean 'side'"),
         ("padding: longest", "{strategy: ...}"),
         ("max_length: 8\nmax_length: 9", "line 2 sets 'max_length' a second time"),

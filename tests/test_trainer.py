@@ -207,7 +207,7 @@ def test_two_processes_give_the_step_and_the_predictions_of_one(tmp_path):
     launch = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     command = [sys.executable, "-m", *launch, "-m", "tests.training", "shared", tmp_path]
-    subprocess.run(command, cwd=ROOT, env=environment, check=True, timeout=400)
+    subprocess.run(command, cwd=ROOT, env=environment, check=True, timeout=200)
 
     expected = run_shared(tmp_path)
     for rank in range(2):

@@ -28,6 +28,7 @@ from hfpad.training.losses import has_spans, span_loss, weight_of
 from hfpad.training.progress import EpochKeeper, Meter, size_of
 
 _Base: Any = transformers.Trainer if TYPE_CHECKING else object
+_NO_BATCH = {"input_ids": torch.zeros(0, 0, dtype=torch.int64)}
 
 
 class TrainerMixin(_Base):
@@ -222,12 +223,16 @@ class TrainerMixin(_Base):
         return torch.tensor(max(self._step_weight, 1), device=device) / ranks
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
-        samples = super().get_batch_samples(epoch_iterator, num_batches, device)
+        samples, count = super().get_batch_samples(epoch_iterator, num_batches, device)
         for meter in self._meters.values():
             meter.real, meter.cells = meter.real + self._step_tokens[0], meter.cells + self._step_tokens[1]
-        return samples
+        # Where a stream ends in the middle of a step, older releases do not take it, and carry its gradients over.
+        missing = num_batches - len(samples) if samples and self._keeper.loader is not None else 0
+        return [_NO_BATCH] * missing + samples, count
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        if inputs is _NO_BATCH:
+            return torch.zeros((), device=self.args.device)
         weight = weight_of(inputs, is_causal=self._is_causal)
         self._is_weightless = not weight
         # The Trainer divides a mean loss by this, to give micro-batches equal shares. Here a share is a batch's part
