@@ -136,3 +136,17 @@ def test_accelerate_does_not_shard_it_again():
 def test_misuse_is_explained(dataset, options, message):
     with pytest.raises(HfpadError, match=message):
         list(make_loader(dataset(), tok(), batch_size=4, **options))
+
+
+@pytest.mark.parametrize("task", [tasks.Classification(label="label"), tasks.MaskedLM()], ids=["labels", "masks"])
+@pytest.mark.parametrize("tokens_ahead", [1, 200, 10**6])
+def test_batches_made_in_bulk_are_those_made_one_by_one(task, tokens_ahead, monkeypatch):
+    monkeypatch.setattr("hfpad.loading.bulk._TOKENS_AHEAD", tokens_ahead)
+    data = datasets.Dataset.from_dict({"text": ["so " * (1 + n % 4) for n in range(99)], "label": [*range(99)]})
+    loader = make_loader(tok().prepare(data, task).shuffle(seed=0), tok(), batch_size=4)
+    loader.set_epoch(2)
+    batches = list(loader)
+    loader.set_epoch(2)
+    for batch, alone in zip(batches, map(loader.dataset.__getitems__, loader.batch_sampler), strict=True):
+        torch.testing.assert_close((dict(batch), batch.extras), (dict(alone), alone.extras), atol=0, rtol=0)
+        assert batch.indices == alone.indices

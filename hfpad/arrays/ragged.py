@@ -74,6 +74,10 @@ class Ragged:
         """For each value, its place in its row."""
         return ranges(np.zeros(len(self), np.int64), self.lengths)
 
+    def has_rows_of(self, other: Ragged) -> bool:
+        """Whether every row is as long as the other's."""
+        return self.offsets.data == other.offsets.data
+
     def like(self, values: Array) -> Ragged:
         """Other values in the same rows."""
         return Ragged(values, self.offsets)

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hfpad.arrays.arrow import from_arrow
+from hfpad.arrays.arrow import from_arrow, pooled
 from hfpad.arrays.ragged import Array, Ragged, offsets_of
 
 
@@ -62,7 +62,7 @@ class NumberLists:
         collector busy for longer than the copying takes."""
         numbers, firsts, _ = self._places.take(rows, 0).T
         firsts, sizes = firsts + starts * self._size, lengths * self._size
-        joined = np.empty(sizes.sum(), np.uint8)
+        joined = pooled(sizes.sum(), np.uint8)
         chunks, target, filled = self._bytes, joined.data, 0
         for n, first, size in zip(numbers.tolist(), firsts.tolist(), sizes.tolist(), strict=True):
             target[filled : (filled := filled + size)] = chunks[n][first : first + size]

@@ -65,11 +65,10 @@ def pack(
 def _warn_of(packing: Packing, packed: Any) -> None:
     record = Record._find(next(iter(packed.values())) if isinstance(packed, Mapping) else packed)
     has_prompts = record is not None and record.task.name in ("chat", "completion")
-    remedy = "Such a reply loses its prompt, or its targets. Let prepare shorten the rows." if has_prompts else REMEDY
+    remedy = "A reply then loses its prompt, or its targets. Let prepare shorten them." if has_prompts else REMEDY
     if packing.tokens_dropped:
-        warn(
-            f"pack: {count(packing.sequences_cut, 'row')} cut, {count(packing.tokens_dropped, 'token')} dropped. {remedy}"
-        )
+        dropped = count(packing.tokens_dropped, "token")
+        warn(f"pack: {count(packing.sequences_cut, 'row')} cut, {dropped} dropped. {remedy}")
     elif packing.sequences_split and has_prompts:
         warn(f"pack: {count(packing.sequences_split, 'row')} split. {remedy}")
 

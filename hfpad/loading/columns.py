@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -64,6 +66,9 @@ class Columns:
 def _transposed(rows: Any) -> dict[str, list[Any]]:
     if not isinstance(rows, Sequence):
         raise HfpadError(f"A collator takes a list of rows or a dict of columns, not {show(rows)}.")
+    if rows and set(map(type, rows)) == {dict} and len(set(map(len, rows))) == 1:
+        with contextlib.suppress(KeyError):  # the usual case, in a third of the time
+            return {name: list(map(itemgetter(name), rows)) for name in rows[0]}
     if bad := [number for number, row in enumerate(rows) if type(row) is not dict and not isinstance(row, Mapping)]:
         raise RowError(bad, f"is {show(rows[bad[0]])}, not a dict with input_ids. Tokenize with tok.prepare first.")
     names = {name: None for row in rows for name in row} if rows else {"input_ids": None}
@@ -86,7 +91,7 @@ def as_column(cells: list[Any]) -> Column:
     try:
         if not cells or is_sequence(cells[0]):
             values = flatten(cells)
-            column: Ragged | Array = Ragged.from_lengths(values, [len(cell) for cell in cells])
+            column: Ragged | Array = Ragged.from_lengths(values, list(map(len, cells)))
         else:
             column = values = np.array([to_numpy(cell) for cell in cells] if is_tensor(cells[0]) else cells)
     except (TypeError, ValueError):

@@ -31,7 +31,7 @@ class Frame:
     @classmethod
     def of(cls, input_ids: Ragged, mask: Ragged | None, padder: Padder) -> Frame:
         kept, lengths = None, input_ids.lengths
-        if mask is not None and not mask.values.all():
+        if mask is not None and np.count_nonzero(mask.values) < len(mask.values):
             real = mask.values != 0
             starts, stops = mask.lengths, np.zeros_like(lengths)
             np.minimum.at(starts, mask.row_numbers()[real], mask.positions()[real])
@@ -54,7 +54,7 @@ class Frame:
 
     def fits(self, column: Ragged) -> bool:
         """Whether a column has one value for each token."""
-        return column is self.input_ids or np.array_equal(column.offsets, self.input_ids.offsets)
+        return column is self.input_ids or column.has_rows_of(self.input_ids)
 
     def trimmed(self, column: Ragged, name: str, advice: str = "") -> Ragged:
         """A per-token column at the real tokens."""

@@ -71,6 +71,12 @@ class Gatherer:
     def _readers(self) -> dict[str, Array | NumberLists | Objects]:
         return {name: reader_of(self._dataset.data[name]) for name in self._names}
 
+    def has_only_numbers_beside(self, column: str) -> bool:
+        """Whether a column holds flat lists of numbers, and every other a number for each row."""
+        others = (reader for name, reader in self._readers.items() if name != column)
+        is_flat = isinstance(self._readers.get(column), NumberLists) and not has_nested_lists(self._dataset, column)
+        return is_flat and all(isinstance(reader, np.ndarray) for reader in others)
+
     def __call__(self, indices: Sequence[int]) -> Columns:
         rows = np.fromiter(indices, np.intp, len(indices)) if self._order is None else self._order[indices]
         return Columns({name: reader[rows] for name, reader in self._readers.items()})

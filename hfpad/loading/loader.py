@@ -123,7 +123,7 @@ class Loader(torch.utils.data.DataLoader[Any]):
     def _batches(self) -> Iterator[Batch]:
         if isinstance(self.dataset, IndexedSource) and not self.num_workers and not self.pin_memory:
             # With nothing to do but pass a batch along, DataLoader's iterator takes a third of the time.
-            return map(self.dataset.__getitems__, self._sampler)
+            return self.dataset.batches(self._sampler)
         return super().__iter__()
 
     def set_epoch(self, epoch: int) -> None:

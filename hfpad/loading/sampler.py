@@ -59,9 +59,9 @@ class EpochSampler:
         """Yield this epoch's batches, then move on to the next epoch."""
         epoch, self._dealt, self._is_resuming = self.epoch, self._next_batch, False
         batches, schedule = self._planner.plan(np.random.default_rng([self.seed, epoch]) if self.shuffle else None)
-        mine = schedule[self._dealt :, self.rank]
+        mine, rows = schedule[self._dealt :, self.rank], batches.values.data
         for start, stop in zip(batches.offsets[mine].tolist(), batches.offsets[mine + 1].tolist(), strict=True):
-            indices = Indices(batches.values[start:stop].tolist())
+            indices = Indices(rows[start:stop].tolist())
             indices.epoch = epoch
             self._dealt += 1
             yield indices

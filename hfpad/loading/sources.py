@@ -14,6 +14,7 @@ from hfpad.arrays.ragged import Array
 from hfpad.encoding.batch import Batch
 from hfpad.encoding.padder import IGNORE
 from hfpad.errors import HfpadError, RowError, show
+from hfpad.loading.bulk import in_bulk
 from hfpad.loading.choices import choice_count
 from hfpad.loading.collator import Collator
 from hfpad.loading.columns import Columns
@@ -122,6 +123,15 @@ class IndexedSource(torch.utils.data.Dataset[Any]):
     def __getitems__(self, indices: Sequence[int]) -> Batch:
         draw = Draw(self._seed, getattr(indices, "epoch", 0), indices or [0])
         return finished(self._collate, (self._gatherer or self._rows)(draw.rows), draw, is_filler=not indices)
+
+    def batches(self, sampler: EpochSampler) -> Iterator[Batch]:
+        """The rest of an epoch, in this process."""
+        collate: Any = self._collate
+        is_plain = self._gatherer and self._gatherer.has_only_numbers_beside("input_ids")
+        if not is_plain or collate._is_free or collate.return_tensors != "pt":
+            return map(self.__getitems__, sampler)
+        count = len(sampler) - sampler._next_batch
+        return in_bulk(iter(sampler), count, stored_lengths(self.dataset, "input_ids"), self.__getitems__)
 
     def _rows(self, indices: Sequence[int]) -> list[Any]:
         if hasattr(self.dataset, "__getitems__"):

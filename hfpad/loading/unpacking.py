@@ -75,7 +75,7 @@ class Packs:
 
 
 def _is_like(column: Column | None, other: Ragged) -> bool:
-    return isinstance(column, Ragged) and np.array_equal(column.offsets, other.offsets)
+    return isinstance(column, Ragged) and column.has_rows_of(other)
 
 
 def _checked(sequences: Ragged | Array, ids: Ragged) -> Ragged:

@@ -72,11 +72,11 @@ class BatchPlanner:
 
     def __init__(self, lengths: Array, budget: Budget, world_size: int = 1) -> None:
         budget.check(lengths)
-        self._lengths = lengths
         self._world_size = world_size
         longest = int(lengths.max(initial=0))
+        self._lengths = lengths
         # NumPy sorts 16-bit keys by radix, in linear time.
-        self._order = np.argsort((longest - lengths).astype(np.min_scalar_type(longest)), kind="stable")
+        self._order = np.argsort(longest - lengths.astype(np.min_scalar_type(longest)), kind="stable")
         distinct, counts = _histogram(lengths)
         self._groups = offsets_of(counts)  # where each length begins in `_order`
         self._costs = np.array([budget.row_cost(length) for length in distinct], np.int64)
@@ -92,12 +92,14 @@ class BatchPlanner:
         happens at once. With `rng`, membership and the order of the other steps are random.
         """
         batches = Ragged(self._order if rng is None else self._mixed(rng), self._bounds)
-        sizes = batches.lengths
-        costs = np.zeros_like(sizes)
-        if (filled := sizes > 0).any():
-            longest = np.maximum.reduceat(self._lengths[batches.values], batches.starts[filled])
-            costs[filled] = sizes[filled] * self._costs[np.searchsorted(-self._distinct, -longest)]
-        return batches, _scheduled(costs, self._world_size, rng)
+        # Rows trade only with their neighbours, so far from a change of length, a batch's longest is as it was sorted.
+        edges = np.concatenate([[0], self._bounds, self._bounds[-1:]])
+        kinds = np.searchsorted(self._groups, batches.starts, "right") - 1
+        is_mixed = np.searchsorted(self._groups, edges[:-3], "right") < np.searchsorted(self._groups, edges[3:], "left")
+        mixed = np.flatnonzero(is_mixed & (batches.lengths > 0))
+        rows = batches.take(mixed)
+        kinds[mixed] = np.searchsorted(-self._distinct, -np.maximum.reduceat(self._lengths[rows.values], rows.starts))
+        return batches, _scheduled(batches.lengths * np.append(self._costs, 0)[kinds], self._world_size, rng)
 
     def _fullest_sizes(self) -> list[int]:
         sizes: list[int] = []
