@@ -151,6 +151,7 @@ def test_the_record_survives_and_counts_the_cut(tmp_path):
 
 def test_what_is_on_disk_is_packed_on_disk_in_blocks(tmp_path, monkeypatch):
     monkeypatch.setattr("hfpad.data.packer._BLOCK_TOKENS", 50)
+    monkeypatch.setattr("hfpad.arrays.stored._PAGE", 100)
     data = numbered(np.random.default_rng(0).integers(1, 20, 200).tolist())
     data.save_to_disk(tmp_path / "data", num_shards=5)
     stored = datasets.load_from_disk(tmp_path / "data").select(range(199, 3, -2))

@@ -4,18 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import DTypeLike
 
 from hfpad.arrays.ragged import Array, Nested, Ragged
 
 
 def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-
-
-def pooled(size: int, dtype: DTypeLike) -> Array:
-    """An empty array in Arrow's memory pool, which reuses large buffers where NumPy would ask the system again."""
-    return np.frombuffer(pa.allocate_buffer(int(size) * np.dtype(dtype).itemsize), dtype)
 
 
 def to_arrow(column: Nested | Ragged | Array) -> pa.Array:

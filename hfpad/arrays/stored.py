@@ -10,8 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hfpad.arrays.arrow import from_arrow, pooled
+from hfpad.arrays.arrow import from_arrow
 from hfpad.arrays.ragged import Array, Ragged, offsets_of
+
+_SHORT_VIEW = 12  # bytes
+_PAGE = 2**30  # A view's offset has 32 bits, so a large chunk counts as several buffers.
 
 
 def row_order(dataset: Any) -> Array | None:
@@ -58,15 +61,22 @@ class NumberLists:
         return Ragged.from_lengths(np.frombuffer(joined, self._dtype).reshape(self._shape), self._lengths[rows])
 
     def parts(self, rows: Array, starts: Array, lengths: Array) -> Array:
-        """A part of each of these rows, end to end. With thousands of rows, a list to join would keep the garbage
-        collector busy for longer than the copying takes."""
-        numbers, firsts, _ = self._places.take(rows, 0).T
+        """A part of each of these rows, end to end.
+
+        The parts are described as a binary view array, whose bytes Arrow joins with no Python loop. A view is four
+        32-bit numbers: a size, a prefix that only comparisons read, a buffer, and an offset. A short one is a size
+        and the bytes themselves.
+        """
+        chunks, firsts, _ = self._places.take(rows, 0).astype(np.int64).T
         firsts, sizes = firsts + starts * self._size, lengths * self._size
-        joined = pooled(sizes.sum(), np.uint8)
-        chunks, target, filled = self._bytes, joined.data, 0
-        for n, first, size in zip(numbers.tolist(), firsts.tolist(), sizes.tolist(), strict=True):
-            target[filled : (filled := filled + size)] = chunks[n][first : first + size]
-        return joined.view(self._dtype).reshape(self._shape)
+        used, buffers = np.unique(chunks << 32 | firsts // _PAGE, return_inverse=True)
+        views = np.stack([sizes, np.zeros_like(sizes), buffers, firsts % _PAGE], 1, dtype=np.int32)
+        for part in np.flatnonzero(sizes <= _SHORT_VIEW).tolist():
+            views[part, 1:].view(np.uint8)[: sizes[part]] = self._bytes[chunks[part]][firsts[part] :][: sizes[part]]
+        pages = (self._bytes[key >> 32][key % 2**32 * _PAGE :] for key in used.tolist())
+        described = pa.Array.from_buffers(pa.binary_view(), len(rows), [None, *map(pa.py_buffer, (views, *pages))])
+        joined = described.cast(pa.large_binary()).buffers()[2]
+        return np.frombuffer(joined, self._dtype, sizes.sum() // self._dtype.itemsize).reshape(self._shape)
 
 
 class Objects:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hfpad.arrays.arrow import is_list, pooled, to_arrow
+from hfpad.arrays.arrow import is_list, to_arrow
 from hfpad.arrays.ragged import Array, offsets_of, ranges
 from hfpad.arrays.stored import NumberLists, list_lengths, reader_of
 from hfpad.errors import HfpadError, RowError, show
@@ -108,7 +108,7 @@ def _check_columns(schema: pa.Schema) -> None:
 
 def _positions(lengths: Array) -> Array:
     """`[2, 3]` -> `[0, 1, 0, 1, 2]`, as a running sum that falls back to 0 where each piece begins."""
-    steps = pooled(lengths.sum(), np.int32)
+    steps = np.frombuffer(pa.allocate_buffer(4 * int(lengths.sum())), np.int32)  # Arrow's pool reuses its pages.
     steps.fill(1)
     steps[offsets_of(lengths)[:-1]] = np.append(0, 1 - lengths[:-1])
     return np.add.accumulate(steps, out=steps)

@@ -38,7 +38,7 @@ def packing(prepared: datasets.Dataset) -> None:
     data = datasets.Dataset(prepared.select_columns("input_ids").data.table.take(chosen))
     tokens = int(np.array(prepared["length"][:])[chosen].sum())
     ways = partial(trl.pack_dataset, data, 512), partial(hfpad.pack, data, 512)
-    (theirs, ours), (their_fill, our_fill) = race(*ways, rounds=3), (tokens / len(way()) / 512 for way in ways)
+    (theirs, ours), (their_fill, our_fill) = race(*ways), (tokens / len(way()) / 512 for way in ways)
     fills = f"{their_fill:.2%}", f"{our_fill:.3%}", f"99.9%: {verdict(our_fill >= 0.999)}"
     times = f"{theirs:.2f} s", f"{ours:.2f} s", f"{theirs / ours:.1f}", f"8: {verdict(theirs >= 8 * ours)}"
     table(("fill", "TRL", "hfpad", "target"), ("200,000 GSM8K rows into 512", *fills))
