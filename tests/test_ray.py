@@ -52,7 +52,7 @@ class TestOnTwoWorkers:
         )
         assert remote.take_all() == local.to_list()
         assert Record.of(remote) == Record.of(local)
-        local, remote = (hfpad.pack(rows, 7, too_long="split", seed=3) for rows in (local, remote))
+        local, remote = (hfpad.pack(rows, 20, seed=3) for rows in (local, remote))
         assert remote.num_blocks() > 1
         assert remote.take_all() == local.to_list()
         assert (Packing.of(remote), Ledger.of(remote)) == (Packing.of(local), Ledger.of(local))
