@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := .venv-lowest
 # Two test processes with a thread each: the models are tiny, and more threads would only contend.
-pytest = OMP_NUM_THREADS=1 RAYON_NUM_THREADS=1 $(1)/bin/pytest -n 2 --dist loadfile
+pytest = OMP_NUM_THREADS=1 RAYON_NUM_THREADS=1 $(1)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test bench test-lowest test-install
 
@@ -30,11 +30,11 @@ test-install: .venv/.installed
 # The development environment pins torch; the package does not.
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --editable ".[dev]"
 	touch $@
 
 $(LOWEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(LOWEST)
 	sed -nE 's/^( +|ray = \[)"([a-z0-9-]+)(\[[a-z]+\])?>=([0-9.]+)".*/\2==\4/p' pyproject.toml > $(LOWEST)/pins.txt
-	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/pins.txt --editable ".[dev]"
+	$(LOWEST)/bin/pip install --quiet --no-compile --constraint $(LOWEST)/pins.txt --editable ".[dev]"
 	touch $@

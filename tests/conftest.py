@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -17,6 +18,12 @@ settings.load_profile("quick")
 datasets.disable_progress_bars()
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files first, so that the test processes end together."""
+    items.sort(key=lambda item: item.path.stem not in ("test_cli", "test_engines", "test_ray", "test_trainer"))
+    gc.freeze()  # Or every collection would walk through torch and transformers.
 
 
 @pytest.fixture(autouse=True)

@@ -96,7 +96,7 @@ def test_the_figures_are_those_of_prepare_and_the_loader(name, task, policy):
     ],
 )
 def test_on_real_data(file, name, task, policy):
-    data, tokenizer = hfpad.read_dataset(data_file(file)), tok(name, policy)
+    data, tokenizer = hfpad.read_dataset(data_file(file)).shard(4, 0, contiguous=False), tok(name, policy)
     assert_true_to_life(length_report(data, tokenizer, task), data, tokenizer, task, 32)
 
 
