@@ -8,6 +8,7 @@ The page says what there is to run: `<!-- pack -->` holds the output of pack.py,
 
 from __future__ import annotations
 
+import os
 import re
 import subprocess
 import sys
@@ -53,6 +54,7 @@ def draw() -> None:
 
 
 def main(*names: str) -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     commands = [block["command"] for block in BLOCK.finditer(PAGE.read_text("utf-8"))]
     if unknown := set(names) - {"chart", *(word for command in commands for word in command.split())}:
         sys.exit(f"There is no benchmark {min(unknown)!r}. There are: {', '.join(commands)}.")

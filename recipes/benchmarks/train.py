@@ -16,7 +16,7 @@ from harness import data_file, table, verdict, workloads
 
 import hfpad
 
-SEEDS, EPOCHS = (0, 1, 2), 5
+SEEDS, EPOCHS = (0, 1), 5
 
 
 def run(*options: object) -> dict[str, float]:
@@ -45,11 +45,11 @@ def stock() -> None:
 
 
 def times() -> None:
-    steps, tokens = budget()
+    steps, tokens = 100, budget()[1]
     random, grouped = (run(*way, "--max-steps", steps) for way in (["--random"], ["--max-tokens", tokens]))
     cells = (f"{result['seconds']:.0f} s, {result['padding']:.1%} padding" for result in (random, grouped))
     header = ("all-MiniLM-L6-v2", "32 random rows", f"max_tokens={tokens}", "times as fast")
-    table(header, (f"an epoch of {steps} steps", *cells, f"{random['seconds'] / grouped['seconds']:.1f}"))
+    table(header, (f"{steps} steps", *cells, f"{random['seconds'] / grouped['seconds']:.1f}"))
 
 
 def seeds() -> None:
