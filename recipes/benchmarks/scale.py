@@ -25,7 +25,8 @@ from harness import race, table, verdict, workloads
 import hfpad
 
 MODEL = "distilbert/distilgpt2"
-CONFIG = f"tokenizer: {MODEL}\nmax_length: 512\nwindows: {{stride: 0}}\ntask: causal_lm\npacking: {{max_length: 512}}\n"
+CONFIG = f"tokenizer: {MODEL}\nmax_length: 512\nwindows: {{stride: 0}}\ntask: causal_lm\n"
+PACKING = "packing: {max_length: 512}\n"
 ROWS = 20_000
 
 
@@ -58,10 +59,10 @@ def stages(folder: Path, rows: int) -> dict[str, Callable[[], object]]:
     }
 
 
-def command(megabytes: int) -> tuple[float, float]:
+def command(megabytes: int, config: str) -> tuple[float, float]:
     """The seconds and peak megabytes of `hfpad prepare`. Pages of mapped files, which can be dropped, do not count."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "job.yaml").write_text(CONFIG)
+        Path(folder, "job.yaml").write_text(config)
         with Path(folder, "data.jsonl").open("w") as file:
             size, source = 0, lines()
             while size < megabytes * 1e6:
@@ -82,7 +83,7 @@ def command(megabytes: int) -> tuple[float, float]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         small, large = (stages(Path(folder), rows) for rows in (ROWS, ROWS * 10))
-        times = {name: race(small[name], large[name], rounds=3) for name in small}
+        times = {name: race(small[name], large[name], rounds=4) for name in small}
     table(
         ("stage", f"{ROWS:,} rows", f"{ROWS * 10:,} rows", "times the time", "target"),
         *(
@@ -90,11 +91,11 @@ def main() -> None:
             for n, (a, b) in times.items()
         ),
     )
-    results = {size: command(size) for size in (1, 50, 500)}
-    table(
-        ("`hfpad prepare`", "time", "peak memory"),
-        *((f"{n} MB", f"{s:.0f} s", f"{mb:,.0f} MB") for n, (s, mb) in results.items()),
-    )
+    rows = []
+    for size in (1, 50, 500):
+        results = (command(size, config) for config in (CONFIG, CONFIG + PACKING))
+        rows.append((f"{size} MB", *(f"{seconds:.0f} s, {peak:,.0f} MB" for seconds, peak in results)))
+    table(("`hfpad prepare`: time, peak memory", "alone", "with packing"), *rows)
 
 
 if __name__ == "__main__":
