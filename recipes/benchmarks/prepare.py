@@ -136,7 +136,10 @@ def report_plain_texts() -> None:
             fast_rows.append((job, engine, *times, f"{ratio:.1f}", f"{target}: {verdict(ratio >= target)}"))
             ratio, times = plain / backend, (f"{seconds:.2f} s" for seconds in (stock, backend, plain))
             plain_rows.append((job, *times, f"{ratio:.2f}", f"1.25: {verdict(ratio <= 1.25)}"))
-    table(("with the extra", "engine", "stock map", "first call", "later", "times as fast", "target"), *fast_rows)
+    table(
+        ("`prepare` with the extra", "engine", "stock map", "first call", "later", "times as fast", "target"),
+        *fast_rows,
+    )
     table(("without it", "stock map", "encode_batch_fast", "hfpad", "times the backend's time", "target"), *plain_rows)
 
 
