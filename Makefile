@@ -3,6 +3,8 @@ BIN := .venv/bin
 LOWEST := .venv-lowest
 # Two test processes with a thread each: the models are tiny, and more threads would only contend.
 pytest = OMP_NUM_THREADS=1 RAYON_NUM_THREADS=1 $(1)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder
+# pip compiles nothing here, so Python must keep what it compiles, or every new process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test bench test-lowest test-install
 
