@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hfpad.arrays.arrow import is_list, to_arrow
-from hfpad.arrays.ragged import Array, offsets_of, ranges
+from hfpad.arrays.ragged import Array, Ragged, offsets_of, ranges
 from hfpad.arrays.stored import NumberLists, list_lengths, reader_of
 from hfpad.errors import HfpadError, RowError, show
 from hfpad.planning.pieces import Pieces
@@ -107,8 +107,7 @@ def _check_columns(schema: pa.Schema) -> None:
 
 
 def _positions(lengths: Array) -> Array:
-    """`[2, 3]` -> `[0, 1, 0, 1, 2]`, as a running sum that falls back to 0 where each piece begins."""
-    steps = np.frombuffer(pa.allocate_buffer(4 * int(lengths.sum())), np.int32)  # Arrow's pool reuses its pages.
-    steps.fill(1)
-    steps[offsets_of(lengths)[:-1]] = np.append(0, 1 - lengths[:-1])
-    return np.add.accumulate(steps, out=steps)
+    """`[2, 3]` -> `[0, 1, 0, 1, 2]`. Copying the start of one range is faster than counting."""
+    longest, zeros = lengths.max(), np.zeros_like(lengths)
+    counting = Ragged.from_lengths(np.arange(longest, dtype=np.int32), [longest])
+    return NumberLists([counting]).parts(zeros, zeros, lengths)

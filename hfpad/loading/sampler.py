@@ -61,7 +61,7 @@ class EpochSampler:
         batches, schedule = self._planner.plan(np.random.default_rng([self.seed, epoch]) if self.shuffle else None)
         mine, rows = schedule[self._dealt :, self.rank], batches.values.data
         for start, stop in zip(batches.offsets[mine].tolist(), batches.offsets[mine + 1].tolist(), strict=True):
-            indices = Indices(rows[start:stop].tolist())
+            indices = Indices(rows[start:stop])
             indices.epoch = epoch
             self._dealt += 1
             yield indices

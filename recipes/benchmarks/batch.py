@@ -84,7 +84,6 @@ def planning(lengths: np.ndarray) -> list[str]:
     stock, ours = race(
         lambda: deque(stock_grouped(many), maxlen=0),
         lambda: deque(hfpad.LengthBatchSampler(many, batch_size=ROWS), maxlen=0),
-        rounds=2,
     )
     return [f"{stock:.1f} s", f"{ours:.1f} s", f"{stock / ours:.1f}", f"5: {verdict(stock / ours >= 5)}"]
 

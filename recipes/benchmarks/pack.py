@@ -59,25 +59,28 @@ def steps(prepared: datasets.Dataset, tok: hfpad.PolicyTokenizer) -> None:
         made = padder(batch)
         return {**made, "input_ids": made["input_ids"] % VOCABULARY}
 
-    def train(model: torch.nn.Module, inputs: list[dict]) -> None:
-        for batch in inputs:
-            model.zero_grad()
-            model(**batch).loss.backward()
+    def train(model: torch.nn.Module, batch: dict) -> None:
+        model.zero_grad()
+        model(**batch).loss.backward()
 
     peers = {
         "`DataCollatorWithFlattening` on SDPA": (list(map(transformers.DataCollatorWithFlattening(), batches)), 1.5),
         "random dynamic padding": (list(map(padded, batches)), 3.5),
         "equal rows with as many tokens": ([padded([{"input_ids": [1] * width}] * 32) for width in widths], 0.8),
     }
-    runs = [partial(train, stock, inputs) for inputs, _ in peers.values()]
-    ours, *times = race(partial(train, free, list(map(flattener, batches))), *runs, rounds=3)
+    # A race for each batch: a shared machine's speed drifts within the time of all six.
+    races = [
+        race(partial(train, free, flattener(batch)), *(partial(train, stock, each) for each in theirs), rounds=8)
+        for batch, *theirs in zip(batches, *(inputs for inputs, _ in peers.values()), strict=True)
+    ]
+    ours, *times = np.mean(races, axis=0)
     table(
         ("a training step against", "its time", "hfpad", "times as fast", "target"),
         *(
             (
                 name,
-                f"{time / 6:.2f} s",
-                f"{ours / 6:.2f} s",
+                f"{time:.2f} s",
+                f"{ours:.2f} s",
                 f"{time / ours:.2f}",
                 f"{goal}: {verdict(time / ours >= goal)}",
             )
