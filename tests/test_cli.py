@@ -150,6 +150,21 @@ def test_prepare_replaces_only_its_own_and_only_when_asked():
         assert "not replaced" in run(*command, other, "--overwrite", code=1).stderr
 
 
+@pytest.mark.parametrize(
+    "others", [["d.csv", "notes.txt"], [".hidden"], ["runs/log"], ["train-00000-of-00001.parquet"]]
+)
+def test_overwrite_never_deletes_a_users_files(others):
+    run("prepare", "data.csv", "--config", "job.yaml", "--out", "out")
+    for name in others:
+        Path("out", name).parent.mkdir(exist_ok=True)
+        Path("out", name).write_text(Path("data.csv").read_text())
+    before = sorted(Path("out").rglob("*"))
+    source = "out/d.csv" if "d.csv" in others else "data.csv"
+    message = run("prepare", source, "--config", "job.yaml", "--out", "out", "--overwrite", code=1).stderr
+    assert all(repr(name.split("/")[0]) in message for name in others)
+    assert sorted(Path("out").rglob("*")) == before
+
+
 def test_a_full_disk_leaves_what_was_there(monkeypatch):
     def fsync(descriptor):
         raise OSError(28, "No space left on device")

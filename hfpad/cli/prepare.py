@@ -7,6 +7,7 @@ import importlib.util
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,10 +25,11 @@ from hfpad.errors import HfpadError, show
 from hfpad.ledger import Ledger
 from hfpad.storage import drafted
 
-_INFO_FILES = (
-    "dataset_info.json",
-    "dataset_infos.json",
-)  # of `save_to_disk`; and what `load_dataset` reads in a folder
+_ARROW_INFO, _PARQUET_INFO = "dataset_info.json", "dataset_infos.json"  # for `load_from_disk`; for `load_dataset`
+_WRITTEN = {  # By its info file, the other files of a result.
+    _ARROW_INFO: re.compile(r"state\.json|data-\d{5}-of-\d{5}\.arrow"),
+    _PARQUET_INFO: re.compile(r"train-\d{5}-of-\d{5}\.parquet"),
+}
 _BLOCK_BYTES = 32_000_000
 _LEAST_BLOCKS = 8
 
@@ -36,8 +38,15 @@ def check_out(out: Path, overwrite: bool) -> None:
     """Refuse a folder before any work is done. Only an earlier result of `prepare` is ever replaced."""
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
-    if not any((out / name).is_file() and b"hfpad record: " in (out / name).read_bytes() for name in _INFO_FILES):
+    infos = (name for name in _WRITTEN if (out / name).is_file() and b"hfpad record: " in (out / name).read_bytes())
+    if (info := next(infos, None)) is None:
         raise HfpadError(f"{out} exists, and is no prepared dataset, so it is not replaced. Choose another --out.")
+    others = [path for path in out.iterdir() if path.name != info]
+    if foreign := sorted(path.name for path in others if not (path.is_file() and _WRITTEN[info].fullmatch(path.name))):
+        raise HfpadError(
+            f"{out} also holds {show(foreign)}, which hfpad did not write, so it is not replaced. "
+            "Move them away, or choose another --out."
+        )
     if not overwrite:
         raise HfpadError(f"{out} exists. To replace it, pass --overwrite.")
 
@@ -111,4 +120,4 @@ def _write_shards(rows: Any, folder: Path) -> None:
         "description": rows.info.description,
         "features": datasets.Features.from_arrow_schema(table.schema).to_dict(),
     }
-    (folder / _INFO_FILES[1]).write_text(json.dumps({"default": info}), encoding="utf-8")
+    (folder / _PARQUET_INFO).write_text(json.dumps({"default": info}), encoding="utf-8")
