@@ -1,0 +1,49 @@
+"""A program written against a release still runs: each call that bound then binds now, to the same parameters."""
+
+import inspect
+import json
+from functools import cache
+
+from tests import signatures
+from tests.support import ROOT
+
+RELEASED = json.loads((ROOT / "tests" / "stored" / "v1" / "signatures.json").read_bytes())
+today = cache(signatures.public_names)
+
+
+def signature(parameters):
+    empty, kinds = inspect.Parameter.empty, inspect.Parameter
+    return inspect.Signature(
+        inspect.Parameter(name, getattr(kinds, kind), default=default or empty) for name, kind, default in parameters
+    )
+
+
+def calls(released):
+    """With everything by position that can be, with everything by name, and with only what is required."""
+    named = [name for name, kind, _ in released if not kind.startswith("VAR")]
+    positional = [name for name, kind, _ in released if kind == "POSITIONAL_OR_KEYWORD"]
+    kinds = {kind for _, kind, _ in released}
+    more = {"another": "another"} if "VAR_KEYWORD" in kinds else {}
+    yield positional + ["more"] * ("VAR_POSITIONAL" in kinds), {name: name for name in named if name not in positional}
+    yield [], {name: name for name in named} | more
+    yield [], {name: name for name, _, default in released if name in named and default is None}
+
+
+def test_every_name_is_still_there():
+    assert RELEASED["names"].keys() - today().keys() == set()
+
+
+def test_every_call_still_binds():
+    for name, released in RELEASED["names"].items():
+        for args, kwargs in calls(released) if released is not None else ():
+            before, now = (signature(each).bind(*args, **kwargs) for each in (released, today()[name]))
+            before.apply_defaults()
+            now.apply_defaults()
+            for parameter in (parameter for parameter, kind, _ in released if not kind.startswith("VAR")):
+                assert now.arguments[parameter] == before.arguments[parameter], (name, parameter)
+
+
+def test_every_flag_is_still_there():
+    flags = signatures.flags()
+    for command, released in RELEASED["flags"].items():
+        assert set(released) <= set(flags[command])
