@@ -37,6 +37,6 @@ test-install: .venv/.installed
 
 $(LOWEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(LOWEST)
-	sed -nE 's/^( +|ray = \[)"([a-z0-9-]+)(\[[a-z]+\])?>=([0-9.]+)".*/\2==\4/p' pyproject.toml > $(LOWEST)/pins.txt
+	sed -nE 's/^( +|ray = \[)"([a-z0-9-]+)(\[[a-z]+\])?>=([0-9.]+)[,"].*/\2==\4/p' pyproject.toml > $(LOWEST)/pins.txt
 	$(LOWEST)/bin/pip install --quiet --no-compile --constraint $(LOWEST)/pins.txt --editable ".[dev]"
 	touch $@
