@@ -14,13 +14,13 @@ if TYPE_CHECKING:
     from hfpad import tasks as tasks
     from hfpad.arrays.padding import pad_sequences as pad_sequences
     from hfpad.arrays.padding import padding_waste as padding_waste
-    from hfpad.data.pack import pack as pack
-    from hfpad.data.packing import Packing as Packing
     from hfpad.data.record import Record as Record
     from hfpad.encoding.batch import Batch as Batch
     from hfpad.errors import EngineError as EngineError
     from hfpad.errors import HfpadError as HfpadError
     from hfpad.errors import HfpadWarning as HfpadWarning
+    from hfpad.files.sources import read_dataset as read_dataset
+    from hfpad.files.squad import read_squad as read_squad
     from hfpad.inference.answers import decode_answers as decode_answers
     from hfpad.inference.generation import generate as generate
     from hfpad.inference.metrics import squad_metrics as squad_metrics
@@ -34,16 +34,16 @@ if TYPE_CHECKING:
     from hfpad.loading.collator import Collator as Collator
     from hfpad.loading.loader import make_loader as make_loader
     from hfpad.loading.sampler import LengthBatchSampler as LengthBatchSampler
-    from hfpad.modeling.padding_free import padding_free as padding_free
+    from hfpad.modeling.flattening import padding_free as padding_free
+    from hfpad.packing.counts import Packing as Packing
+    from hfpad.packing.datasets import pack as pack
+    from hfpad.planning.bin_packing import plan_packs as plan_packs
     from hfpad.planning.buckets import choose_buckets as choose_buckets
-    from hfpad.planning.packs import plan_packs as plan_packs
     from hfpad.policies import Padding as Padding
     from hfpad.policies import PadToken as PadToken
     from hfpad.policies import Policy as Policy
     from hfpad.policies import Truncation as Truncation
     from hfpad.policies import Windows as Windows
-    from hfpad.reading.sources import read_dataset as read_dataset
-    from hfpad.reading.squad import read_squad as read_squad
     from hfpad.report.figures import LengthReport as LengthReport
     from hfpad.report.measure import length_report as length_report
     from hfpad.tokenizer import PolicyTokenizer as PolicyTokenizer
@@ -54,8 +54,8 @@ if TYPE_CHECKING:
 _SUBMODULES = ("limits", "masks", "tasks")
 _EXPORTS = {
     "arrays.padding": ("pad_sequences", "padding_waste"),
-    "data.pack": ("pack",),
-    "data.packing": ("Packing",),
+    "packing.datasets": ("pack",),
+    "packing.counts": ("Packing",),
     "data.record": ("Record",),
     "encoding.batch": ("Batch",),
     "errors": ("EngineError", "HfpadError", "HfpadWarning"),
@@ -70,12 +70,12 @@ _EXPORTS = {
     "loading.collator": ("Collator",),
     "loading.loader": ("make_loader",),
     "loading.sampler": ("LengthBatchSampler",),
-    "modeling.padding_free": ("padding_free",),
+    "modeling.flattening": ("padding_free",),
     "planning.buckets": ("choose_buckets",),
-    "planning.packs": ("plan_packs",),
+    "planning.bin_packing": ("plan_packs",),
     "policies": ("Padding", "PadToken", "Policy", "Truncation", "Windows"),
-    "reading.sources": ("read_dataset",),
-    "reading.squad": ("read_squad",),
+    "files.sources": ("read_dataset",),
+    "files.squad": ("read_squad",),
     "report.figures": ("LengthReport",),
     "report.measure": ("length_report",),
     "tokenizer": ("PolicyTokenizer",),

@@ -12,9 +12,10 @@ from typing import Any, NoReturn
 import transformers
 
 from hfpad.arrays.convert import to_numpy
-from hfpad.data import on_ray
 from hfpad.data.mapper import Mapper, OnInvalid
+from hfpad.data.on_ray import prepare_on_ray
 from hfpad.data.prepare import prepare
+from hfpad.data.ray_blocks import is_ray_dataset
 from hfpad.encoding.batch import Batch
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.padder import IGNORE, TENSOR_KINDS, Padder, TensorKind, convert
@@ -176,8 +177,8 @@ class PolicyTokenizer:
             keep_columns: Source columns to carry along, repeated for each window. All others are left out.
         """
         mapper = self.mapper(task, on_invalid=on_invalid, keep_columns=keep_columns)
-        if on_ray.is_ray_dataset(dataset):
-            return on_ray.prepare(dataset, mapper, self._policy_in_force)
+        if is_ray_dataset(dataset):
+            return prepare_on_ray(dataset, mapper, self._policy_in_force)
         return prepare(dataset, mapper, self._policy_in_force, num_proc)
 
     def mapper(self, task: Task, *, on_invalid: OnInvalid = "error", keep_columns: Sequence[str] = ()) -> Mapper:

@@ -10,8 +10,8 @@ import hfpad
 from tests.support import ROOT
 
 ROOMS = """
-errors limits settings formats storage policies ledger arrays masks planning modeling encoding reading chat tasks data
-tokenizer loading training inference report cli __main__
+errors limits settings formats storage policies ledger arrays masks planning modeling encoding files chat tasks data
+packing tokenizer loading training inference report cli __main__
 """.split()  # noqa: SIM905
 
 
@@ -32,7 +32,7 @@ def test_type_checkers_see_exactly_the_names_that_load():
 
 @pytest.mark.parametrize("room", ROOMS)
 def test_imports_run_one_way(room):
-    for path in [*(ROOT / "hfpad").glob(f"{room}.py"), *(ROOT / "hfpad" / room).glob("*.py")]:
+    for path in [*(ROOT / "hfpad").glob(f"{room}.py"), *(ROOT / "hfpad" / room).rglob("*.py")]:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("hfpad"):
                 used = node.module.split(".")[1:2] or [alias.name for alias in node.names]

@@ -14,7 +14,7 @@ from hfpad.arrays.ragged import Array, Ragged
 from hfpad.chat.messages import Message, shortenings
 from hfpad.chat.rendering import Rendered, Renderer
 from hfpad.encoding.encoder import Encoder
-from hfpad.encoding.engine import Tokens
+from hfpad.encoding.engines.base import Tokens
 from hfpad.errors import HfpadError
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import typer
 
 from hfpad.errors import HfpadError, visible
+from hfpad.files.plain_text import read_text
 from hfpad.inference.qa_pipeline import pipeline
-from hfpad.reading.texts import read_text
 
 
 def run_answer(

@@ -10,7 +10,7 @@ from typing import Any
 from hfpad.data.record import TASKS
 from hfpad.errors import HfpadError, check_choice, show
 from hfpad.formats import read_yaml, write_yaml
-from hfpad.planning.pieces import PackRules
+from hfpad.planning.placement import PackRules
 from hfpad.policies import Policy, split_config
 from hfpad.tasks.base import Task
 

@@ -17,9 +17,9 @@ from hfpad.cli.config import Config, task_from
 from hfpad.cli.console import say
 from hfpad.cli.options import READING
 from hfpad.errors import HfpadError, show
+from hfpad.files.column_names import find_column, name_key, text_column
+from hfpad.files.sources import read_dataset
 from hfpad.policies import Policy
-from hfpad.reading.columns import find_column, name_key, text_column
-from hfpad.reading.sources import read_dataset
 from hfpad.tasks.base import Task
 from hfpad.tokenizer import PolicyTokenizer
 

@@ -19,10 +19,10 @@ import typer
 
 from hfpad.cli.console import say
 from hfpad.cli.job import Job
-from hfpad.data.pack import pack
-from hfpad.data.packing import Packing
 from hfpad.errors import HfpadError, show
 from hfpad.ledger import Ledger
+from hfpad.packing.counts import Packing
+from hfpad.packing.datasets import pack
 from hfpad.storage import drafted
 
 _ARROW_INFO, _PARQUET_INFO = "dataset_info.json", "dataset_infos.json"  # for `load_from_disk`; for `load_dataset`

@@ -15,9 +15,9 @@ from datasets.fingerprint import Hasher
 from hfpad import __version__, limits
 from hfpad.data.mapper import Mapper
 from hfpad.data.record import Record
-from hfpad.encoding.checked_engine import CheckedEngine
 from hfpad.encoding.encoder import Costs
-from hfpad.encoding.engine import Engine
+from hfpad.encoding.engines.base import Engine
+from hfpad.encoding.engines.checked import CheckedEngine
 from hfpad.errors import EngineError, HfpadError, RowError, check_int, show
 from hfpad.ledger import Ledger, warn, warn_of_losses
 from hfpad.policies import Policy

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from hfpad.arrays.ragged import Array, Ragged
-from hfpad.encoding.engine import Tokens
+from hfpad.encoding.engines.base import Tokens
 from hfpad.encoding.template import Layout, Template
 from hfpad.encoding.vocabulary import Vocabulary
 from hfpad.errors import HfpadError, RowError

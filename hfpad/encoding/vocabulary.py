@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from hfpad.arrays.ragged import Array
-from hfpad.encoding.checked_engine import CheckedEngine
-from hfpad.encoding.engine import Engine, Tokens
-from hfpad.encoding.fast_engines import FAST_ENGINES
-from hfpad.encoding.pieces import tokenize_in_pieces
-from hfpad.encoding.python_engine import PythonEngine
-from hfpad.encoding.rust_engine import RustEngine
+from hfpad.encoding.engines.base import Engine, Tokens
+from hfpad.encoding.engines.checked import CheckedEngine
+from hfpad.encoding.engines.fast import FAST_ENGINES
+from hfpad.encoding.engines.long_texts import tokenize_in_pieces
+from hfpad.encoding.engines.python import PythonEngine
+from hfpad.encoding.engines.rust import RustEngine
 from hfpad.encoding.template import Template
 from hfpad.encoding.texts import check_sizes
 from hfpad.errors import HfpadError, RowError, check_choice, show

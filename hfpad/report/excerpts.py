@@ -13,7 +13,7 @@ from hfpad.arrays.ragged import Array, Nested
 from hfpad.data.mapper import Mapper
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.texts import is_text
-from hfpad.report.losses import Outcome, unlimited
+from hfpad.report.outcomes import Outcome, unlimited
 from hfpad.tasks.base import Task
 
 _CONTEXT, _SHOWN = 60, 240  # characters

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from hfpad.data.packing import Packing
 from hfpad.ledger import Ledger
+from hfpad.packing.counts import Packing
 from hfpad.policies import Policy
 from hfpad.report import page, terminal
 from hfpad.report.excerpts import Excerpt

@@ -13,15 +13,15 @@ import numpy as np
 
 from hfpad.arrays.ragged import Array
 from hfpad.data.mapper import Mapper
-from hfpad.data.packing import Packing, counted
 from hfpad.encoding.encoder import Encoder
 from hfpad.errors import HfpadError, RowError, check_int, show
-from hfpad.planning.pieces import PackRules
+from hfpad.packing.counts import Packing, counted
+from hfpad.planning.placement import PackRules
 from hfpad.policies import Padding, Policy, Truncation, Windows
-from hfpad.report import losses, waste
+from hfpad.report import outcomes, waste
 from hfpad.report.excerpts import excerpts
 from hfpad.report.figures import LengthReport, Loss
-from hfpad.report.losses import Outcome
+from hfpad.report.outcomes import Outcome
 from hfpad.tasks import QuestionAnswering
 from hfpad.tasks.base import Task
 from hfpad.tasks.examples import check_columns
@@ -58,26 +58,28 @@ def length_report(
     dataset = _source(dataset, tok.mapper(task))
     task = task.settled([dataset]).for_split(dataset)
 
-    whole = losses.run_whole(dataset, task, own)
+    whole = outcomes.run_whole(dataset, task, own)
     if not len(whole.examples):
-        raise HfpadError(f"No row can be used. {losses.problem_with(dataset, 0, task, own)}")
+        raise HfpadError(f"No row can be used. {outcomes.problem_with(dataset, 0, task, own)}")
     # A long question is cut at any limit.
     questions = whole.tokens_dropped * isinstance(task, QuestionAnswering)
     lengths = whole.widths + questions
     best = Encoder(own.vocabulary, _recommended(own, task, int(whole.widths.max())), own.facts)
     others = _other_limits(own, lengths)
-    outcome, best_outcome, *outcomes = losses.run_limited(dataset, task, [own, best, *others], whole)
+    outcome, best_outcome, *other_outcomes = outcomes.run_limited(dataset, task, [own, best, *others], whole)
     skipped = np.delete(np.arange(len(dataset)), outcome.examples)
-    problem = losses.problem_with(dataset, int(skipped[0]), task, own) if len(skipped) else None
+    problem = outcomes.problem_with(dataset, int(skipped[0]), task, own) if len(skipped) else None
     if not len(outcome.examples):
         raise HfpadError(f"No row can be used under this policy. {problem}")
 
     def loss(encoder: Encoder, made: Outcome) -> Loss:
         windows, lost = encoder.policy.windows, int(whole.targets.sum() - made.targets.sum())
         stride = windows.stride if windows else None
-        return Loss(encoder.max_length, stride, made.ledger(len(dataset)), lost if losses.has_targets(task) else None)
+        return Loss(encoder.max_length, stride, made.ledger(len(dataset)), lost if outcomes.has_targets(task) else None)
 
-    tried = sorted([(own, outcome), *zip(others, outcomes, strict=True)], key=lambda run: run[0].max_length or np.inf)
+    tried = sorted(
+        [(own, outcome), *zip(others, other_outcomes, strict=True)], key=lambda run: run[0].max_length or np.inf
+    )
     shown = (excerpts(dataset, task, *run) for run in [(own, outcome), *tried[::-1]])
     policy, choices = tok._policy_in_force, getattr(task, "choice_count", None) or 1
     max_tokens = waste.token_budget(outcome.widths, policy, batch_size, choices) if max_tokens is None else max_tokens
@@ -90,7 +92,7 @@ def length_report(
         policy=policy,
         rows=len(dataset),
         tokens=int(whole.tokens.sum() + questions.sum()),
-        targets=int(whole.targets.sum()) if losses.has_targets(task) else None,
+        targets=int(whole.targets.sum()) if outcomes.has_targets(task) else None,
         quantiles={name: int(np.quantile(lengths, q, method="inverted_cdf")) for name, q in _QUANTILES.items()},
         histogram=_histogram(lengths),
         loss=loss(own, outcome),

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hfpad.data.packing import Packing
 from hfpad.errors import count, visible
 from hfpad.ledger import Ledger
+from hfpad.packing.counts import Packing
 from hfpad.policies import Policy
 from hfpad.settings import as_code
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hfpad.arrays.ragged import Array
-from hfpad.data.packing import Packing
+from hfpad.packing.counts import Packing
 from hfpad.planning.batches import BatchPlanner, Budget, PlainPlanner, Planner
 from hfpad.planning.widths import padded_width
 from hfpad.policies import Padding, Policy

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hfpad.arrays.ragged import Array, offsets_of
-from hfpad.encoding.engine import Tokens
+from hfpad.encoding.engines.base import Tokens
 
 
 def touched_ranges(texts: Sequence[str], tokens: Tokens, ranges: Sequence[Sequence[tuple[int, int]]]) -> Array:

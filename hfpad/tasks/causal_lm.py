@@ -8,7 +8,7 @@ import numpy as np
 
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.encoding.encoder import Encoded, Encoder
-from hfpad.encoding.engine import Tokens
+from hfpad.encoding.engines.base import Tokens
 from hfpad.encoding.padder import IGNORE
 from hfpad.errors import HfpadError, RowError
 from hfpad.planning.cuts import plan_cuts

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from hfpad.encoding.encoder import Encoder
-from hfpad.encoding.engine import Tokens
+from hfpad.encoding.engines.base import Tokens
 from hfpad.encoding.padder import IGNORE
 from hfpad.planning.cuts import CutPlan, cut, plan_cuts
 from hfpad.tasks.alignment import touched_ranges

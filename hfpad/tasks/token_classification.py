@@ -11,7 +11,7 @@ import numpy as np
 from hfpad.arrays.convert import flatten
 from hfpad.arrays.ragged import Array, Ragged, offsets_of
 from hfpad.encoding.encoder import Encoder
-from hfpad.encoding.engine import Tokens
+from hfpad.encoding.engines.base import Tokens
 from hfpad.encoding.padder import IGNORE
 from hfpad.encoding.texts import is_text
 from hfpad.errors import HfpadError, RowError, count, show

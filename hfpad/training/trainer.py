@@ -19,7 +19,7 @@ from hfpad.loading.gather import is_packed, is_stored, lacks_targets
 from hfpad.loading.loader import Loader, task_of
 from hfpad.loading.sources import Batching
 from hfpad.modeling.facts import ModelFacts, find_model
-from hfpad.modeling.padding_free import padding_free
+from hfpad.modeling.flattening import padding_free
 from hfpad.policies import Policy
 from hfpad.tasks.base import Task
 from hfpad.tokenizer import PolicyTokenizer

@@ -1,0 +1,1 @@
+"""Engines: each turns whole texts into token ids, and does nothing else."""

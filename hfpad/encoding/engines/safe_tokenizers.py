@@ -1,0 +1,116 @@
+"""What hfpad knows to be true of a kind of tokenizer, told from its `tokenizer.json`.
+
+Everything here is a list of what is known to be safe. A kind joins it with a case in `tests/encoding/engines/tokenizer_cases.py`, once
+`python -m tests.encoding.engines.sweep` finds no difference on that case.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
+
+Spec = Mapping[str, Any]
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD, _SYMBOLS = r"[^\r\n\p{L}\p{N}]?", r" ?[^\s\p{L}\p{N}]+"
+
+WORD_PATTERNS = {
+    "qwen2": rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}",
+    "llama3": rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}",
+    "o200k": (
+        rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
+        rf"|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+    ),
+}
+"""The patterns by which byte-level tokenizers split words, besides GPT-2's, which is built in."""
+
+_WHITE_SPACE_PATTERN = re.compile(r"( |\\[snrt]|[\[\]|+]|\{\d,\})+")
+_CONTEXT = 64
+
+
+def is_byte_level_bpe(spec: Spec) -> bool:
+    """Whether this is a kind on which `fastokens` gives the backend's ids."""
+    model, steps = spec["model"], _steps(spec["pre_tokenizer"])
+    extras = ("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback")
+    if model["type"] != "BPE" or any(map(model.get, extras)) or not steps:
+        return False
+    *splits, to_bytes = steps
+    known = [
+        [{"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}]
+        for pattern in WORD_PATTERNS.values()
+    ]
+    return (
+        to_bytes["type"] == "ByteLevel"
+        and (not splits if to_bytes["use_regex"] else splits in known and not to_bytes["add_prefix_space"])
+        and _steps(spec["normalizer"]) in ([], [{"type": "NFC"}])
+        and not _strips_into_another(spec["added_tokens"])
+        and (bool(_steps(spec["normalizer"])) or _match_in_one_pass(spec["added_tokens"]))
+    )
+
+
+def is_bert_wordpiece(spec: Spec) -> bool:
+    """Whether this is a kind on which `tokie` gives the backend's ids."""
+    model = spec["model"]
+    usual = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True, "strip_accents": None}
+    return (
+        model["type"] == "WordPiece"
+        and (model["continuing_subword_prefix"], model["max_input_chars_per_word"]) == ("##", 100)
+        and spec["pre_tokenizer"] == {"type": "BertPreTokenizer"}
+        and spec["normalizer"] in ({**usual, "lowercase": True}, {**usual, "lowercase": False})
+        and all(map(_is_simple, spec["added_tokens"]))
+    )
+
+
+def _is_simple(token: Spec) -> bool:
+    """`tokie` has other word boundaries, and misses an added token of one character, or changed by more than case."""
+    return not token["single_word"] and bool(re.fullmatch("[!-~]{2,}", token["content"]))
+
+
+def _strips_into_another(tokens: Sequence[Spec]) -> bool:
+    """Whether an added token could swallow the white space that another starts with. Even the backend fails at it."""
+    return any(token["rstrip"] for token in tokens) and any(token["content"][:1].isspace() for token in tokens)
+
+
+def _match_in_one_pass(tokens: Sequence[Spec]) -> bool:
+    """The backend finds the raw added tokens first, and the normalized ones in what is left.
+
+    With no normalizer, `fastokens` finds them all at once. That is the same if the two sorts cannot meet.
+    """
+    raw, normalized = ({t["content"] for t in tokens if t["normalized"] == flag} for flag in (False, True))
+    if not raw or not normalized:
+        return True
+    sees_neighbours = any(t["single_word"] or t["content"] != t["content"].strip() for t in tokens)
+    return not (sees_neighbours or _can_start_inside(raw, normalized) or _can_start_inside(normalized, raw))
+
+
+def _can_start_inside(inner: Set[str], outer: Set[str]) -> bool:
+    heads = {token[:stop] for token in inner for stop in range(1, len(token) + 1)}
+    tails = {token[start:] for token in outer for start in range(len(token))}
+    return any(tail in heads or any(tail[:stop] in inner for stop in range(len(tail))) for tail in tails)
+
+
+def reach(spec: Spec) -> int | None:
+    """How many characters on each side decide whether a word ends at some place. None if there is no telling."""
+    if not all(map(_is_local, [*_steps(spec["normalizer"]), *_steps(spec["pre_tokenizer"])])):
+        return None
+    return _CONTEXT + max((len(token["content"]) for token in spec["added_tokens"]), default=0)
+
+
+def _is_local(step: Spec) -> bool:
+    """A pattern such as `<[^>]*>` can look any distance ahead, and `FixedLength` counts from the start."""
+    pattern = step.get("pattern", {})
+    if regex := pattern.get("Regex"):
+        return regex in WORD_PATTERNS.values() or bool(_WHITE_SPACE_PATTERN.fullmatch(regex))
+    return step["type"] != "FixedLength" and len(pattern.get("String", "")) < _CONTEXT
+
+
+def _steps(stage: Spec | None) -> list[Spec]:
+    """A normalizer or a pre-tokenizer as a flat list."""
+    if stage is None:
+        return []
+    if stage["type"] != "Sequence":
+        return [stage]
+    return [step for part in stage.get("normalizers", stage.get("pretokenizers")) for step in _steps(part)]

@@ -1,0 +1,87 @@
+"""Which files of a folder or a glob are the data."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from hfpad.errors import HfpadError, count, show, suggest
+from hfpad.files.files import shown, suffix_of
+from hfpad.files.options import option
+from hfpad.files.readers import READERS
+
+_SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+
+
+def data_files(source: Path, split: str | None) -> tuple[list[Path], list[str]]:
+    """The data files of a folder or a glob in order of name, and notes on those that were passed over."""
+    where, is_folder = shown(source), source.is_dir()
+    matches = [source] if is_folder else [Path(match) for match in glob.glob(str(source), recursive=True)]
+    found = sorted({path for match in matches for path in _files_in(match)}, key=_natural_order)
+    paths = [path for path in found if suffix_of(path) in READERS]
+    if not paths:
+        raise HfpadError(f"No data file is in {where}. The extensions are {', '.join(READERS)}, each also with .gz.")
+    notes = []
+    if others := [path for path in found if suffix_of(path) not in READERS]:
+        notes.append(f"In {where}, {_listed(others, 'of no known type')}.")
+
+    root = source if is_folder else Path(os.path.commonpath([path.parent for path in paths]))
+    splits = {path: _split_of(path.relative_to(root)) for path in paths}
+    names = sorted(set(filter(None, splits.values())))
+    if split is None and is_folder and len(names) > 1:
+        split = choose_split(where, names, None)
+    if split is None or (split == "train" and not names):
+        return paths, notes
+    chosen = choose_split(where, names or ["train"], _SPLITS.get(split, split))
+    if others := [path for path in paths if splits[path] != chosen]:
+        notes.append(f"In {where}, {_listed(others, f'outside split {chosen!r}')}. See {option('split')}.")
+    return [path for path in paths if splits[path] == chosen], notes
+
+
+def choose_split(source: str, names: Sequence[str], split: str | None) -> str:
+    """The split that was asked for, or else `train`, or else the only one."""
+    if split is None and len(names) == 1:
+        return names[0]
+    if (split or "train") not in names:
+        raise HfpadError(
+            f"{source} has no split {show(split or 'train')}. Pass another as {option('split')}. "
+            f"{suggest(split or '', names)}"
+        )
+    return split or "train"
+
+
+def _files_in(path: Path) -> Iterator[Path]:
+    if path.is_dir():
+        try:
+            children = list(path.iterdir())
+        except OSError as error:
+            raise HfpadError(f"Cannot read {shown(path)}: {error.strerror}.") from None
+        for child in children:
+            is_loop = child.is_symlink() and path.resolve().is_relative_to(child.resolve())
+            if not child.name.startswith((".", "__MACOSX")) and not is_loop:
+                yield from _files_in(child)
+    elif not path.exists():
+        raise HfpadError(f"{shown(path)} is a link that leads nowhere. Mend it or remove it.")
+    elif not path.name.startswith("~$") and path.name.lower().split(".")[0] != "readme":  # ~$ marks Excel's lock
+        yield path
+
+
+def _natural_order(path: Path) -> tuple[list[str], str]:
+    """`part-2` comes before `part-10`."""
+    return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), part) for part in path.parts], str(path)
+
+
+def _split_of(path: Path) -> str | None:
+    return next((_SPLITS[word] for word in re.findall("[a-z]+", str(path).lower()) if word in _SPLITS), None)
+
+
+def _listed(paths: Sequence[Path], which: str) -> str:
+    names = ", ".join(show(path.name) for path in paths[:5]) + (", ..." if len(paths) > 5 else "")
+    return f"{count(len(paths), 'file')} {which} went unread: {names}"

@@ -1,0 +1,75 @@
+"""Where a table's header is, and what its columns are called."""
+
+from __future__ import annotations
+
+import re
+import statistics
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hfpad.files.column_names import name_key
+
+_USUAL_NAMES = {"text", "sentence", "content", "review", "comment", "question", "prompt", "label", "id"}
+_MOST_TITLE_ROWS = 20
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+    @property
+    def filled(self) -> list[str]:
+        return [cell.strip() for cell in self.cells if cell.strip()]
+
+    @property
+    def is_blank(self) -> bool:
+        return not any(map(str.strip, self.cells))
+
+    @property
+    def has_usual_name(self) -> bool:
+        return any(name_key(cell) in _USUAL_NAMES for cell in self.cells)
+
+
+def find_header(rows: Sequence[Row]) -> int:
+    """The header's place among a table's first rows, none of them blank. Without good cause, it is the first."""
+    width = statistics.median_high(len(row.filled) for row in rows[len(rows) // 2 :])
+    for place, row in enumerate(rows[:_MOST_TITLE_ROWS]):
+        if not _is_title(row, width):
+            if width == len(row.filled) == 1 and not row.has_usual_name:
+                continue  # In a single column, only its name tells a header from a title.
+            return place if could_be_header(row, rows[place + 1 :]) else 0
+    return 0
+
+
+def _is_title(row: Row, width: int) -> bool:
+    filled = row.filled
+    if filled[0].endswith(":"):  # Exported:,2024-01-31
+        return len(filled) <= 2 and not any(cell.endswith(":") for cell in filled[1:])
+    return len(filled) <= width / 2 and not row.has_usual_name
+
+
+def could_be_header(row: Row, below: Sequence[Row]) -> bool:
+    """False for a row that looks like data: it has a number or a sentence, or a value that recurs in its column."""
+    recurs = any(
+        cell.strip() and cell == under for other in below for cell, under in zip(row.cells, other.cells, strict=False)
+    )
+    if row.has_usual_name and all(len(cell.split()) == 1 for cell in row.filled):
+        return True
+    has_number = any(re.fullmatch(r"[-+]?\d[\d.,:/ -]*", cell) for cell in row.filled)
+    has_sentence = any(len(cell.split()) > 4 or (" " in cell and cell[-1] in ".!?") for cell in row.filled)
+    # A name of several words, above texts of as few, is more likely one of them.
+    has_phrase = any(
+        len(cell.split()) >= 3
+        and any(3 <= len(other.cells[place].split()) <= len(cell.split()) for other in below if other.cells[place:])
+        for place, cell in enumerate(row.cells)
+    )
+    return not (recurs or has_number or ((has_sentence or has_phrase) and not row.has_usual_name))
+
+
+def column_names(cells: Sequence[str]) -> list[str]:
+    """Header cells in lower case with single spaces. Names that differ only in case keep it."""
+    names = [" ".join(re.sub("[\0\ufeff]", "", unicodedata.normalize("NFC", cell)).split()) for cell in cells]
+    uses = Counter(name.lower() for name in names)
+    return [name.lower() if uses[name.lower()] == 1 else name for name in names]

@@ -1,0 +1,108 @@
+"""The Arrow type of JSON values, learned from all of them. A string is always a string, whatever it looks like."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from hfpad.errors import HfpadError, show
+from hfpad.files.options import option
+
+_MOST_KEYS = 1000  # Each key costs every row a slot, so an object that is a lookup table takes quadratic room.
+_LONG = "a whole number beyond 64 bits"
+_KINDS = {str: "text", int: "a number", float: "a number", bool: "true or false", list: "a list", dict: "an object"}
+_SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+
+
+class Shape:
+    """What was seen at one path of the records, such as `messages[].role`.
+
+    Args:
+        where: What comes before a record's number in a message.
+        levels: How many lists and objects may still be nested, this one included.
+    """
+
+    def __init__(self, where: str, levels: int, path: str = "") -> None:
+        self._where = where
+        self._levels = levels
+        self._path = path
+        self._types: set[type] = set()
+        self._kinds: dict[str, int] = {}  # each with the first record that has it
+        self._fields: dict[str, Shape] = {}
+        self._element: Shape | None = None
+
+    def add(self, value: Any, number: int) -> None:
+        kind = type(value)
+        if value is None:
+            return
+        if kind is int and not -(2**63) <= value < 2**63:
+            self._meet(str, _LONG, number)
+        elif kind not in self._types or _LONG in self._kinds:
+            self._meet(kind, _KINDS[kind], number)
+        if kind is dict:
+            for key, inner in value.items():
+                (self._fields.get(key) or self._new_field(key, number)).add(inner, number)
+        elif kind is list:
+            self._element = self._element or Shape(self._where, self._levels - 1, f"{self._path}[]")
+            for inner in value[:1] if set(map(type, value)) == {str} else value:
+                self._element.add(inner, number)
+
+    @property
+    def arrow_type(self) -> pa.DataType:
+        if self._element:
+            return pa.list_(self._element.arrow_type)
+        if dict in self._types:
+            return pa.struct({key: shape.arrow_type for key, shape in self._fields.items()})
+        if self._becomes_text:
+            return pa.string()
+        return next((_SCALARS[kind] for kind in (float, *_SCALARS) if kind in self._types), pa.null())
+
+    def notes(self) -> Iterator[str]:
+        """One for each path whose values are made text. Without any, values need no `conformed`."""
+        if self._becomes_text:
+            yield f"{self._clash()}, so all its values were read as text."
+        for shape in (*self._fields.values(), *filter(None, [self._element])):
+            yield from shape.notes()
+
+    def conformed(self, value: Any) -> Any:
+        """A value that was added, as `arrow_type` has it."""
+        if isinstance(value, dict):
+            return {key: self._fields[key].conformed(inner) for key, inner in value.items()}
+        if self._element and value:
+            return [self._element.conformed(inner) for inner in value]
+        return json.dumps(value) if self._becomes_text and not isinstance(value, str | None) else value
+
+    @property
+    def _becomes_text(self) -> bool:
+        return len(self._kinds) > 1 or _LONG in self._kinds
+
+    def _meet(self, kind: Any, described: str, number: int) -> None:
+        if kind in (list, dict) and not self._levels:
+            raise HfpadError(
+                f"{self._where} {number}, is nested too deeply at {show(self._path)}. "
+                f"Flatten it, or raise {option('max_depth')}."
+            )
+        self._types.add(kind)
+        self._kinds.setdefault(described, number)
+        if len(self._types) > 1 and self._types & {list, dict}:
+            raise HfpadError(f"{self._clash()}. A column holds one kind of value: make them agree.")
+
+    def _new_field(self, key: str, number: int) -> Shape:
+        if re.search("[\0\ud800-\udfff]", key):
+            raise HfpadError(f"{self._where} {number}, has the key {show(key)}, which cannot be stored. Rename it.")
+        if len(self._fields) == _MOST_KEYS:
+            raise HfpadError(
+                f"{self._where} {number}, brings {show(self._path) if self._path else 'the records'} to more than "
+                f"{_MOST_KEYS:,} different keys, and each would be a column. Store such data as a list."
+            )
+        self._fields[key] = Shape(self._where, self._levels - 1, f"{self._path}.{key}" if self._path else key)
+        return self._fields[key]
+
+    def _clash(self) -> str:
+        *earlier, (kind, number) = self._kinds.items()
+        contrast = f", where {self._where.split()[-1]} {earlier[0][1]} has {earlier[0][0]}" if earlier else ""
+        return f"{self._where} {number}, has {kind} in {show(self._path)}{contrast}"

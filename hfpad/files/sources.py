@@ -1,0 +1,117 @@
+"""A file, a folder, a glob or a hub name, as a dataset."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from hfpad.errors import HfpadError, count, show
+from hfpad.files.cache import cached
+from hfpad.files.files import File, shown, suffix_of
+from hfpad.files.folders import choose_split, data_files
+from hfpad.files.options import MAX_DEPTH, MAX_RECORD_CHARS, Options, option
+from hfpad.files.readers import READERS
+from hfpad.ledger import warn
+
+_HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<config>[^\\]+))?", re.ASCII)
+_MOST_NOTES = 10
+
+
+def read_dataset(
+    source: str | Path,
+    *,
+    split: str | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    header_line: int | None = None,
+    sheet: str | None = None,
+    max_record_chars: int = MAX_RECORD_CHARS,
+    max_depth: int = MAX_DEPTH,
+) -> datasets.Dataset:
+    """Data as people save it. Text stays text, and one warning tells of every guess that could be wrong.
+
+        read_dataset("reviews.csv")
+        read_dataset("shards/*.jsonl.gz")
+        read_dataset("nyu-mll/glue:sst2", split="validation")
+
+    Args:
+        source: A CSV, TSV, JSON, JSON Lines, SQuAD, Parquet, xlsx or text file, which may be gzip; a folder or a glob
+            of them; a folder made by `save_to_disk`; or a hub dataset, as `owner/name` or `owner/name:config`.
+        split: Of a hub dataset or a folder. By default `train`, or the only one.
+        encoding: Of text that has no byte-order mark.
+        delimiter: One character, or `"tab"`. With it, a `.txt` file is a table.
+        header_line: The number of a table's header line, from 1; or 0 if it has none.
+        sheet: The name of a workbook's sheet.
+        max_record_chars: The longest line, CSV row or JSON record that is accepted.
+        max_depth: How many lists and objects may be nested in a JSON record, itself included.
+    """
+    if not isinstance(source, str | os.PathLike) or not str(source).strip():
+        raise HfpadError(f"The source must be a file, a folder, a glob or a hub dataset's name, not {show(source)}.")
+    delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
+    options = Options(encoding, delimiter, header_line, sheet, max_record_chars, max_depth)
+    path = Path(os.path.expanduser(source))
+
+    if os.path.isfile(path):
+        choose_split(shown(path), ["train"], split)
+        return _read(path, [path], options, [])
+    if os.path.isfile(path / "dataset_dict.json") or (
+        os.path.isfile(path / "state.json") and any(path.glob("*.arrow"))
+    ):
+        return _load_saved(path, split)
+    if os.path.isfile(path / "dataset_infos.json") and any(path.glob("*.parquet")):  # which holds a record
+        return _one_split(shown(path), datasets.load_dataset(str(path)), split)
+    if os.path.isdir(path) or re.search(r"[*?]|\[.+\]", str(path)):
+        paths, notes = data_files(path, split)
+        return _read(path, paths, options, notes)
+    if isinstance(source, str) and (hub := _HUB_NAME.fullmatch(source)) and not _looks_like_path(Path(hub["name"])):
+        return _load_from_hub(hub["name"], hub["config"], split)
+    if os.path.exists(path):
+        raise HfpadError(f"{shown(path)} is a pipe or a device, which can be read only once. Save it as a file.")
+    hint = "" if path.suffix else " A hub dataset is named as owner/name."
+    raise HfpadError(f"There is no file or folder {shown(path)}.{hint}")
+
+
+def _looks_like_path(path: Path) -> bool:
+    return os.path.isdir(path.parent) or suffix_of(path) in {*READERS, ".zip", ".xls", ".arrow"}
+
+
+def _read(source: Path, paths: list[Path], options: Options, notes: list[str]) -> datasets.Dataset:
+    dataset, guesses = cached([File(path, options) for path in paths])
+    notes = [*notes, *guesses]
+    if len(notes) > _MOST_NOTES:
+        notes[_MOST_NOTES:] = [f"To see {count(len(notes) - _MOST_NOTES, 'more note')}, read fewer files at once."]
+    if not len(dataset):
+        header = f", only the header {show(dataset.column_names)}" if dataset.column_names else ""
+        raise HfpadError(" ".join([f"{shown(source)} has no rows{header}.", *notes]))
+    if notes:
+        warn(" ".join(notes))
+    return dataset
+
+
+def _load_saved(folder: Path, split: str | None) -> datasets.Dataset:
+    try:
+        saved = datasets.load_from_disk(str(folder))
+    except (OSError, KeyError, ValueError) as error:
+        raise HfpadError(f"Cannot load the dataset saved in {shown(folder)}: {error}") from error
+    return _one_split(shown(folder), saved, split)
+
+
+def _load_from_hub(name: str, config: str | None, split: str | None) -> datasets.Dataset:
+    try:
+        loaded = datasets.load_dataset(name, config, split=split)
+    except Exception as error:  # The hub's client, its HTTP library and each builder have errors of their own.
+        raise HfpadError(
+            f"{show(name)} is no file or folder, and it failed to load as a hub dataset: {error} "
+            f"(A config is given as name:config, and a split with {option('split')}.)"
+        ) from error
+    return _one_split(name, loaded, None)
+
+
+def _one_split(source: str, loaded: Any, split: str | None) -> datasets.Dataset:
+    splits = loaded if isinstance(loaded, Mapping) else {"train": loaded}
+    return splits[choose_split(source, list(splits), split)]

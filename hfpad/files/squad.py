@@ -1,0 +1,82 @@
+"""Reading SQuAD-format JSON."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from hfpad.errors import HfpadError, show
+from hfpad.files.files import File
+from hfpad.files.options import Options
+from hfpad.files.parsing import parse_json
+from hfpad.files.plain_text import read_text
+
+_TEXT = datasets.Value("string")
+_FEATURES = datasets.Features(
+    id=_TEXT,
+    title=_TEXT,
+    context=_TEXT,
+    question=_TEXT,
+    answers={"text": datasets.List(_TEXT), "answer_start": datasets.List(datasets.Value("int32"))},
+)
+
+
+def read_squad(path: str | Path) -> datasets.Dataset:
+    """A SQuAD 1.1 or 2.0 file as a dataset with the hub's columns: `id`, `title`, `context`, `question`, `answers`.
+
+    An unanswerable question has empty `answers`.
+    """
+    file = File(Path(path), Options())
+    return squad_dataset(parse_json(file, read_text(path)), str(file))
+
+
+def is_squad(content: Any) -> bool:
+    """Whether parsed JSON is meant as SQuAD format: its first article has paragraphs, and they are objects."""
+    match content:
+        case {"data": [{"paragraphs": [] | [dict(), *_]}, *_]}:
+            return True
+    return False
+
+
+def squad_dataset(content: Any, path: str) -> datasets.Dataset:
+    rows = list(_questions(content, path))
+    try:
+        return datasets.Dataset.from_dict({name: [row[name] for row in rows] for name in _FEATURES}, _FEATURES)
+    except (OverflowError, ValueError) as error:
+        raise HfpadError(f"{path} holds a value that cannot be stored: {error}") from None
+
+
+def _questions(content: Any, path: str) -> Iterator[dict[str, Any]]:
+    for a, article in enumerate(_field(content, "data", list, path)):
+        for p, paragraph in enumerate(_field(article, "paragraphs", list, f"{path}: data[{a}]")):
+            place = f"{path}: data[{a}].paragraphs[{p}]"
+            context = _field(paragraph, "context", str, place)
+            for q, entry in enumerate(_field(paragraph, "qas", list, place)):
+                where = f"{place}.qas[{q}]"
+                question = _field(entry, "question", str, where)
+                is_open = entry.get("is_impossible") is True or "answers" not in entry
+                answers = [] if is_open else _field(entry, "answers", list, where)
+                yield {
+                    "id": str(entry.get("id", f"{a}-{p}-{q}")),
+                    "title": str(article.get("title") or ""),
+                    "context": context,
+                    "question": question,
+                    "answers": {
+                        key: [_field(answer, key, kind, f"{where}.answers") for answer in answers]
+                        for key, kind in (("text", str), ("answer_start", int))
+                    },
+                }
+
+
+def _field(holder: Any, key: str, kind: type, where: str) -> Any:
+    value = holder.get(key) if isinstance(holder, dict) else None
+    if kind is int and (whole := re.fullmatch(r"(-?\d{1,9})(\.0)?", str(value))):  # Exports also write "3" and 3.0.
+        return int(whole[1])
+    if type(value) is not kind:
+        found = show(value) if isinstance(holder, dict) and key in holder else "nothing"
+        raise HfpadError(f"{where} needs {key!r} of type {kind.__name__} to be SQuAD format, and has {found}.")
+    return value

@@ -1,0 +1,1 @@
+"""Several sequences to a row."""

@@ -1,0 +1,79 @@
+"""Ray gives the rows and the ledger of the local path. It runs on loopback, with no dashboard or usage statistics."""
+
+import os
+import signal
+
+import datasets
+import pytest
+from typer.testing import CliRunner
+
+import hfpad
+from hfpad import HfpadError, Ledger, Packing, Policy, Record, Windows, tasks
+from hfpad.cli import app
+from tests.support import LONG, NAMES, tok
+
+ray = pytest.importorskip("ray")
+
+DATA = datasets.Dataset.from_dict(
+    {
+        "text": [None if row % 17 == 9 else f"{row} {LONG[: row * 7 % 60]}" for row in range(60)],
+        "label": [f"class {(60 - row) // 20}" for row in range(60)],  # No block has them all.
+    }
+)
+
+
+def test_the_command_starts_a_ray_and_writes_parquet(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    DATA.to_json("data.jsonl")
+    config = "max_length: 9\ntask: {name: classification, label: label}\non_invalid: skip\npacking: {max_length: 32}"
+    (tmp_path / "job.yaml").write_text(f"tokenizer: {NAMES['bert']}\n{config}")
+    for flags in (["--out", "local"], ["--ray", "--out", "shards"]):
+        result = CliRunner().invoke(app, ["prepare", "data.jsonl", "--config", "job.yaml", *flags])
+        assert result.exit_code == 0, result.output
+    local, shards = datasets.load_from_disk("local"), datasets.load_dataset("shards", split="train")
+    assert list(tmp_path.glob("shards/*.parquet"))
+    assert (shards.to_list(), shards.features) == (local.to_list(), local.features)
+    assert (Record.of(shards), Packing.of(shards)) == (Record.of(local), Packing.of(local))
+    assert Record.of(hfpad.read_dataset("shards")) == Record.of(local)
+
+
+@pytest.fixture(scope="class")
+def source():
+    with ray.init("local", num_cpus=2, include_dashboard=False, log_to_driver=False):
+        yield ray.data.from_arrow(list(DATA.with_format("arrow").iter(13)))
+
+
+class TestOnTwoWorkers:
+    def test_prepare_and_pack(self, source, monkeypatch):
+        monkeypatch.setattr("hfpad.packing.ray_shards._SHARD_TOKENS", 200)
+        tokenizer, task = tok(policy=Policy(8, windows=Windows(2))), tasks.Classification(label="label")
+        local, remote = (
+            tokenizer.prepare(rows, task, on_invalid="skip", keep_columns=["text"]) for rows in (DATA, source)
+        )
+        assert remote.take_all() == local.to_list()
+        assert Record.of(remote) == Record.of(local)
+        local, remote = (hfpad.pack(rows, 20, seed=3) for rows in (local, remote))
+        assert remote.num_blocks() > 1
+        assert remote.take_all() == local.to_list()
+        assert (Packing.of(remote), Ledger.of(remote)) == (Packing.of(local), Ledger.of(local))
+
+    def test_an_error_names_the_first_bad_row(self, source):
+        with pytest.raises(HfpadError, match=r"^Row 9 of column 'text'"):
+            tok().prepare(source, tasks.Classification())
+        with pytest.raises(HfpadError, match=r"^There is no column 'txt'"):
+            tok().prepare(source, tasks.Classification("txt"))
+
+    def test_a_worker_is_killed_midway(self, source, tmp_path):
+        driver, mark = os.getpid(), tmp_path / "killed"
+
+        def pieces(row):
+            if str(row["text"]).startswith("33") and os.getpid() != driver and not mark.exists():
+                mark.touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return [(row["text"], True)]
+
+        task = tasks.Custom(pieces, reads=["text"])
+        local, remote = (tok("gpt2", Policy(8)).prepare(rows, task, on_invalid="skip") for rows in (DATA, source))
+        assert mark.exists()
+        assert remote.take_all() == local.to_list()
+        assert Ledger.of(remote) == Ledger.of(local)

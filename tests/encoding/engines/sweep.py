@@ -1,0 +1,47 @@
+"""Compare the fast engines with the stock tokenizers on every code point, and on many random texts.
+
+    python -m tests.encoding.engines.sweep [kind or name ...]
+
+Run it before allowing another release of an engine, or another kind of tokenizer. It takes some minutes.
+"""
+
+import sys
+
+from hfpad.encoding.engines.unsafe_text import is_settled
+from tests.encoding.engines.tokenizer_cases import KINDS, added_token_differences, differences, of_kind, random_texts
+from tests.support import stock
+
+REAL = ("gpt2", "roberta", "modernbert", "smollm", "bert")
+BLOCK = 5000
+
+
+def corpus(tokenizer):
+    characters = [chr(code) for code in range(sys.maxunicode + 1) if not 0xD800 <= code < 0xE000]
+    # Each is put beside every class of character. Those that go to the backend share texts, which is quicker.
+    texts = [f"{c}a{c}1{c}!{c} {c}A'{c}e\n{c}{c}" for c in characters if is_settled(c)]
+    unsettled = [c for c in characters if not is_settled(c)]
+    texts += ["a".join(unsettled[start : start + 64]) for start in range(0, len(unsettled), 64)]
+    texts += random_texts(tokenizer, 50_000, seed=1)
+    texts += [
+        run * size + "x" for run in (" ", "\n", "a", "1", "=", "中", " \n", "ab ") for size in (101, 4097, 70_000)
+    ]
+    settled = [text for text in random_texts(tokenizer, 50_000, seed=2) if all(map(is_settled, text))]
+    return [*texts, "".join(settled)]  # The engines split a long text themselves.
+
+
+def main(chosen):
+    results = list(added_token_differences(5000, seed=1))
+    misread = [added for added, wrong in results if wrong]
+    print(f"sets of added tokens: {len(misread)} of {len(results):,} differ", *misread[:3], flush=True)
+    is_exact = not misread
+    for name in chosen or [*KINDS, *REAL]:
+        tokenizer = of_kind(name) if name in KINDS else stock(name)
+        texts = corpus(tokenizer)
+        wrong = [text for at in range(0, len(texts), BLOCK) for text in differences(tokenizer, texts[at : at + BLOCK])]
+        print(f"{name}: {len(wrong)} of {len(texts):,} differ", *(ascii(text[:60]) for text in wrong[:10]), flush=True)
+        is_exact &= not wrong
+    return int(not is_exact)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
