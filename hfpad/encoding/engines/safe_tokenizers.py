@@ -1,7 +1,7 @@
 """What hfpad knows to be true of a kind of tokenizer, told from its `tokenizer.json`.
 
-Everything here is a list of what is known to be safe. A kind joins it with a case in `tests/encoding/engines/tokenizer_cases.py`, once
-`python -m tests.encoding.engines.sweep` finds no difference on that case.
+Everything here is a list of what is known to be safe. A kind joins it with a case in
+`tests/encoding/engines/tokenizer_cases.py`, once `python -m tests.encoding.engines.sweep` finds no difference on it.
 """
 
 from __future__ import annotations
