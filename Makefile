@@ -6,7 +6,7 @@ pytest = OMP_NUM_THREADS=1 RAYON_NUM_THREADS=1 $(1)/bin/pytest -n 2 --dist loadf
 # pip compiles nothing here, so Python must keep what it compiles, or every new process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench test-lowest test-install
+.PHONY: demo test bench sweep-engines test-lowest test-install
 
 demo: .venv/.installed
 	$(BIN)/python -m hfpad demo
@@ -21,6 +21,10 @@ test: .venv/.installed
 bench: .venv/.installed
 	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python recipes/benchmarks/run.py $(ONLY)
+
+# The fast engines against the stock tokenizers. ONLY="gpt2 bert" runs some.
+sweep-engines: .venv/.installed
+	$(BIN)/python -m tests.encoding.engines.sweep $(ONLY)
 
 # The tests again, with every lower bound in pyproject.toml as a pin.
 test-lowest: $(LOWEST)/.installed

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -63,3 +64,21 @@ class Engine(Protocol):
 
     def tokenize(self, texts: Sequence[str], *, escape: bool, spans: bool = False, words: bool = False) -> Tokens:
         """Tokenize valid texts. With `escape`, the text of a control token is ordinary characters."""
+
+
+class RustPanicError(RuntimeError):
+    """A panic in a Rust extension, as an ordinary exception."""
+
+
+@contextmanager
+def catching_panics() -> Iterator[None]:
+    """Turn a `PanicException` into a `RustPanicError`.
+
+    It is a `BaseException`, which would pass every handler. Each extension has its own class, which cannot be imported.
+    """
+    try:
+        yield
+    except BaseException as error:
+        if type(error).__name__ == "PanicException":
+            raise RustPanicError(str(error)) from error
+        raise

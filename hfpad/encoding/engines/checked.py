@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from hfpad.arrays.ragged import Array, Ragged
-from hfpad.encoding.engines.base import Tokens
+from hfpad.encoding.engines.base import RustPanicError, Tokens, catching_panics
 from hfpad.encoding.engines.fast import FAST_ENGINES, FastEngine, ToIds
 from hfpad.encoding.engines.rust import RustEngine
 from hfpad.encoding.engines.unsafe_text import in_doubt
 from hfpad.errors import EngineError, HfpadError, show
+from hfpad.ledger import warn
 
 WORTH_LOADING = 500_000
 """How many characters go by before `"auto"` loads a fast engine."""
@@ -84,7 +85,12 @@ class CheckedEngine:
 
         is_left = in_doubt(texts, self._backend.lacking_bytes)
         try:
-            ids = to_ids(_blanked(texts, is_left))
+            with catching_panics():
+                ids = to_ids(_blanked(texts, is_left))
+        except RustPanicError as error:
+            warn(f"{self.name} panicked with {show(str(error))}. The tokenizers backend does the rest of the work.")
+            self.retire()
+            return self._backend.tokenize(texts, escape=escape)
         except ValueError:  # It gave up, as at the limits of its pattern matcher, which casts no doubt on other rows.
             return self._backend.tokenize(texts, escape=escape)
         if escape or self._backend.splits_controls:
@@ -136,8 +142,9 @@ class CheckedEngine:
             raise HfpadError(f"{fast.name} is not known to be exact for this kind of tokenizer. Use engine='auto'.")
         probes = _probes(self._backend)
         try:
-            to_ids = fast.load(self._backend.spec())
-            ids = to_ids(probes)
+            with catching_panics():
+                to_ids = fast.load(self._backend.spec())
+                ids = to_ids(probes)
         except Exception as error:
             raise HfpadError(f"{fast.name} cannot read this tokenizer: {error}. Use engine='auto'.") from error
         true = self._backend.tokenize(probes, escape=False).ids

@@ -14,6 +14,9 @@ import numpy as np
 
 from hfpad.arrays.ragged import Array
 
+MAX_BYTES = 60_000
+"""The longest text that a fast engine gets, in UTF-8. From 64 KiB, `tokie` splits a text, even inside a character."""
+
 _PLAIN = bytes([*b"\t\n\r", *range(0x20, 0x7F)])
 _JOINERS = range(0x200B, 0x200E)
 _EMOJI = (range(0x1F300, 0x1F650), range(0x1F680, 0x1F6C6), range(0x1F900, 0x1FA00))
@@ -30,11 +33,12 @@ def is_settled(character: str) -> bool:
 
 
 def in_doubt(texts: Sequence[str], lacking: bytes) -> Array:
-    """For each text, whether it holds a character that is not settled, or a byte that the vocabulary is `lacking`."""
+    """For each text, whether it is too long, or holds an unsettled character or a byte that is `lacking`."""
+    encoded = [text.encode() for text in texts]
+    flags = np.fromiter(map(len, encoded), np.int64, len(texts)) > MAX_BYTES
     plain, lacks = _PLAIN.translate(None, lacking), set(lacking)
-    others = set("".join(texts).encode().translate(None, plain).decode())
-    doubted = "".join(other for other in others if not is_settled(other) or lacks.intersection(other.encode()))
-    if not doubted:
-        return np.zeros(len(texts), bool)
-    search = re.compile(f"[{re.escape(doubted)}]").search
-    return np.array([search(text) is not None for text in texts])
+    others = set(b"".join(encoded).translate(None, plain).decode())
+    if doubted := "".join(other for other in others if not is_settled(other) or lacks.intersection(other.encode())):
+        search = re.compile(f"[{re.escape(doubted)}]").search
+        flags |= [search(text) is not None for text in texts]
+    return flags

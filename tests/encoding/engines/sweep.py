@@ -1,6 +1,6 @@
-"""Compare the fast engines with the stock tokenizers on every code point, and on many random texts.
+"""Compare the fast engines with the stock tokenizers on every code point, random texts and long texts.
 
-    python -m tests.encoding.engines.sweep [kind or name ...]
+    make sweep-engines [ONLY="kind or name ..."]
 
 Run it before allowing another release of an engine, or another kind of tokenizer. It takes some minutes.
 """
@@ -8,7 +8,15 @@ Run it before allowing another release of an engine, or another kind of tokenize
 import sys
 
 from hfpad.encoding.engines.unsafe_text import is_settled
-from tests.encoding.engines.tokenizer_cases import KINDS, added_token_differences, differences, of_kind, random_texts
+from tests.encoding.engines.tokenizer_cases import (
+    KINDS,
+    added_token_differences,
+    differences,
+    long_texts,
+    of_kind,
+    random_texts,
+    small_batch_differences,
+)
 from tests.support import stock
 
 REAL = ("gpt2", "roberta", "modernbert", "smollm", "bert")
@@ -21,12 +29,7 @@ def corpus(tokenizer):
     texts = [f"{c}a{c}1{c}!{c} {c}A'{c}e\n{c}{c}" for c in characters if is_settled(c)]
     unsettled = [c for c in characters if not is_settled(c)]
     texts += ["a".join(unsettled[start : start + 64]) for start in range(0, len(unsettled), 64)]
-    texts += random_texts(tokenizer, 50_000, seed=1)
-    texts += [
-        run * size + "x" for run in (" ", "\n", "a", "1", "=", "中", " \n", "ab ") for size in (101, 4097, 70_000)
-    ]
-    settled = [text for text in random_texts(tokenizer, 50_000, seed=2) if all(map(is_settled, text))]
-    return [*texts, "".join(settled)]  # The engines split a long text themselves.
+    return texts + random_texts(tokenizer, 50_000, seed=1) + long_texts(tokenizer)
 
 
 def main(chosen):
@@ -38,6 +41,7 @@ def main(chosen):
         tokenizer = of_kind(name) if name in KINDS else stock(name)
         texts = corpus(tokenizer)
         wrong = [text for at in range(0, len(texts), BLOCK) for text in differences(tokenizer, texts[at : at + BLOCK])]
+        wrong += small_batch_differences(tokenizer, long_texts(tokenizer) + random_texts(tokenizer, 200, seed=3))
         print(f"{name}: {len(wrong)} of {len(texts):,} differ", *(ascii(text[:60]) for text in wrong[:10]), flush=True)
         is_exact &= not wrong
     return int(not is_exact)

@@ -4,6 +4,7 @@ import copy
 import importlib.metadata
 import json
 import pickle
+import random
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -16,8 +17,16 @@ from tokenizers import AddedToken, normalizers
 from hfpad import EngineError, HfpadError, HfpadWarning, Ledger, Policy, PolicyTokenizer, tasks
 from hfpad.encoding.engines import checked as checked_engine
 from hfpad.encoding.engines.fast import FAST_ENGINES
-from hfpad.encoding.engines.unsafe_text import in_doubt
-from tests.encoding.engines.tokenizer_cases import KINDS, added_token_differences, differences, of_kind, random_texts
+from hfpad.encoding.engines.unsafe_text import MAX_BYTES, in_doubt
+from tests.encoding.engines.tokenizer_cases import (
+    KINDS,
+    added_token_differences,
+    differences,
+    long_texts,
+    of_kind,
+    random_texts,
+    small_batch_differences,
+)
 from tests.support import LONG, ROOT, TEXTS, stock, tok
 
 pytestmark = pytest.mark.skipif(
@@ -62,6 +71,60 @@ def test_every_allowed_kind_gives_stock_ids(kind):
     texts = random_texts(of_kind(kind), 3000)
     assert in_doubt(texts, b"").mean() < 0.5
     assert differences(of_kind(kind), texts) == []
+
+
+@pytest.mark.parametrize("kind", ["gpt2 pattern", "bert, uncased"])
+def test_long_texts_in_small_batches_give_stock_ids(kind):
+    texts = long_texts(of_kind(kind), (MAX_BYTES, 2**16 + 1), ("ACGT", "今天下雨"))
+    assert in_doubt(texts, b"").tolist() == [False] * 3 + [True] * 3
+    assert small_batch_differences(of_kind(kind), texts) == []
+
+
+@pytest.mark.parametrize(("start", "letters", "size"), [("", "今天下雨", 25_001), ("hello ", "ACGT", 70_000)])
+def test_a_long_text_without_spaces_after_a_block_of_short_ones(start, letters, size):
+    text = start + "".join(random.Random(0).choices(letters, k=size))
+    rows = [f"{number} {LONG * 9}"[:580] for number in range(1000)]
+    auto = PolicyTokenizer(stock("distilbert"), Policy(100_000))
+    prepared = auto.prepare(dataset_of([*rows, text]), TASK)
+    assert prepared[-1]["input_ids"] == stock("distilbert")(text)["input_ids"]
+    assert auto.engine == "tokie"
+
+
+@pytest.fixture
+def panicking(monkeypatch):
+    """Makes `tokie` end in a real Rust panic on some texts."""
+
+    def install(trigger):
+        real = FAST_ENGINES["tokie"]
+
+        def load(spec):
+            to_ids = real.load(spec)
+            return lambda texts: to_ids(texts) if all(trigger not in text for text in texts) else _panic()
+
+        monkeypatch.setitem(FAST_ENGINES, "tokie", replace(real, load=load))
+        monkeypatch.setattr(checked_engine, "WORTH_LOADING", 0)
+
+    return install
+
+
+def _panic():
+    normalizers.Precompiled(b"\0\0\0\0").normalize_str("a")
+
+
+def test_after_a_panic_the_backend_takes_over(panicking):
+    panicking(TRAP)
+    auto, texts = PolicyTokenizer(stock("bert")), [TRAP, *TEXTS]
+    with pytest.warns(HfpadWarning, match="tokie panicked"):
+        rows = list(auto.prepare(dataset_of(texts).to_iterable_dataset(), TASK))
+    assert [row["input_ids"] for row in rows] == stock("bert")(texts)["input_ids"]
+    assert auto.engine == "tokenizers"
+
+
+def test_a_panic_in_the_probe_rules_the_engine_out(panicking):
+    panicking("camelCase")
+    assert PolicyTokenizer(stock("bert")).engine == "tokenizers"
+    with pytest.raises(HfpadError, match="tokie cannot read this tokenizer"):
+        PolicyTokenizer(stock("bert"), engine="tokie")
 
 
 def test_every_allowed_set_of_added_tokens_gives_stock_ids():

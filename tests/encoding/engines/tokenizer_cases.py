@@ -20,6 +20,7 @@ from hfpad.encoding.engines.checked import CheckedEngine
 from hfpad.encoding.engines.fast import FAST_ENGINES
 from hfpad.encoding.engines.rust import RustEngine
 from hfpad.encoding.engines.safe_tokenizers import WORD_PATTERNS
+from hfpad.encoding.engines.unsafe_text import MAX_BYTES, is_settled
 
 
 def _bpe(pattern=None, normalizer=None, *, add_prefix_space=False, ignore_merges=False, alphabet=None):
@@ -93,11 +94,32 @@ def random_texts(tokenizer, count, seed=0, longest=10):
     return ["".join(piece() for _ in range(draw.randint(0, longest))) for _ in range(count)]
 
 
+RUNS = ("ACGT", "今天下雨", "한국", "aé中😀", " ", "\n", "a", "1", "=", " \n", "ab ")
+
+
+def long_texts(tokenizer, sizes=(101, 4097, 2**14 + 1, 2**15 + 1, MAX_BYTES, 2**16 + 1), runs=RUNS):
+    """For each size in bytes: runs with few or no word boundaries, and a mixture of everything."""
+    draw = random.Random(0)
+    mixture = [text for text in random_texts(tokenizer, 2000, seed=2) if all(map(is_settled, text))]
+    return [
+        f"hello {''.join(draw.choices(parts, k=size))}".encode()[: size - 1].decode(errors="ignore") + "x"
+        for size in sizes
+        for parts in (*runs, mixture)
+    ]
+
+
+def small_batch_differences(tokenizer, texts):
+    """An engine may share out a batch by rows, but split the texts of a small one between its threads."""
+    batches = (batch for text in texts for batch in ([text], ["a", text], [text, *"abcdefgh"]))
+    return [text for batch in batches for text in differences(tokenizer, batch)]
+
+
 def differences(tokenizer, texts, *, escape=False):
     """The texts on which hfpad, with its fast engine, disagrees with the transformers tokenizer."""
     engine = _engine(tokenizer)
     assert engine.name in FAST_ENGINES
     ours = engine.tokenize(texts, escape=escape).ids.tolist()
+    assert engine.name in FAST_ENGINES, "It panicked."
     theirs = tokenizer(texts, add_special_tokens=False, split_special_tokens=escape, verbose=False)["input_ids"]
     return [text for text, row, true in zip(texts, ours, theirs, strict=True) if row != true]
 
