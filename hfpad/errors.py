@@ -6,19 +6,31 @@ import difflib
 import numbers
 import re
 import reprlib
+import sys
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 
-class HfpadError(ValueError):
+class _PlainMessage(Exception):
+    """Spells out control characters in its message, so that no path or cell in it can act on a terminal."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(visible, self._message().split("\n")))
+
+    def _message(self) -> str:
+        return super().__str__()
+
+
+class HfpadError(_PlainMessage, ValueError):
     """Bad input or an impossible request. The message says what would fix it."""
 
 
-class HfpadWarning(UserWarning):
+class HfpadWarning(_PlainMessage, UserWarning):
     """Something was cut or skipped, or deserves a second look."""
 
 
-class EngineError(RuntimeError):
+class EngineError(_PlainMessage, RuntimeError):
     """A fast engine gave other ids than the tokenizer's own backend, so the rows that it made before are in doubt."""
 
 
@@ -37,7 +49,7 @@ class RowError(HfpadError):
         self.column = column
         super().__init__(self.rows, problem, column)
 
-    def __str__(self) -> str:
+    def _message(self) -> str:
         first, *others = self.rows
         column = f" of column {self.column!r}" if self.column else ""
         also = f" Also affected: {name_rows(others)}." if others else ""
@@ -48,6 +60,14 @@ class RowError(HfpadError):
         return RowError([numbers[row] for row in self.rows], f"{self.problem} {advice}".rstrip(), self.column)
 
 
+def warn(message: str) -> None:
+    """Warn, pointing at the first caller outside hfpad."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] == "hfpad":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, HfpadWarning, stacklevel=level)
+
+
 _ACTIVE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 60
@@ -56,7 +76,7 @@ _SHORT.maxlist = _SHORT.maxtuple = 12
 
 def show(value: object) -> str:
     """A user's value as it goes into a message: short, with control characters escaped."""
-    return _SHORT.repr(value)
+    return visible(_SHORT.repr(value))
 
 
 def visible(text: str) -> str:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import codecs
+import io
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import yaml
 
 from hfpad import limits
-from hfpad.errors import HfpadError, show
+from hfpad.errors import HfpadError, show, warn
 
 FORMAT_VERSION = 1
 
@@ -70,7 +71,10 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
             content = file.read(limits.config_bytes + 1)
         if len(content) > limits.config_bytes:
             raise yaml.YAMLError(f"it is larger than hfpad.limits.config_bytes, {limits.config_bytes:,}.")
-        stored = yaml.load(_decoded(content), _StrictLoader)
+        encoding = detect_encoding(io.BytesIO(content))
+        if not encoding.startswith("utf"):
+            warn(f"{path} is not UTF-8, and was read as {encoding}. If that is wrong, save it as UTF-8.")
+        stored = yaml.load(content.decode(encoding), _StrictLoader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise HfpadError(f"Cannot read {path}: {line}{error.problem}.") from error
@@ -79,13 +83,18 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
     return unversioned(stored, str(path))
 
 
-def _decoded(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252")
+def detect_encoding(stream: BinaryIO) -> str:
+    """The encoding that chardet finds. It is shown the lines that are not ASCII, however late the first one comes."""
+    import chardet  # not at the top, since most programs never read a file
+
+    sample = bytearray()
+    while len(sample) <= chardet.DEFAULT_MAX_BYTES and (line := stream.readline(4096)):
+        if not line.isascii() or 0 in line:  # ASCII text in UTF-16 has NUL bytes.
+            sample += line
+    if sample[:2].isalpha():
+        sample[:0] = b"    "  # Otherwise a text that begins "BMW" or "ID3" has the signature of a bitmap or an MP3.
+    found = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True)
+    return codecs.lookup(found["encoding"] or "utf-8").name
 
 
 def write_yaml(path: str | Path, content: Mapping[str, Any]) -> None:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 import threading
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
 
-from hfpad.errors import HfpadError, HfpadWarning, count, name_rows
+from hfpad.errors import HfpadError, count, name_rows
+from hfpad.errors import warn as warn
 from hfpad.formats import read_records
 
 
@@ -98,14 +97,6 @@ def warn_of_losses(ledger: Ledger, remedy: str, *, skipped: Sequence[int] = (), 
         sentences.append(f"To see why a row was skipped{which}, pass on_invalid='error'.")
     warn(" ".join([*sentences, note]).rstrip())
     return True
-
-
-def warn(message: str) -> None:
-    """Warn, pointing at the first caller outside hfpad."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] == "hfpad":
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, HfpadWarning, stacklevel=level)
 
 
 class Tally:
