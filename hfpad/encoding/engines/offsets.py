@@ -33,6 +33,24 @@ def cover_composed_characters(texts: Sequence[str], spans: Ragged, normalize: Ca
             stops[:] = moved[stops]
 
 
+def undo_trimming_of_prefix_spaces(texts: Sequence[str], spans: Ragged, token_at: Callable[[int], str]) -> None:
+    """Give back, in place, the characters that `trim_offsets` took for a space.
+
+    `add_prefix_space` also puts a space after each added token. That space is not in the text, so trimming it from
+    the span of `Ġb` in `<mask>b` takes off the `b`. `token_at` gives the token at an index of `spans.values`.
+    """
+    starts, stops = spans.values.T
+    stops_before = np.roll(stops, 1)
+    stops_before[spans.starts[spans.lengths > 0]] = 0
+    codes = np.frombuffer("".join(texts).encode("utf-32-le"), np.uint32)
+    in_block = starts + np.repeat(offsets_of([len(text) for text in texts])[:-1], spans.lengths)
+    after_gap = np.flatnonzero(starts > stops_before)
+    for index in after_gap[codes[in_block[after_gap] - 1] != ord(" ")].tolist():
+        if (token := token_at(index)).startswith("Ġ"):
+            starts[index] -= 1
+            stops[index] -= token == "Ġ"  # The space alone has an empty span, before the character.
+
+
 def recount_spans(text: str, tokens: Sequence[str], lacking: Array, spans: Array) -> None:
     """Work out a byte-level tokenizer's spans afresh, in place, for a text with bytes that its vocabulary lacks.
 

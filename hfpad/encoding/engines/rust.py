@@ -23,7 +23,7 @@ from hfpad.arrays.convert import flatten
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.encoding.engines import safe_tokenizers
 from hfpad.encoding.engines.base import Tokens
-from hfpad.encoding.engines.offsets import cover_composed_characters, recount_spans
+from hfpad.encoding.engines.offsets import cover_composed_characters, recount_spans, undo_trimming_of_prefix_spaces
 
 
 class RustEngine:
@@ -85,6 +85,8 @@ class RustEngine:
     def _spans(self, backend: Any, texts: Sequence[str], encodings: Sequence[Any], ids: Ragged) -> Array:
         bounds = chain.from_iterable(chain.from_iterable(encoding.offsets for encoding in encodings))
         spans = ids.like(np.fromiter(bounds, np.int32, 2 * len(ids.values)).reshape(-1, 2))
+        if "trim_offsets=True" in repr(backend.post_processor):
+            undo_trimming_of_prefix_spaces(texts, spans, lambda index: backend.id_to_token(ids.values[index]))
         if lacking := self.lacking_bytes:
             for row, text in enumerate(texts):
                 if len((data := text.encode()).translate(None, lacking)) < len(data):

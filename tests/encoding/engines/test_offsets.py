@@ -1,11 +1,15 @@
 """Offsets point into the caller's own string, also where the backend's do not."""
 
+from functools import cache
+
 import pytest
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import pre_tokenizers, processors
 
-from hfpad import Policy, Windows
-from tests.support import every_tokenizer, plain_ids, stock, texts, tok
+from hfpad import Policy, PolicyTokenizer, Windows
+from tests.support import NAMES, every_tokenizer, plain_ids, stock, texts, tok
 
 
 def slices(name, text):
@@ -26,6 +30,40 @@ def test_every_character_that_produced_a_token_is_in_a_span(name, text, limit):
         # A character made no token if it could as well be absent, a space, or a control character that has none.
         without = [plain_ids(name, text[:place] + other + text[place + 1 :]) for other in ("", " ", "\x04")]
         assert text[place].isspace() or ids in without, (place, text[place])
+
+
+@cache
+def with_prefix_space(name, trimming=None):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(NAMES[name], add_prefix_space=True)
+    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    if trimming:
+        tokenizer.backend_tokenizer.post_processor = processors.Sequence([processors.ByteLevel(**dict(trimming))])
+    tokenizer.add_tokens(["rush"])
+    return PolicyTokenizer(tokenizer)
+
+
+def test_a_prefix_space_after_an_added_token_takes_no_character():
+    batch = with_prefix_space("roberta")(["a <mask>b c", "<s>中"], return_offsets_mapping=True)
+    assert batch.offset_mapping[:, 1:5].tolist() == [
+        [[0, 1], [2, 8], [8, 9], [10, 11]],
+        [[0, 3], [3, 3], [3, 4], [0, 0]],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "trimming"),
+    [("roberta", None), ("modernbert", (("trim_offsets", True), ("add_prefix_space", False)))],
+    ids=["after added tokens", "at the start too"],
+)
+@given(st.lists(texts, min_size=1, max_size=3))
+def test_with_prefix_spaces_trimmed_spans_are_in_order_and_lose_only_spaces(name, trimming, rows):
+    tokenizer = with_prefix_space(name, trimming)
+    batch = tokenizer(rows, return_offsets_mapping=True)
+    for row, text in enumerate(rows):
+        spans = batch.offset_mapping[row][[sequence == 0 for sequence in batch.sequence_ids(row)]].tolist()
+        assert [start for start, _ in spans] == sorted(start for start, _ in spans)
+        covered = {place for start, stop in spans for place in range(start, stop)}
+        assert all(character.isspace() for place, character in enumerate(text) if place not in covered)
 
 
 @pytest.mark.parametrize("name", ["modernbert", "xlmr", "t5"])
