@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter
 from collections.abc import Iterable
@@ -18,6 +19,8 @@ Pattern = tuple[tuple[int, ...], int]
 # How many 64-bit words the exact search may shift before best fit does the rest: about a second's work.
 _SEARCH_BUDGET = 200_000_000
 _STEP_COST = 200
+# How many bits the search for one row may hold (64 MB). Each of its steps keeps a bit for each token of room.
+_SEARCH_MEMORY = 2**29
 
 
 def plan_packs(lengths: Iterable[int], max_length: int, *, max_sequences: int | None = None) -> Array:
@@ -101,22 +104,25 @@ def _refilled(patterns: list[Pattern], max_length: int, cap: int) -> list[Patter
 
 def _exact_fills(counts: dict[int, int], max_length: int, cap: int) -> list[Pattern]:
     """Fill the row of the longest sequence as full as any can, and repeat that row while its lengths last."""
-    left, lengths, patterns = dict(counts), sorted(counts), []
+    # Multiples of 128 can never fill 1,000,000 tokens, and the search would try them all. So it counts in 128s.
+    unit = math.gcd(*counts) or 1
+    left = {length // unit: count for length, count in counts.items()}
+    lengths, width, patterns = sorted(left), max_length // unit, []
     budget = _SEARCH_BUDGET
-    while lengths and budget > 0:
+    while lengths and budget > 0 and width < _SEARCH_MEMORY // 16:
         longest = lengths[-1]
         left[longest] -= 1
-        others, steps = _fullest(lengths, left, max_length - longest, cap - 1)
+        others, steps = _fullest(lengths, left, width - longest, cap - 1)
         left[longest] += 1
-        budget -= steps * (_STEP_COST + max_length // 64)
+        budget -= steps * (_STEP_COST + width // 64)
         uses = Counter([longest, *others])
         repeat = min(left[length] // used for length, used in uses.items())
-        patterns.append(((longest, *others), repeat))
+        patterns.append((tuple(length * unit for length in (longest, *others)), repeat))
         for length, used in uses.items():
             left[length] -= used * repeat
             if not left[length]:
                 del lengths[bisect_left(lengths, length)]
-    return patterns + _best_fit(left, max_length, cap)
+    return patterns + _best_fit({length * unit: count for length, count in left.items()}, max_length, cap)
 
 
 def _fullest(lengths: list[int], left: dict[int, int], room: int, cap: int) -> tuple[list[int], int]:
@@ -124,13 +130,15 @@ def _fullest(lengths: list[int], left: dict[int, int], room: int, cap: int) -> t
 
     Bit `n` of `sums` says that the sequences tried so far can add up to `n`. They are tried longest first.
     """
-    sums, within, tried = 1, (2 << room) - 1, []
+    tried: list[tuple[int, int]] = []
+    sums, within = 1, (2 << room) - 1
+    most_steps = _SEARCH_MEMORY // (room + 1)
     for place in reversed(range(bisect_right(lengths, room))):
         length = lengths[place]
-        for _ in range(min(left[length], room // length, cap)):
+        for _ in range(min(left[length], room // length, cap, most_steps - len(tried))):
             tried.append((length, sums))
             sums |= sums << length & within
-        if sums >> room:
+        if sums >> room or len(tried) == most_steps:
             break
     total, chosen = sums.bit_length() - 1, []
     for length, sums_before in reversed(tried):
