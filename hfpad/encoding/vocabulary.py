@@ -1,4 +1,4 @@
-"""The part of the work that a policy's lengths do not change: a tokenizer, its engine and its templates."""
+"""A tokenizer with its engine and its templates: everything that does not depend on a policy's lengths."""
 
 from __future__ import annotations
 
@@ -30,11 +30,11 @@ _NO_LIMIT = 10**9  # transformers writes "no limit" as 1e30
 
 
 class Vocabulary:
-    """A transformers tokenizer that nobody else changes, with a pad token.
+    """Owns a transformers tokenizer, and gives it a pad token if it has none.
 
     Args:
-        source: The tokenizer, which becomes this object's own.
-        engine: `"auto"`, or the name of an engine. By default the tokenizer's own.
+        source: The tokenizer. It is not copied, and must not be changed afterwards.
+        engine: `"auto"`, or the name of an engine. By default the tokenizer's own backend.
     """
 
     def __init__(self, source: Any, pad_token: PadToken, engine: str | None = None) -> None:
@@ -63,7 +63,7 @@ class Vocabulary:
         return template
 
     def with_pad_token(self, pad_token: PadToken) -> Vocabulary:
-        """This vocabulary under another fallback."""
+        """This vocabulary with another fallback for the pad token."""
         is_same = pad_token == self._fallback or self.tokenizer is self._source
         choice = self.engine.choice if isinstance(self.engine, CheckedEngine) else None
         return self if is_same else Vocabulary(self._source, pad_token, choice)
@@ -95,7 +95,7 @@ class Vocabulary:
     def identity(self) -> dict[str, str]:
         """The tokenizer's name, and a digest of what each id means. No row holds a pad token that hfpad added."""
         ids = dict(self.tokenizer.get_vocab())
-        if ids.get(_NEW_PAD_TOKEN) == max(ids.values()):  # Told by its place, since a saved tokenizer keeps no more.
+        if ids.get(_NEW_PAD_TOKEN) == max(ids.values()):  # After saving and loading, only its id shows this.
             del ids[_NEW_PAD_TOKEN]
         pieces = json.dumps(sorted(ids.items()))
         return {"name": self.tokenizer.name_or_path, "vocabulary": hashlib.sha256(pieces.encode()).hexdigest()}
@@ -118,7 +118,7 @@ class Vocabulary:
 
     @cached_property
     def continues_word(self) -> Array:
-        """For each id, whether its piece joins the one before it, by the mark that this vocabulary uses most."""
+        """For each id, whether its piece joins the one before it, going by the most common word marker."""
         pieces = self.tokenizer.get_vocab()
         marked = {mark: [n for piece, n in pieces.items() if piece.startswith(mark)] for mark in _WORD_MARKS}
         mark = max(marked, key=lambda mark: len(marked[mark]))

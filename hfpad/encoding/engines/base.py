@@ -1,4 +1,4 @@
-"""What an engine is. It only tokenizes: whole texts, with no special tokens, truncation or padding."""
+"""The interface of an engine, which tokenizes whole texts with no special tokens, truncation or padding."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ class Tokens:
     """The tokens of some texts.
 
     Attributes:
-        spans: For each value of `ids`, its first character and the one after its last. None unless asked for.
-        words: For each value of `ids`, the number of its word in its text. None unless asked for.
+        spans: For each value of `ids`, its character offsets, as start and stop. None unless asked for.
+        words: For each value of `ids`, its word id. None unless asked for.
     """
 
     ids: Ragged
@@ -27,7 +27,7 @@ class Tokens:
 
     @classmethod
     def joined(cls, parts: Sequence[Tokens]) -> Tokens:
-        """The texts of one or more parts, in order."""
+        """Concatenate the rows of one or more parts."""
 
         def chained(arrays: Sequence[Any]) -> Any:
             return None if arrays[0] is None else np.concatenate(arrays)
@@ -36,7 +36,7 @@ class Tokens:
         return cls(ids, chained([part.spans for part in parts]), chained([part.words for part in parts]))
 
     def take(self, rows: Array) -> Tokens:
-        """The given texts, in the given order."""
+        """The given rows, in the given order."""
         lengths = self.ids.lengths[rows]
         places = ranges(self.ids.starts[rows], lengths)
         spans, words = (None if values is None else values.take(places, 0) for values in (self.spans, self.words))
@@ -44,26 +44,26 @@ class Tokens:
 
 
 class Engine(Protocol):
-    """An engine has no settings that a call could change, so threads can share it."""
+    """Turns texts into ids. A call changes no setting, so threads can share an engine."""
 
     has_offsets: bool
     ties_to_first: bool
-    """See `plan_cuts`."""
+    """Whether `longest_first` truncation favours the first text of a pair in a tie. See `plan_cuts`."""
 
     @property
     def name(self) -> str:
-        """What tokenizes a large job that needs no offsets."""
+        """The name of the library that tokenizes large jobs which need no offsets."""
 
     @property
-    def reach(self) -> int | None:
-        """How many characters on each side decide a seam. None if texts must stay whole."""
+    def context_chars(self) -> int | None:
+        """How many characters on each side decide whether a text can be split at a place. None if it never can."""
 
     @property
     def fingerprint(self) -> str:
         """Changes whenever the ids could, and is the same in every process."""
 
     def tokenize(self, texts: Sequence[str], *, escape: bool, spans: bool = False, words: bool = False) -> Tokens:
-        """Tokenize valid texts. With `escape`, the text of a control token is ordinary characters."""
+        """Tokenize valid texts. With `escape`, a control token in a text is read as ordinary characters."""
 
 
 class RustPanicError(RuntimeError):

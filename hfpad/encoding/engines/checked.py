@@ -1,4 +1,4 @@
-"""A fast engine, under the eye of the tokenizer's own backend."""
+"""Runs a fast engine, and compares a sample of its ids with the `tokenizers` backend."""
 
 from __future__ import annotations
 
@@ -13,17 +13,16 @@ from hfpad.arrays.ragged import Array, Ragged
 from hfpad.encoding.engines.base import RustPanicError, Tokens, catching_panics
 from hfpad.encoding.engines.fast import FAST_ENGINES, FastEngine, ToIds
 from hfpad.encoding.engines.rust import RustEngine
-from hfpad.encoding.engines.unsafe_text import in_doubt
-from hfpad.errors import EngineError, HfpadError, show
-from hfpad.ledger import warn
+from hfpad.encoding.engines.unsafe_text import unsafe_rows
+from hfpad.errors import EngineError, HfpadError, show, warn
 
-WORTH_LOADING = 500_000
-"""How many characters go by before `"auto"` loads a fast engine."""
+LOAD_AFTER_CHARS = 500_000
+"""`"auto"` loads a fast engine after this many characters, since a smaller job would not repay the loading."""
 
 CHECK_EVERY = 128
-"""One text in so many is tokenized by both engines, and at least one of every call."""
+"""One text in this many is compared with the backend, and at least one in every call."""
 
-_PROBES = (
+_HARD_TEXTS = (
     "It's 12,345.678 -- they'LL say \"no\"!?  We've\ttabs,\r\nbreaks \n\n  and   spaces. ",
     " def camelCase_name(x1):\n        return x1**2  # <b>https://host/a_b?c=1</b>\n",
     "Naïve cafe\u0301 İstanbul ΟΔΟΣ Straße ﬁ ½ ’s\xa0Привет",
@@ -36,7 +35,7 @@ _PROBED_TOKENS = 512
 
 
 class CheckedEngine:
-    """Gives a fast engine the work that it is known to get right, and the backend the rest.
+    """Sends a text to a fast engine if that is known to be exact for it, and otherwise to the backend.
 
     Args:
         choice: `"auto"`, or the name of a fast engine, which is then loaded at once and must be usable.
@@ -49,14 +48,14 @@ class CheckedEngine:
         self._backend = backend
         self.choice = choice
         self._to_ids: ToIds | None = None
-        self._is_tried = False
+        self._load_was_tried = False
         self._characters = 0
         self._lock = threading.Lock()
         if choice != "auto":
-            self._to_ids, self._is_tried = self._load(FAST_ENGINES[choice]), True
+            self._to_ids, self._load_was_tried = self._load(FAST_ENGINES[choice]), True
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Each process loads its own, and use does not change a cache key.
+        # Leave out the loaded engine: each process loads its own, and loading must not change the hash in `datasets`.
         return CheckedEngine, (self._backend, "auto"), {"choice": self.choice}
 
     @property
@@ -66,55 +65,55 @@ class CheckedEngine:
 
     @property
     def fingerprint(self) -> str:
-        # The ids are the same, but rows that were cached by a fast engine must not reach one who distrusts it.
+        # The ids should be the same, but engine="tokenizers" must never get rows that a fast engine cached.
         fast = self._candidate()
         return self._backend.fingerprint + (f" {fast.name} {fast.version}" if fast else "")
 
     @property
-    def reach(self) -> int | None:
-        return self._backend.reach
+    def context_chars(self) -> int | None:
+        return self._backend.context_chars
 
     def retire(self) -> None:
-        """Leave everything to the backend from now on."""
+        """Stop using the fast engine."""
         self.choice = self._backend.name
 
     def tokenize(self, texts: Sequence[str], *, escape: bool, spans: bool = False, words: bool = False) -> Tokens:
-        to_ids = None if spans or words or not texts else self._worth_using(texts)
+        to_ids = None if spans or words or not texts else self._engine_for(texts)
         if to_ids is None:
             return self._backend.tokenize(texts, escape=escape, spans=spans, words=words)
 
-        is_left = in_doubt(texts, self._backend.lacking_bytes)
+        for_backend = unsafe_rows(texts, self._backend.missing_bytes)
         try:
             with catching_panics():
-                ids = to_ids(_blanked(texts, is_left))
+                ids = to_ids(_with_blanks(texts, for_backend))
         except RustPanicError as error:
             warn(f"{self.name} panicked with {show(str(error))}. The tokenizers backend does the rest of the work.")
             self.retire()
             return self._backend.tokenize(texts, escape=escape)
-        except ValueError:  # It gave up, as at the limits of its pattern matcher, which casts no doubt on other rows.
+        except ValueError:  # It refused the batch, as at a limit of its regex library. Earlier rows are not affected.
             return self._backend.tokenize(texts, escape=escape)
-        if escape or self._backend.splits_controls:
-            is_left |= self._holds_control(ids)  # Escaping changes no other text.
+        if escape or self._backend.splits_special_tokens:
+            for_backend |= self._has_control_token(ids)  # Escaping changes no other text.
 
-        left, made = np.flatnonzero(is_left), np.flatnonzero(~is_left)
-        sample = made[len(ids.values) % min(len(made) or 1, CHECK_EVERY) :: CHECK_EVERY]
-        true = self._backend.tokenize([texts[row] for row in (*left, *sample)], escape=escape).ids
-        for number, row in enumerate(sample, len(left)):
-            if not np.array_equal(ids[row], true[number]):
-                raise self._failure(texts[row])
-        if not left.size:
+        unsafe, fast_rows = np.flatnonzero(for_backend), np.flatnonzero(~for_backend)
+        sample = fast_rows[len(ids.values) % min(len(fast_rows) or 1, CHECK_EVERY) :: CHECK_EVERY]
+        expected = self._backend.tokenize([texts[row] for row in (*unsafe, *sample)], escape=escape).ids
+        for number, row in enumerate(sample, len(unsafe)):
+            if not np.array_equal(ids[row], expected[number]):
+                raise self._mismatch_error(texts[row])
+        if not unsafe.size:
             return Tokens(ids)
         order = np.arange(len(texts))
-        order[left] = len(texts) + np.arange(len(left))
-        return Tokens.joined([Tokens(ids), Tokens(true)]).take(order)
+        order[unsafe] = len(texts) + np.arange(len(unsafe))
+        return Tokens.joined([Tokens(ids), Tokens(expected)]).take(order)
 
-    def _holds_control(self, ids: Ragged) -> Array:
+    def _has_control_token(self, ids: Ragged) -> Array:
         return ids.like(np.isin(ids.values, self._backend.control_ids)).row_sums() > 0
 
-    def _worth_using(self, texts: Sequence[str]) -> ToIds | None:
-        if self.choice == "auto" and not self._is_tried:
+    def _engine_for(self, texts: Sequence[str]) -> ToIds | None:
+        if self.choice == "auto" and not self._load_was_tried:
             self._characters += sum(map(len, texts))
-            if self._characters < WORTH_LOADING:
+            if self._characters < LOAD_AFTER_CHARS:
                 return None
         fast = self._candidate()
         return self._loaded(fast) if fast else None
@@ -122,38 +121,38 @@ class CheckedEngine:
     def _candidate(self) -> FastEngine | None:
         """The fast engine for this kind of tokenizer, if it is installed and wanted."""
         wanted = (fast for fast in FAST_ENGINES.values() if self.choice in ("auto", fast.name))
-        return next((fast for fast in wanted if fast.is_installed and fast.fits(self._backend.outline)), None)
+        return next((fast for fast in wanted if fast.is_installed and fast.supports(self._backend.config)), None)
 
     def _loaded(self, fast: FastEngine) -> ToIds | None:
         with self._lock:
-            if not self._is_tried:
+            if not self._load_was_tried:
                 try:
                     self._to_ids = self._load(fast)
                 except HfpadError:
                     self._to_ids = None
-                self._is_tried = True
+                self._load_was_tried = True
         return self._to_ids
 
     def _load(self, fast: FastEngine) -> ToIds:
-        """Load an engine and probe it with this very tokenizer, or say why it cannot be used."""
+        """Load a fast engine and compare it with the backend on the probe texts. Raises if it cannot be used."""
         if not fast.is_installed:
             raise HfpadError(f"engine={fast.name!r} needs {fast.name} {fast.version}. Install hfpad[fast].")
-        if not fast.fits(self._backend.outline):
+        if not fast.supports(self._backend.config):
             raise HfpadError(f"{fast.name} is not known to be exact for this kind of tokenizer. Use engine='auto'.")
-        probes = _probes(self._backend)
+        probes = _probe_texts(self._backend)
         try:
             with catching_panics():
                 to_ids = fast.load(self._backend.spec())
                 ids = to_ids(probes)
         except Exception as error:
             raise HfpadError(f"{fast.name} cannot read this tokenizer: {error}. Use engine='auto'.") from error
-        true = self._backend.tokenize(probes, escape=False).ids
-        for row in np.flatnonzero(~(self._holds_control(ids) & self._backend.splits_controls)).tolist():
-            if not np.array_equal(ids[row], true[row]):
+        expected = self._backend.tokenize(probes, escape=False).ids
+        for row in np.flatnonzero(~(self._has_control_token(ids) & self._backend.splits_special_tokens)).tolist():
+            if not np.array_equal(ids[row], expected[row]):
                 raise HfpadError(f"{fast.name} gives wrong ids for {show(probes[row])}. Use engine='auto'.")
         return to_ids
 
-    def _failure(self, text: str) -> EngineError:
+    def _mismatch_error(self, text: str) -> EngineError:
         name = self.name
         self.retire()
         return EngineError(
@@ -162,19 +161,19 @@ class CheckedEngine:
         )
 
 
-def _blanked(texts: Sequence[str], is_blank: Array) -> Sequence[str]:
+def _with_blanks(texts: Sequence[str], is_blank: Array) -> Sequence[str]:
     if not is_blank.any():
         return texts
     return ["" if blank else text for text, blank in zip(texts, is_blank.tolist(), strict=True)]
 
 
-def _probes(backend: RustEngine) -> Sequence[str]:
-    """Hard text, pieces of the vocabulary, and the added tokens in every kind of place."""
-    added = [token["content"] for token in backend.outline["added_tokens"]]
+def _probe_texts(backend: RustEngine) -> Sequence[str]:
+    """Hard text, pieces of the vocabulary, and each added token beside letters, spaces and itself."""
+    added = [token["content"] for token in backend.config["added_tokens"]]
     added = random.Random(0).sample(added, min(len(added), _PROBED_TOKENS))
     probes = [
-        *_PROBES,
+        *_HARD_TEXTS,
         *backend.random_words(_PROBED_TOKENS),
         *(f"{token} a{token}b  {token}  c {token.upper()} {token.lower()}.{token}{token}" for token in added),
     ]
-    return _blanked(probes, in_doubt(probes, backend.lacking_bytes))
+    return _with_blanks(probes, unsafe_rows(probes, backend.missing_bytes))

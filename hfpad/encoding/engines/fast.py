@@ -1,4 +1,4 @@
-"""The engines of `hfpad[fast]`, unchecked. They give ids and nothing else."""
+"""Loaders for the engines of `hfpad[fast]`. These give only ids, and `CheckedEngine` verifies them."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ class FastEngine:
 
     Attributes:
         version: The one release that was compared with the backend.
-        fits: Whether a tokenizer is of a kind on which they agreed.
+        supports: Whether a `tokenizer.json` is of a kind for which that comparison found no difference.
     """
 
     name: str
     version: str
-    fits: Callable[[Spec], bool]
+    supports: Callable[[Spec], bool]
     load: Callable[[Spec], ToIds]
 
     @cached_property

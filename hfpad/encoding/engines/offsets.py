@@ -1,4 +1,4 @@
-"""Mending character offsets, so that every character that produced a token lies in some token's span."""
+"""Corrects the backend's offsets, so that every character that produced a token lies in some token's span."""
 
 from __future__ import annotations
 
@@ -51,13 +51,13 @@ def undo_trimming_of_prefix_spaces(texts: Sequence[str], spans: Ragged, token_at
             stops[index] -= token == "Ġ"  # The space alone has an empty span, before the character.
 
 
-def recount_spans(text: str, tokens: Sequence[str], lacking: Array, spans: Array) -> None:
-    """Work out a byte-level tokenizer's spans afresh, in place, for a text with bytes that its vocabulary lacks.
+def recount_spans(text: str, tokens: Sequence[str], missing: Array, spans: Array) -> None:
+    """Recompute a byte-level tokenizer's spans, in place, for a text with bytes that its vocabulary lacks.
 
-    The backend leaves such a byte out, and then places the rest of the word that much too early.
+    The backend leaves such a byte out, and then shifts the offsets of the rest of the word to the left.
     """
     data = np.frombuffer(text.encode(), np.uint8)
-    characters = (np.cumsum(data & 0xC0 != 0x80) - 1)[~np.isin(data, lacking)]
+    characters = (np.cumsum(data & 0xC0 != 0x80) - 1)[~np.isin(data, missing)]
     bounds = offsets_of([len(token) for token in tokens])
     if bounds[-1] == len(characters):  # unless a normalizer changed the text too
         spans[:, 0], spans[:, 1] = characters[bounds[:-1]], characters[bounds[1:] - 1] + 1

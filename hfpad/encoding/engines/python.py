@@ -17,7 +17,7 @@ from hfpad.errors import HfpadError
 
 class PythonEngine:
     name = "python"
-    reach = None
+    context_chars = None
     has_offsets = False
     ties_to_first = True
 

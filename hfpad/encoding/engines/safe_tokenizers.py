@@ -1,7 +1,7 @@
-"""What hfpad knows to be true of a kind of tokenizer, told from its `tokenizer.json`.
+"""Decides from a `tokenizer.json` whether a fast engine is exact for it, and whether its texts can be split.
 
-Everything here is a list of what is known to be safe. A kind joins it with a case in
-`tests/encoding/engines/tokenizer_cases.py`, once `python -m tests.encoding.engines.sweep` finds no difference on it.
+These are allowlists. To allow another kind of tokenizer, add a case to
+`tests/encoding/engines/tokenizer_cases.py`, and check that `make sweep-engines` finds no difference on it.
 """
 
 from __future__ import annotations
@@ -60,12 +60,12 @@ def is_bert_wordpiece(spec: Spec) -> bool:
         and (model["continuing_subword_prefix"], model["max_input_chars_per_word"]) == ("##", 100)
         and spec["pre_tokenizer"] == {"type": "BertPreTokenizer"}
         and spec["normalizer"] in ({**usual, "lowercase": True}, {**usual, "lowercase": False})
-        and all(map(_is_simple, spec["added_tokens"]))
+        and all(map(_is_plain_added_token, spec["added_tokens"]))
     )
 
 
-def _is_simple(token: Spec) -> bool:
-    """`tokie` has other word boundaries, and misses an added token of one character, or changed by more than case."""
+def _is_plain_added_token(token: Spec) -> bool:
+    """`tokie` misreads added tokens that are `single_word`, one character long, or changed by more than lowercasing."""
     return not token["single_word"] and bool(re.fullmatch("[!-~]{2,}", token["content"]))
 
 
@@ -75,9 +75,9 @@ def _strips_into_another(tokens: Sequence[Spec]) -> bool:
 
 
 def _match_in_one_pass(tokens: Sequence[Spec]) -> bool:
-    """The backend finds the raw added tokens first, and the normalized ones in what is left.
+    """Whether matching all added tokens at once, as `fastokens` does with no normalizer, gives the backend's result.
 
-    With no normalizer, `fastokens` finds them all at once. That is the same if the two sorts cannot meet.
+    The backend matches the raw ones first, and the normalized ones in the rest. That is the same if they never overlap.
     """
     raw, normalized = ({t["content"] for t in tokens if t["normalized"] == flag} for flag in (False, True))
     if not raw or not normalized:
@@ -92,15 +92,15 @@ def _can_start_inside(inner: Set[str], outer: Set[str]) -> bool:
     return any(tail in heads or any(tail[:stop] in inner for stop in range(len(tail))) for tail in tails)
 
 
-def reach(spec: Spec) -> int | None:
-    """How many characters on each side decide whether a word ends at some place. None if there is no telling."""
+def context_chars(spec: Spec) -> int | None:
+    """How many characters on each side decide whether a word ends at some place. None if it is unbounded."""
     if not all(map(_is_local, [*_steps(spec["normalizer"]), *_steps(spec["pre_tokenizer"])])):
         return None
     return _CONTEXT + max((len(token["content"]) for token in spec["added_tokens"]), default=0)
 
 
 def _is_local(step: Spec) -> bool:
-    """A pattern such as `<[^>]*>` can look any distance ahead, and `FixedLength` counts from the start."""
+    """Whether a step looks only at nearby characters. A pattern such as `<[^>]*>` does not, nor does `FixedLength`."""
     pattern = step.get("pattern", {})
     if regex := pattern.get("Regex"):
         return regex in WORD_PATTERNS.values() or bool(_WHITE_SPACE_PATTERN.fullmatch(regex))

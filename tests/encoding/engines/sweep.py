@@ -7,7 +7,7 @@ Run it before allowing another release of an engine, or another kind of tokenize
 
 import sys
 
-from hfpad.encoding.engines.unsafe_text import is_settled
+from hfpad.encoding.engines.unsafe_text import is_stable
 from tests.encoding.engines.tokenizer_cases import (
     KINDS,
     added_token_differences,
@@ -26,9 +26,9 @@ BLOCK = 5000
 def corpus(tokenizer):
     characters = [chr(code) for code in range(sys.maxunicode + 1) if not 0xD800 <= code < 0xE000]
     # Each is put beside every class of character. Those that go to the backend share texts, which is quicker.
-    texts = [f"{c}a{c}1{c}!{c} {c}A'{c}e\n{c}{c}" for c in characters if is_settled(c)]
-    unsettled = [c for c in characters if not is_settled(c)]
-    texts += ["a".join(unsettled[start : start + 64]) for start in range(0, len(unsettled), 64)]
+    texts = [f"{c}a{c}1{c}!{c} {c}A'{c}e\n{c}{c}" for c in characters if is_stable(c)]
+    unstable = [c for c in characters if not is_stable(c)]
+    texts += ["a".join(unstable[start : start + 64]) for start in range(0, len(unstable), 64)]
     return texts + random_texts(tokenizer, 50_000, seed=1) + long_texts(tokenizer)
 
 

@@ -17,7 +17,7 @@ from tokenizers import AddedToken, normalizers
 from hfpad import EngineError, HfpadError, HfpadWarning, Ledger, Policy, PolicyTokenizer, tasks
 from hfpad.encoding.engines import checked as checked_engine
 from hfpad.encoding.engines.fast import FAST_ENGINES
-from hfpad.encoding.engines.unsafe_text import MAX_BYTES, in_doubt
+from hfpad.encoding.engines.unsafe_text import MAX_BYTES, unsafe_rows
 from tests.encoding.engines.tokenizer_cases import (
     KINDS,
     added_token_differences,
@@ -61,7 +61,7 @@ def faulty(monkeypatch):
             return lambda texts: to_ids(["wrong" if misread in text else text for text in texts])
 
         monkeypatch.setitem(FAST_ENGINES, "tokie", replace(real, load=load))
-        monkeypatch.setattr(checked_engine, "WORTH_LOADING", 0)
+        monkeypatch.setattr(checked_engine, "LOAD_AFTER_CHARS", 0)
 
     return install
 
@@ -69,14 +69,14 @@ def faulty(monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_allowed_kind_gives_stock_ids(kind):
     texts = random_texts(of_kind(kind), 3000)
-    assert in_doubt(texts, b"").mean() < 0.5
+    assert unsafe_rows(texts, b"").mean() < 0.5
     assert differences(of_kind(kind), texts) == []
 
 
 @pytest.mark.parametrize("kind", ["gpt2 pattern", "bert, uncased"])
 def test_long_texts_in_small_batches_give_stock_ids(kind):
     texts = long_texts(of_kind(kind), (MAX_BYTES, 2**16 + 1), ("ACGT", "今天下雨"))
-    assert in_doubt(texts, b"").tolist() == [False] * 3 + [True] * 3
+    assert unsafe_rows(texts, b"").tolist() == [False] * 3 + [True] * 3
     assert small_batch_differences(of_kind(kind), texts) == []
 
 
@@ -102,7 +102,7 @@ def panicking(monkeypatch):
             return lambda texts: to_ids(texts) if all(trigger not in text for text in texts) else _panic()
 
         monkeypatch.setitem(FAST_ENGINES, "tokie", replace(real, load=load))
-        monkeypatch.setattr(checked_engine, "WORTH_LOADING", 0)
+        monkeypatch.setattr(checked_engine, "LOAD_AFTER_CHARS", 0)
 
     return install
 
@@ -149,7 +149,7 @@ def test_added_tokens_that_could_overlap_are_left_to_the_backend():
 
     def fits_with(content):
         added = [{**end, "normalized": True}, {**end, "content": content, "normalized": False}]
-        return FAST_ENGINES["fastokens"].fits({**spec, "added_tokens": added})
+        return FAST_ENGINES["fastokens"].supports({**spec, "added_tokens": added})
 
     assert [fits_with(content) for content in ("<|pad|>", ">>", "a<", "of")] == [True, False, False, False]
 
@@ -163,8 +163,8 @@ def test_a_tokenizer_that_splits_its_control_tokens_still_does():
 
 def test_recent_and_invisible_characters_go_to_the_backend():
     texts = ["plain\n", "naïve 中文 😀", "", "\x7f", "\u061d", "\U00011f00", "it'ſ", "]^-\\", "é"]
-    assert in_doubt(texts, b"").nonzero()[0].tolist() == [3, 4, 5, 6]
-    assert in_doubt(texts[-2:], b"\xa9").tolist() == [False, True]
+    assert unsafe_rows(texts, b"").nonzero()[0].tolist() == [3, 4, 5, 6]
+    assert unsafe_rows(texts[-2:], b"\xa9").tolist() == [False, True]
 
 
 def test_auto_leaves_other_kinds_to_the_backend():

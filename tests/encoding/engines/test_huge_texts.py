@@ -21,8 +21,8 @@ MESSY = ["".join(_draw.choices([*PIECES, "\x04", "，", " " * 90, "x" * 120], k=
 @pytest.fixture
 def sizes(monkeypatch):
     """Makes pieces small, and notes the size of each text that the backend gets."""
-    monkeypatch.setattr(long_texts, "PIECE", 256)
-    monkeypatch.setattr(long_texts, "GROUP", 2000)
+    monkeypatch.setattr(long_texts, "PIECE_CHARS", 256)
+    monkeypatch.setattr(long_texts, "BATCH_CHARS", 2000)
     seen, tokenize = [], RustEngine.tokenize
     monkeypatch.setattr(
         RustEngine, "tokenize", lambda self, texts, **kw: seen.extend(map(len, texts)) or tokenize(self, texts, **kw)
@@ -33,11 +33,11 @@ def sizes(monkeypatch):
 def assert_as_whole(wrapped, texts, sizes):
     """Returns the size of the largest piece."""
     engine, options = wrapped._encoder.vocabulary.engine, {"escape": False, "spans": True, "words": True}
-    sewn, largest = long_texts.tokenize_in_pieces(engine, texts, **options), max(sizes)
+    stitched, largest = long_texts.tokenize_in_pieces(engine, texts, **options), max(sizes)
     whole = engine.tokenize(texts, **options)
-    assert sewn.ids.tolist() == wrapped.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-    np.testing.assert_array_equal(sewn.spans, whole.spans)
-    np.testing.assert_array_equal(sewn.words, whole.words)
+    assert stitched.ids.tolist() == wrapped.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+    np.testing.assert_array_equal(stitched.spans, whole.spans)
+    np.testing.assert_array_equal(stitched.words, whole.words)
     return largest
 
 
@@ -60,7 +60,7 @@ def test_text_without_spaces_is_cut_at_punctuation(sizes):
     ],
     ids=["marks the start", "changes both ends", "has no words", "looks far ahead"],
 )
-def test_unusual_tokenizers_get_true_seams_or_none(stage, step, is_cut, sizes):
+def test_unusual_tokenizers_get_correct_splits_or_none(stage, step, is_cut, sizes):
     tokenizer, text = copy.deepcopy(stock("t5")), f"{LONG} <{f'{LONG} ' * 30}> {SHORT}"
     setattr(tokenizer.backend_tokenizer, stage, step)
     assert (assert_as_whole(PolicyTokenizer(tokenizer), [text], sizes) < len(text)) == is_cut
@@ -68,7 +68,7 @@ def test_unusual_tokenizers_get_true_seams_or_none(stage, step, is_cut, sizes):
 
 def test_windows_of_a_huge_text_are_those_of_stock():
     text = "\n".join(f"{number}. {LONG}" for number in range(800))
-    assert len(text) > 3 * long_texts.PIECE
+    assert len(text) > 3 * long_texts.PIECE_CHARS
     options = {"truncation": True, "max_length": 64, "stride": 16, "padding": True, "return_offsets_mapping": True}
     expected = stock("roberta")(text, return_overflowing_tokens=True, **options)
     batch = tok("roberta", Policy(64, windows=Windows(16)))([text], return_tensors="np")

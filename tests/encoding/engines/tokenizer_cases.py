@@ -20,7 +20,7 @@ from hfpad.encoding.engines.checked import CheckedEngine
 from hfpad.encoding.engines.fast import FAST_ENGINES
 from hfpad.encoding.engines.rust import RustEngine
 from hfpad.encoding.engines.safe_tokenizers import WORD_PATTERNS
-from hfpad.encoding.engines.unsafe_text import MAX_BYTES, is_settled
+from hfpad.encoding.engines.unsafe_text import MAX_BYTES, is_stable
 
 
 def _bpe(pattern=None, normalizer=None, *, add_prefix_space=False, ignore_merges=False, alphabet=None):
@@ -100,7 +100,7 @@ RUNS = ("ACGT", "今天下雨", "한국", "aé中😀", " ", "\n", "a", "1", "="
 def long_texts(tokenizer, sizes=(101, 4097, 2**14 + 1, 2**15 + 1, MAX_BYTES, 2**16 + 1), runs=RUNS):
     """For each size in bytes: runs with few or no word boundaries, and a mixture of everything."""
     draw = random.Random(0)
-    mixture = [text for text in random_texts(tokenizer, 2000, seed=2) if all(map(is_settled, text))]
+    mixture = [text for text in random_texts(tokenizer, 2000, seed=2) if all(map(is_stable, text))]
     return [
         f"hello {''.join(draw.choices(parts, k=size))}".encode()[: size - 1].decode(errors="ignore") + "x"
         for size in sizes
@@ -145,7 +145,7 @@ def added_token_differences(rounds, seed=0):
         added = [AddedToken(content, **{flag: draw.random() < 0.3 for flag in FLAGS}) for content in contents]
         backend.add_tokens(added)
         spec = json.loads(backend.to_str())
-        for engine in (engine for engine in FAST_ENGINES.values() if engine.fits(spec)):
+        for engine in (engine for engine in FAST_ENGINES.values() if engine.supports(spec)):
             parts = [*contents * 3, *map(str.swapcase, contents), *letters, *" \n\xa0\u0301"]
             texts = ["".join(draw.choices(parts, k=draw.randint(1, 6))) for _ in range(200)]
             rows = zip(texts, engine.load(spec)(texts).tolist(), backend.encode_batch_fast(texts), strict=True)
