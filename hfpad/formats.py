@@ -84,17 +84,25 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
 
 
 def detect_encoding(stream: BinaryIO) -> str:
-    """The encoding that chardet finds. It is shown the lines that are not ASCII, however late the first one comes."""
+    """chardet's best guess. It is shown the lines that are not ASCII, however late the first one comes."""
     import chardet  # not at the top, since most programs never read a file
 
     sample = bytearray()
     while len(sample) <= chardet.DEFAULT_MAX_BYTES and (line := stream.readline(4096)):
         if not line.isascii() or 0 in line:  # ASCII text in UTF-16 has NUL bytes.
             sample += line
-    if sample[:2].isalpha():
-        sample[:0] = b"    "  # Otherwise a text that begins "BMW" or "ID3" has the signature of a bitmap or an MP3.
-    found = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True)
-    return codecs.lookup(found["encoding"] or "utf-8").name
+    few_nuls = sample.count(0) <= len(sample) / 4 and b"\n\0" not in sample
+    guesses = chardet.detect_all(
+        b"    " + sample if sample[:2].isalpha() else sample,  # or "BMW" is the signature of a bitmap
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        exclude_encodings=["utf-16-le", "utf-16-be"] if few_nuls else None,  # or one stray NUL means UTF-16
+        ignore_threshold=True,
+        prefer_superset=True,
+        compat_names=False,
+    )
+    # One accent, as in "The café is shut", fits several code pages alike. The most common gets a head start.
+    best = max(guesses, key=lambda guess: guess["confidence"] * (1.3 if guess["encoding"] == "cp1252" else 1))
+    return codecs.lookup(best["encoding"] or "utf-8").name
 
 
 def write_yaml(path: str | Path, content: Mapping[str, Any]) -> None:

@@ -38,8 +38,8 @@ def test_an_escape_in_a_dataframes_cell():
     assert str(caught.value).isprintable()
 
 
-@pytest.mark.parametrize(("name", "encoding"), [("Überweisung, Rückgabe", "cp1252"), ("отрицательный отзыв", "cp1251")])
+@pytest.mark.parametrize(("name", "encoding"), [("très négatif", "cp1252"), ("отрицательный отзыв", "cp1251")])
 def test_a_config_in_an_old_encoding_is_read_with_a_warning(name, encoding, tmp_path):
     (tmp_path / "a.yaml").write_bytes(f"label_names: [{name}]\n".encode(encoding))
     with pytest.warns(HfpadWarning, match=f"read as {encoding}"):
-        assert read_yaml(tmp_path / "a.yaml") == {"label_names": name.split(", ")}
+        assert read_yaml(tmp_path / "a.yaml") == {"label_names": [name]}

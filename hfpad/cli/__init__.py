@@ -51,6 +51,7 @@ def inspect_file(
     fail_if_dropped: Annotated[
         float | None, typer.Option(metavar="FRACTION", help="Exit with 3 if the policy loses a larger share.")
     ] = None,
+    format: options.Format = None,
     split: options.Split = None,
     encoding: options.Encoding = None,
     delimiter: options.Delimiter = None,
@@ -96,6 +97,7 @@ def prepare_file(
         str | None,
         typer.Option(metavar="[ADDRESS]", help="Work on Ray, by default a new local one, and write Parquet."),
     ] = None,
+    format: options.Format = None,
     split: options.Split = None,
     encoding: options.Encoding = None,
     delimiter: options.Delimiter = None,

@@ -24,6 +24,7 @@ Text = Annotated[str | None, _option("The column of texts, conversations or word
 Pair = Annotated[str | None, _option("The column of second texts.", "Job", metavar="COLUMN")]
 Label = Annotated[str | None, _option("The column of labels.", "Job", metavar="COLUMN")]
 
+Format = Annotated[str | None, _option("Such as csv, jsonl or conll. By default, from the extension.", "Reading")]
 Split = Annotated[str | None, _option("Of a folder or a hub dataset.", "Reading")]
 Encoding = Annotated[str | None, _option("Such as utf-8 or cp1252.", "Reading")]
 Delimiter = Annotated[str | None, _option("One character, or 'tab'.", "Reading")]
@@ -35,7 +36,7 @@ Limits = Annotated[
     list[str] | None, _option("Set one of hfpad.limits, such as text_chars.", "Limits", "--limit", metavar="NAME=N")
 ]
 
-READING = ("split", "encoding", "delimiter", "header_line", "sheet", "max_record_chars", "max_depth")
+READING = ("format", "split", "encoding", "delimiter", "header_line", "sheet", "max_record_chars", "max_depth")
 """The options that go to `read_dataset`."""
 
 

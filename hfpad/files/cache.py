@@ -13,12 +13,12 @@ import datasets
 
 from hfpad import __version__
 from hfpad.errors import HfpadError
-from hfpad.files.files import BLOCK_SIZE, File
+from hfpad.files.data_file import BLOCK_SIZE, File
 from hfpad.files.readers import read_files
 from hfpad.storage import cached_rows, write_rows
 
 
-def cached(files: Sequence[File]) -> tuple[datasets.Dataset, list[str]]:
+def read_cached(files: Sequence[File]) -> tuple[datasets.Dataset, list[str]]:
     """The files' rows and their readers' notes. The key is also the fingerprint, so `map` hits its cache too."""
     key = _key(files)
     table, folder = cached_rows(key, partial(_write, files, key))

@@ -16,7 +16,7 @@ _UNSPACED_SCRIPT = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u
 
 
 def name_key(name: str) -> str:
-    """What is left of a name without its case and its spaces."""
+    """A name in lower case and without spaces, for comparing."""
     return "".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
@@ -51,13 +51,13 @@ def text_column(dataset: Any) -> str:
 
 
 def _is_text(values: Sequence[str]) -> bool:
-    if sum(map(_is_wording, values)) <= len(values) / 2:
+    if sum(map(_has_words, values)) <= len(values) / 2:
         return False
     are_labels = len(set(values)) <= len(values) / 2 and _mean_words(values) < 4
     return not are_labels
 
 
-def _is_wording(value: str) -> bool:
+def _has_words(value: str) -> bool:
     """Whether it has a word, and not only numbers, codes and addresses."""
     words = (word for word in value.split() if not re.search(r"[\d_/@]", word))
     return bool(_UNSPACED_SCRIPT.search(value)) or any(character.isalpha() for word in words for character in word)

@@ -1,7 +1,8 @@
 """CSV and TSV.
 
 Python's `csv` does the parsing. Arrow's reader is faster, but it drops a stray quote or lets it swallow the rows
-below without a word, and it knows no line numbers.
+below in silence, and it knows no line numbers. The delimiter is not left to CleverCSV, which splits a single
+column of text at its punctuation.
 """
 
 from __future__ import annotations
@@ -13,11 +14,11 @@ from itertools import islice
 from typing import Any
 
 from hfpad.errors import HfpadError, show
-from hfpad.files.files import Contents, File, suffix_of
+from hfpad.files.conll import note_if_conll
+from hfpad.files.data_file import Contents, File, option
+from hfpad.files.grids import SAMPLE_ROWS, Grid
 from hfpad.files.headers import Row, find_header
-from hfpad.files.options import option
 from hfpad.files.plain_text import Text
-from hfpad.files.tables import SAMPLE_ROWS, Grid, read_grid
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_LINES = 1000
@@ -25,8 +26,10 @@ _SAMPLE_LINES = 1000
 
 def read_delimited(file: File) -> Contents:
     csv.field_size_limit(2**31 - 1)  # The default refuses a long document, and there is no setting for one reader.
-    text = Text(file)
-    declared = re.fullmatch(r'"?sep=(.)"?[,;\t ]*\n?', next(text.lines(), ""), re.IGNORECASE)
+    text = Text(file, newline="")
+    if not file.options.delimiter and file.options.header_line is None:
+        note_if_conll(file, text)
+    declared = re.fullmatch(r'"?sep=(.)"?[,;\s]*', next(text.lines(), ""), re.IGNORECASE)
     skip = max((file.options.header_line or 0) - 1, 1 if declared else 0)
     head = list(islice(text.lines(), skip, skip + _SAMPLE_LINES))
     delimiter = file.options.delimiter or (declared[1] if declared else _guess_delimiter(file, head, skip))
@@ -41,7 +44,7 @@ def read_delimited(file: File) -> Contents:
     def rows() -> Iterator[Row]:
         return _rows(file, islice(text.lines(), skip, None), skip, strict=True, **dialect)
 
-    return read_grid(Grid(file, rows, f"{file}, line", is_delimited=True))
+    return Grid(file, rows, f"{file}, line", is_delimited=True).read()
 
 
 def _rows(file: File, lines: Iterable[str], skipped: int, **dialect: Any) -> Iterator[Row]:
@@ -51,7 +54,7 @@ def _rows(file: File, lines: Iterable[str], skipped: int, **dialect: Any) -> Ite
         nonlocal size
         for text in lines:
             size += len(text)
-            if size > file.options.max_record_chars + 1:
+            if size > file.options.max_record_chars + len("\r\n"):
                 raise file.options.too_long(f"{file}, line {line}, opens a double quote, and the row that it starts")
             yield text
 
@@ -71,14 +74,14 @@ def _rows(file: File, lines: Iterable[str], skipped: int, **dialect: Any) -> Ite
 
 
 def _sample(file: File, head: Sequence[str], skipped: int, delimiter: str) -> list[Row]:
-    """The first rows from the header on, as this delimiter would have them."""
+    """The first rows from the header on, when split at this delimiter."""
     rows = list(islice(_rows(file, head, skipped, delimiter=delimiter), SAMPLE_ROWS))
     return rows[find_header(rows) :] if rows and file.options.header_line is None else rows
 
 
 def _guess_delimiter(file: File, head: Sequence[str], skipped: int) -> str:
-    """The one that splits the header, and the most rows like it. Without any, the one that the extension names."""
-    usual = "," if suffix_of(file.path) == ".csv" else "\t"
+    """The delimiter that splits the header and gives the most rows of its width, or else the format's usual one."""
+    usual = "," if file.format == "csv" else "\t"
     fits = {}
     for delimiter in dict.fromkeys(usual + _DELIMITERS):
         table = _sample(file, head, skipped, delimiter)
@@ -95,7 +98,7 @@ def _guess_delimiter(file: File, head: Sequence[str], skipped: int) -> str:
 
 
 def _quotes_are_text(lines: Iterable[str]) -> bool:
-    """Whether a TSV file knows no quoting, as many do: each line is a whole row, which quoting would break or join."""
+    """Whether a TSV file is unquoted: every line has the same number of tabs, and some line is not valid quoting."""
     tabs, is_broken = set(), False
     for line in filter(str.strip, lines):
         tabs.add(line.count("\t"))

@@ -9,9 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hfpad.errors import HfpadError, count, show, suggest
-from hfpad.files.files import shown, suffix_of
-from hfpad.files.options import option
-from hfpad.files.readers import READERS
+from hfpad.files.data_file import FORMATS, option, suffix_of
 
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -20,17 +18,22 @@ _SPLITS = {
 }
 
 
-def data_files(source: Path, split: str | None) -> tuple[list[Path], list[str]]:
-    """The data files of a folder or a glob in order of name, and notes on those that were passed over."""
-    where, is_folder = shown(source), source.is_dir()
+def data_files(source: Path, split: str | None, format: str | None) -> tuple[list[Path], list[str]]:
+    """The data files of a folder or a glob in order of name, and notes on those that were left out."""
+    where, is_folder = str(source), source.is_dir()
     matches = [source] if is_folder else [Path(match) for match in glob.glob(str(source), recursive=True)]
     found = sorted({path for match in matches for path in _files_in(match)}, key=_natural_order)
-    paths = [path for path in found if suffix_of(path) in READERS]
+    formats = {path: FORMATS.get(suffix_of(path)) for path in found}
+    if format:
+        paths = [path for path in found if is_folder and formats[path] == format] or found
+    else:  # CoNLL files beside other data are usually what that data was converted from.
+        paths = [path for path in found if formats[path] not in (None, "conll")] or list(filter(formats.get, found))
     if not paths:
-        raise HfpadError(f"No data file is in {where}. The extensions are {', '.join(READERS)}, each also with .gz.")
+        raise HfpadError(f"No data file is in {where}. The extensions are {', '.join(FORMATS)}, each also with .gz.")
     notes = []
-    if others := [path for path in found if suffix_of(path) not in READERS]:
-        notes.append(f"In {where}, {_listed(others, 'of no known type')}.")
+    if others := sorted(set(found) - set(paths), key=_natural_order):
+        which = f"of another {option('format')}" if any(map(formats.get, others)) else "of no known type"
+        notes.append(f"In {where}, {_listed(others, which)}.")
 
     root = source if is_folder else Path(os.path.commonpath([path.parent for path in paths]))
     splits = {path: _split_of(path.relative_to(root)) for path in paths}
@@ -62,13 +65,13 @@ def _files_in(path: Path) -> Iterator[Path]:
         try:
             children = list(path.iterdir())
         except OSError as error:
-            raise HfpadError(f"Cannot read {shown(path)}: {error.strerror}.") from None
+            raise HfpadError(f"Cannot read {path}: {error.strerror}.") from None
         for child in children:
             is_loop = child.is_symlink() and path.resolve().is_relative_to(child.resolve())
             if not child.name.startswith((".", "__MACOSX")) and not is_loop:
                 yield from _files_in(child)
     elif not path.exists():
-        raise HfpadError(f"{shown(path)} is a link that leads nowhere. Mend it or remove it.")
+        raise HfpadError(f"{path} is a link that leads nowhere. Mend it or remove it.")
     elif not path.name.startswith("~$") and path.name.lower().split(".")[0] != "readme":  # ~$ marks Excel's lock
         yield path
 

@@ -7,12 +7,14 @@ import statistics
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 from hfpad.files.column_names import name_key
 
 _USUAL_NAMES = {"text", "sentence", "content", "review", "comment", "question", "prompt", "label", "id"}
-_MOST_TITLE_ROWS = 20
+_MAX_TITLE_ROWS = 20
+_NUMBER = re.compile(r"[-+]?\d[\d.,:/ -]*")  # or a date
 
 
 class Row(NamedTuple):
@@ -33,13 +35,13 @@ class Row(NamedTuple):
 
 
 def find_header(rows: Sequence[Row]) -> int:
-    """The header's place among a table's first rows, none of them blank. Without good cause, it is the first."""
+    """The index of the header among a table's first non-blank rows. It is 0 unless those above it are titles."""
     width = statistics.median_high(len(row.filled) for row in rows[len(rows) // 2 :])
-    for place, row in enumerate(rows[:_MOST_TITLE_ROWS]):
+    for place, row in enumerate(rows[:_MAX_TITLE_ROWS]):
         if not _is_title(row, width):
             if width == len(row.filled) == 1 and not row.has_usual_name:
                 continue  # In a single column, only its name tells a header from a title.
-            return place if could_be_header(row, rows[place + 1 :]) else 0
+            return place if _could_be_header(row, rows[place + 1 :]) else 0
     return 0
 
 
@@ -50,14 +52,14 @@ def _is_title(row: Row, width: int) -> bool:
     return len(filled) <= width / 2 and not row.has_usual_name
 
 
-def could_be_header(row: Row, below: Sequence[Row]) -> bool:
+def _could_be_header(row: Row, below: Sequence[Row]) -> bool:
     """False for a row that looks like data: it has a number or a sentence, or a value that recurs in its column."""
     recurs = any(
         cell.strip() and cell == under for other in below for cell, under in zip(row.cells, other.cells, strict=False)
     )
     if row.has_usual_name and all(len(cell.split()) == 1 for cell in row.filled):
         return True
-    has_number = any(re.fullmatch(r"[-+]?\d[\d.,:/ -]*", cell) for cell in row.filled)
+    has_number = any(_NUMBER.fullmatch(cell) for cell in row.filled)
     has_sentence = any(len(cell.split()) > 4 or (" " in cell and cell[-1] in ".!?") for cell in row.filled)
     # A name of several words, above texts of as few, is more likely one of them.
     has_phrase = any(
@@ -66,6 +68,25 @@ def could_be_header(row: Row, below: Sequence[Row]) -> bool:
         for place, cell in enumerate(row.cells)
     )
     return not (recurs or has_number or ((has_sentence or has_phrase) and not row.has_usual_name))
+
+
+def looks_like_data(row: Row, below: Sequence[Row]) -> bool:
+    """Whether to doubt a header: it reads as data, or it has no usual name and no cell stands out from its column."""
+    if not _could_be_header(row, below):
+        return True
+    if row.has_usual_name or not below:
+        return False
+    columns = zip_longest(*(other.cells for other in below), fillvalue="")
+    is_sentence = any(cell.endswith(("。", "！", "？")) for cell in row.filled)
+    return is_sentence or not any(map(_stands_out, row.cells, columns))
+
+
+def _stands_out(name: str, column: Sequence[str]) -> bool:
+    """Whether a cell is unlike the values below it: they are missing, numbers, a few labels, or much longer."""
+    values = [value.strip() for value in column if value.strip()]
+    if not values or all(map(_NUMBER.fullmatch, values)) or len(set(values)) <= len(values) / 3:
+        return bool(name.strip())
+    return statistics.median_low(map(len, values)) >= 3 * len(name)
 
 
 def column_names(cells: Sequence[str]) -> list[str]:

@@ -1,22 +1,24 @@
-"""Text files, whole or line by line."""
+"""A file's bytes as text, whole or line by line."""
 
 from __future__ import annotations
 
+import codecs
 import io
 import os
+import re
 import sys
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice, zip_longest
+from itertools import zip_longest
 from pathlib import Path
 
-import pyarrow as pa
+from hfpad.errors import HfpadError, show, warn
+from hfpad.files.data_file import BLOCK_SIZE, File, Options, option
+from hfpad.formats import detect_encoding
 
-from hfpad.errors import HfpadError, show
-from hfpad.files.encodings import encoding_of
-from hfpad.files.files import BLOCK_SIZE, Contents, File, in_blocks
-from hfpad.files.options import Options, option
-from hfpad.ledger import warn
+_WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
+_NON_ASCII = re.compile(".{0,15}[^\0-\x7f].{0,30}")  # with some text on either side
+_UNDECODED = re.compile(".{0,15}\ufffd.{0,30}")
 
 
 def read_text(path: str | Path, *, encoding: str | None = None) -> str:
@@ -29,53 +31,95 @@ def read_text(path: str | Path, *, encoding: str | None = None) -> str:
 
 
 class Text:
-    """A file's decoded text, with `\\n` for every line end. It can be walked more than once."""
+    """A file's decoded text, which can be iterated more than once.
 
-    def __init__(self, file: File) -> None:
-        self._file = file
-        self._encoding = encoding_of(file)
+    A byte-order mark decides the encoding, or else the user, or else chardet. `newline` is as for `open`.
+    """
+
+    def __init__(self, file: File, newline: str | None = None) -> None:
+        self._file, self._newline = file, newline
+        with file.open() as stream:
+            found = detect_encoding(stream)
+        given = file.options.encoding and codecs.lookup(file.options.encoding).name
+        if given and found not in _WITH_BOM and found not in (f"{given}-le", f"{given}-be"):
+            if given in ("utf-16", "utf-32"):
+                raise HfpadError(f"{file} has no byte-order mark. Pass '{given}-le' or -be as {option('encoding')}.")
+            self._encoding = given
+        else:
+            self._encoding = found
+            if not given and found not in _WITH_BOM:
+                self._check_guess()
 
     def whole(self) -> str:
         return "".join(self.pieces(BLOCK_SIZE))
 
     def lines(self) -> Iterator[str]:
         """Every line. One that is too long for a record is refused before the rest of it is read."""
-        options = self._file.options
-        for number, line in enumerate(self.pieces(min(options.max_record_chars + 1, sys.maxsize)), 1):
-            if len(line) > options.max_record_chars and not line.endswith("\n"):
-                raise options.too_long(f"{self._file}, line {number},")
+        limit = self._file.options.max_record_chars
+        for number, line in enumerate(self.pieces(min(limit + len("\r\n"), sys.maxsize)), 1):
+            if len(line) > limit and len(line.rstrip("\r\n")) > limit:
+                raise self._file.options.too_long(f"{self._file}, line {number},")
             yield line.removeprefix("\ufeff")  # Files that were joined end to end each bring a byte-order mark.
 
-    def filled(self) -> Iterator[tuple[int, str]]:
-        """The lines that are not blank, each after its number."""
+    def nonblank_lines(self) -> Iterator[tuple[int, str]]:
+        """Pairs of a line's number and the line."""
         return ((number, line) for number, line in enumerate(self.lines(), 1) if line.strip())
 
     def pieces(self, size: int) -> Iterator[str]:
         """The lines, with those longer than `size` in several pieces."""
         try:
-            yield from self._decoded("strict", size)
+            yield from self._decoded(self._encoding, "strict", size)
         except UnicodeError:
-            # The decoder works on blocks, and knows no lines. The bad one is where two ways of forgiving differ.
-            pairs = enumerate(zip_longest(self._decoded("ignore"), self._decoded("replace")), 1)
-            number, line = next((number, other) for number, (one, other) in pairs if one != other)
+            # The error has no line number. The bad line is the first on which "ignore" and "replace" differ.
+            pairs = zip_longest(self._decoded(self._encoding, "ignore"), self._decoded(self._encoding, "replace"))
+            number, line = next((number, other) for number, (one, other) in enumerate(pairs, 1) if one != other)
             raise HfpadError(
-                f"{self._file}, line {number}, is not {self._encoding}: see {show(line.strip())}. "
+                f"{self._file}, line {number}, is not {self._encoding}: see {_excerpt(line, _UNDECODED)}. "
                 f"Mend that line, or pass the right {option('encoding')}."
             ) from None
 
-    def _decoded(self, errors: str, size: int = -1) -> Iterator[str]:
-        with self._file.open() as stream, io.TextIOWrapper(stream, self._encoding, errors) as text:
+    def _decoded(self, encoding: str, errors: str, size: int = -1) -> Iterator[str]:
+        with self._file.open() as stream, io.TextIOWrapper(stream, encoding, errors, self._newline) as text:
             yield from iter(partial(text.readline, size), "")
 
+    def _check_guess(self) -> None:
+        """Refuse what is not text, and note any guess other than UTF-8."""
+        file, encoding, remedy = self._file, self._encoding, f"If that is wrong, pass {option('encoding')}."
+        with file.open() as stream:
+            head = stream.read(1 << 16)
+        if encoding.startswith(("utf-16", "utf-32")):
+            start = show(head.decode(encoding, "replace")[:40])
+            file.notes.append(f"{file} has no byte-order mark, and was read as {encoding}: it begins {start}. {remedy}")
+        elif head.count(0) > len(head) / 8:
+            raise HfpadError(f"{file} is full of NUL bytes, and does not look like text. {remedy}")
+        elif encoding not in ("utf-8", "ascii"):
+            self._refuse_partial_utf8()
+            for number, line in self._non_ascii_lines(encoding):
+                example = f"line {number} has {_excerpt(line, _NON_ASCII)}"
+                file.notes.append(f"{file} is not UTF-8, and was read as {encoding}: {example}. {remedy}")
+                break
 
-def read_lines(file: File) -> Contents:
-    """Plain text: a row for each line that is not blank."""
-    text, schema = Text(file), pa.schema({"text": pa.string()})
-    tabs = [line.strip().count("\t") for _, line in islice(text.filled(), 20)]
-    if len(tabs) > 1 and min(tabs) == max(tabs) > 0:
-        file.notes.append(
-            f"{file} was read as one text a line, but its first lines all have tabs. "
-            f"If it is a table, pass 'tab' as {option('delimiter')}."
-        )
-    texts = (line.removesuffix("\n") for _, line in text.filled())
-    return Contents(schema, (pa.table([block], schema=schema) for block in in_blocks(texts, len)))
+    def _refuse_partial_utf8(self) -> None:
+        """Any one encoding would garble a file in which a whole line, or half of the non-ASCII text, is UTF-8."""
+        first_bad, has_utf8_line, bad, total = None, False, 0, 0
+        for number, line in self._non_ascii_lines("utf-8"):
+            if "\ufffd" in line:
+                first_bad = first_bad or (number, line)
+            else:
+                has_utf8_line = True
+            bad += line.count("\ufffd")
+            total += len(line) - len(line.encode("ascii", "ignore"))
+        if first_bad and (has_utf8_line or bad <= total / 2):
+            raise HfpadError(
+                f"{self._file}, line {first_bad[0]}, is not UTF-8, though other text in the file is: see "
+                f"{_excerpt(first_bad[1], _UNDECODED)}. "
+                f"Mend that line, or pass {option('encoding')} if the whole file has another encoding."
+            )
+
+    def _non_ascii_lines(self, encoding: str) -> Iterator[tuple[int, str]]:
+        return (each for each in enumerate(self._decoded(encoding, "replace", BLOCK_SIZE), 1) if not each[1].isascii())
+
+
+def _excerpt(line: str, pattern: re.Pattern[str]) -> str:
+    found = pattern.search(line)
+    return show((found[0] if found else line).strip())

@@ -10,21 +10,19 @@ from typing import Any
 
 import datasets
 
-from hfpad.errors import HfpadError, count, show
-from hfpad.files.cache import cached
-from hfpad.files.files import File, shown, suffix_of
+from hfpad.errors import HfpadError, count, show, warn
+from hfpad.files.cache import read_cached
+from hfpad.files.data_file import FORMATS, MAX_DEPTH, MAX_RECORD_CHARS, File, Options, option, suffix_of
 from hfpad.files.folders import choose_split, data_files
-from hfpad.files.options import MAX_DEPTH, MAX_RECORD_CHARS, Options, option
-from hfpad.files.readers import READERS
-from hfpad.ledger import warn
 
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<config>[^\\]+))?", re.ASCII)
-_MOST_NOTES = 10
+_MAX_NOTES = 10
 
 
 def read_dataset(
     source: str | Path,
     *,
+    format: str | None = None,
     split: str | None = None,
     encoding: str | None = None,
     delimiter: str | None = None,
@@ -37,11 +35,14 @@ def read_dataset(
 
         read_dataset("reviews.csv")
         read_dataset("shards/*.jsonl.gz")
+        read_dataset("eng.train", format="conll")
         read_dataset("nyu-mll/glue:sst2", split="validation")
 
     Args:
-        source: A CSV, TSV, JSON, JSON Lines, SQuAD, Parquet, xlsx or text file, which may be gzip; a folder or a glob
-            of them; a folder made by `save_to_disk`; or a hub dataset, as `owner/name` or `owner/name:config`.
+        source: A CSV, TSV, JSON, JSON Lines, SQuAD, Parquet, xlsx, CoNLL or text file, which may be gzip; a folder or
+            a glob of them; a folder made by `save_to_disk`; or a hub dataset, as `owner/name` or `owner/name:config`.
+        format: `"csv"`, `"tsv"`, `"json"`, `"jsonl"`, `"parquet"`, `"xlsx"`, `"conll"` or `"text"`. By default, what
+            the extension says.
         split: Of a hub dataset or a folder. By default `train`, or the only one.
         encoding: Of text that has no byte-order mark.
         delimiter: One character, or `"tab"`. With it, a `.txt` file is a table.
@@ -53,41 +54,41 @@ def read_dataset(
     if not isinstance(source, str | os.PathLike) or not str(source).strip():
         raise HfpadError(f"The source must be a file, a folder, a glob or a hub dataset's name, not {show(source)}.")
     delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
-    options = Options(encoding, delimiter, header_line, sheet, max_record_chars, max_depth)
+    options = Options(format, encoding, delimiter, header_line, sheet, max_record_chars, max_depth)
     path = Path(os.path.expanduser(source))
 
     if os.path.isfile(path):
-        choose_split(shown(path), ["train"], split)
+        choose_split(str(path), ["train"], split)
         return _read(path, [path], options, [])
     if os.path.isfile(path / "dataset_dict.json") or (
         os.path.isfile(path / "state.json") and any(path.glob("*.arrow"))
     ):
         return _load_saved(path, split)
-    if os.path.isfile(path / "dataset_infos.json") and any(path.glob("*.parquet")):  # which holds a record
-        return _one_split(shown(path), datasets.load_dataset(str(path)), split)
+    if os.path.isfile(path / "dataset_infos.json") and any(path.glob("*.parquet")):  # as Ray writes
+        return _one_split(str(path), datasets.load_dataset(str(path)), split)
     if os.path.isdir(path) or re.search(r"[*?]|\[.+\]", str(path)):
-        paths, notes = data_files(path, split)
+        paths, notes = data_files(path, split, format)
         return _read(path, paths, options, notes)
     if isinstance(source, str) and (hub := _HUB_NAME.fullmatch(source)) and not _looks_like_path(Path(hub["name"])):
         return _load_from_hub(hub["name"], hub["config"], split)
     if os.path.exists(path):
-        raise HfpadError(f"{shown(path)} is a pipe or a device, which can be read only once. Save it as a file.")
+        raise HfpadError(f"{path} is a pipe or a device, which can be read only once. Save it as a file.")
     hint = "" if path.suffix else " A hub dataset is named as owner/name."
-    raise HfpadError(f"There is no file or folder {shown(path)}.{hint}")
+    raise HfpadError(f"There is no file or folder {path}.{hint}")
 
 
 def _looks_like_path(path: Path) -> bool:
-    return os.path.isdir(path.parent) or suffix_of(path) in {*READERS, ".zip", ".xls", ".arrow"}
+    return os.path.isdir(path.parent) or suffix_of(path) in {*FORMATS, ".zip", ".xls", ".arrow"}
 
 
 def _read(source: Path, paths: list[Path], options: Options, notes: list[str]) -> datasets.Dataset:
-    dataset, guesses = cached([File(path, options) for path in paths])
+    dataset, guesses = read_cached([File(path, options) for path in paths])
     notes = [*notes, *guesses]
-    if len(notes) > _MOST_NOTES:
-        notes[_MOST_NOTES:] = [f"To see {count(len(notes) - _MOST_NOTES, 'more note')}, read fewer files at once."]
+    if len(notes) > _MAX_NOTES:
+        notes[_MAX_NOTES:] = [f"To see {count(len(notes) - _MAX_NOTES, 'more note')}, read fewer files at once."]
     if not len(dataset):
         header = f", only the header {show(dataset.column_names)}" if dataset.column_names else ""
-        raise HfpadError(" ".join([f"{shown(source)} has no rows{header}.", *notes]))
+        raise HfpadError(" ".join([f"{source} has no rows{header}.", *notes]))
     if notes:
         warn(" ".join(notes))
     return dataset
@@ -97,8 +98,8 @@ def _load_saved(folder: Path, split: str | None) -> datasets.Dataset:
     try:
         saved = datasets.load_from_disk(str(folder))
     except (OSError, KeyError, ValueError) as error:
-        raise HfpadError(f"Cannot load the dataset saved in {shown(folder)}: {error}") from error
-    return _one_split(shown(folder), saved, split)
+        raise HfpadError(f"Cannot load the dataset saved in {folder}: {error}") from error
+    return _one_split(str(folder), saved, split)
 
 
 def _load_from_hub(name: str, config: str | None, split: str | None) -> datasets.Dataset:

@@ -10,9 +10,8 @@ from typing import Any
 import datasets
 
 from hfpad.errors import HfpadError, show
-from hfpad.files.files import File
-from hfpad.files.options import Options
-from hfpad.files.parsing import parse_json
+from hfpad.files.data_file import File
+from hfpad.files.json_parser import parse_json
 from hfpad.files.plain_text import read_text
 
 _TEXT = datasets.Value("string")
@@ -30,7 +29,7 @@ def read_squad(path: str | Path) -> datasets.Dataset:
 
     An unanswerable question has empty `answers`.
     """
-    file = File(Path(path), Options())
+    file = File(Path(path))
     return squad_dataset(parse_json(file, read_text(path)), str(file))
 
 
@@ -58,8 +57,8 @@ def _questions(content: Any, path: str) -> Iterator[dict[str, Any]]:
             for q, entry in enumerate(_field(paragraph, "qas", list, place)):
                 where = f"{place}.qas[{q}]"
                 question = _field(entry, "question", str, where)
-                is_open = entry.get("is_impossible") is True or "answers" not in entry
-                answers = [] if is_open else _field(entry, "answers", list, where)
+                is_unanswerable = entry.get("is_impossible") is True or "answers" not in entry
+                answers = [] if is_unanswerable else _field(entry, "answers", list, where)
                 yield {
                     "id": str(entry.get("id", f"{a}-{p}-{q}")),
                     "title": str(article.get("title") or ""),

@@ -1,4 +1,8 @@
-"""Excel workbooks."""
+"""Excel workbooks.
+
+openpyxl reads them. python-calamine is faster, but it gives 7 for a cell formatted as 007, and an empty string for
+both an error such as #N/A and a formula with no saved result.
+"""
 
 from __future__ import annotations
 
@@ -16,21 +20,20 @@ from openpyxl.utils.escape import unescape
 
 from hfpad.errors import HfpadError, show, suggest
 from hfpad.files.column_names import name_key
-from hfpad.files.files import NOTHING, Contents, File
+from hfpad.files.data_file import EMPTY, Contents, File, option
+from hfpad.files.grids import SAMPLE_ROWS, Grid
 from hfpad.files.headers import Row
-from hfpad.files.options import option
-from hfpad.files.tables import SAMPLE_ROWS, Grid, read_grid
 
 
 def read_workbook(file: File) -> Contents:
     sheet = _choose_sheet(file)
     if sheet is None:
-        return NOTHING
-    return read_grid(Grid(file, partial(_rows, file, sheet), f"{file}, sheet {show(sheet)}, row", is_delimited=False))
+        return EMPTY
+    return Grid(file, partial(_rows, file, sheet), f"{file}, sheet {show(sheet)}, row", is_delimited=False).read()
 
 
 def _choose_sheet(file: File) -> str | None:
-    """The one that was asked for, or the only one with anything on it, or the only one with a table."""
+    """The sheet that was asked for, or the only one that is not empty, or the only one with a table."""
     with _open(file, results=False) as book:
         names = [sheet.title for sheet in book.worksheets]
         if (wanted := file.options.sheet) is not None:
@@ -38,7 +41,7 @@ def _choose_sheet(file: File) -> str | None:
                 if name_key(name) == name_key(str(wanted)):
                     return name
             raise HfpadError(f"{file} has no sheet {show(wanted)}. {suggest(wanted, names)}")
-        samples = {name: list(islice(_filled(book[name]), SAMPLE_ROWS)) for name in names}
+        samples = {name: list(islice(_nonblank_rows(book[name]), SAMPLE_ROWS)) for name in names}
     used = [name for name in names if samples[name]]
     if len(used) <= 1:
         return next(iter(used), None)
@@ -62,7 +65,7 @@ def _open(file: File, *, results: bool) -> Iterator[Any]:
     with file.open() as stream:
         try:
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", module="openpyxl")  # They are of styles and other things not read.
+                warnings.filterwarnings("ignore", module="openpyxl")  # They concern styles, which are not read.
                 book = openpyxl.load_workbook(stream, read_only=True, data_only=results)
             with closing(book):
                 for sheet in book.worksheets:
@@ -74,7 +77,7 @@ def _open(file: File, *, results: bool) -> Iterator[Any]:
             raise HfpadError(f"Cannot read {file} as an xlsx workbook: {show(str(error))}.") from error
 
 
-def _filled(sheet: Any) -> Iterator[Row]:
+def _nonblank_rows(sheet: Any) -> Iterator[Row]:
     rows = (Row(line, [_text(cell) for cell in cells]) for line, cells in enumerate(sheet.iter_rows(), 1))
     return (row for row in rows if not row.is_blank)
 
@@ -108,8 +111,7 @@ def _text(cell: Any) -> str:
     if value is None:
         return ""
     if isinstance(value, str):
-        text = unescape(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # Escapes come in halves.
-        return re.sub(r"\r\n?", "\n", text)
+        return unescape(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # joins surrogate pairs
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):

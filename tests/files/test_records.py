@@ -44,7 +44,7 @@ def test_saved_forms_give_the_clean_rows(name):
 
 
 def test_a_key_or_a_type_may_first_appear_on_the_last_line(monkeypatch):
-    monkeypatch.setattr("hfpad.files.files.BLOCK_ROWS", 2)
+    monkeypatch.setattr("hfpad.files.data_file.BLOCK_ROWS", 2)
     last = {"score": 0.5, "tags": ["a"], "meta": {"b": True}, "late": "c"}
     rows, _ = read(save("a.jsonl", lines(*[{"score": 1, "tags": [], "meta": {}}] * 4, last)))
     assert rows == [*[{"score": 1, "tags": [], "meta": {"b": None}, "late": None}] * 4, last]
@@ -139,3 +139,11 @@ def test_parquet_keeps_its_features():
     data.to_parquet("a.parquet")
     assert read("a.parquet") == (ROWS, "")
     assert read_dataset("a.parquet").features == data.features
+
+
+def test_one_tagged_sentence_is_one_row():
+    record = {"tokens": ["Maria", "sang"], "ner_tags": ["B-PER", "O"]}
+    assert read(save("a.json", lines(record)))[0] == [record]
+    assert read(save("a.json", lines({key: [value] * 2 for key, value in record.items()}))) == ([record] * 2, "")
+    assert "If it is one record" in read(save("a.json", lines({"forms": ["Maria", "sang"], "tags": [1, 0]})))[1]
+    assert len(read(save("a.json", lines({"text": ["a b", "c"], "tokens": [2, 1]})))[0]) == 2

@@ -126,7 +126,7 @@ def test_a_cache_that_cannot_be_written(monkeypatch):
 
 @pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl", "a.txt"])
 def test_memory_holds_a_block_and_not_the_file(name, monkeypatch):
-    for module in ("files", "cache"):
+    for module in ("data_file", "cache"):
         monkeypatch.setattr(f"hfpad.files.{module}.BLOCK_SIZE", 1 << 16)
     line = json.dumps("word " * 100) + "\n"
     save(name, line * 10_000)

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hfpad import HfpadError, HfpadWarning
+from hfpad import HfpadError, HfpadWarning, read_dataset
 from hfpad.files.plain_text import read_text
 from tests.files.support import in_a_scratch_folder, read, refusal, save  # noqa: F401
 
@@ -223,3 +223,52 @@ def test_older_encodings(text, encoding):
 def test_a_missing_text_file():
     with pytest.raises(HfpadError, match=r"Cannot read a\.md"):
         read_text("a.md")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Great phone,pos\nAwful,neg\nMeh,neutral\n",
+        "Awful,neg\nGreat phone,pos\nMeh,neutral\n",
+        "这部手机很好用\n电池太差了\n还可以吧\n",
+        "很好。\n电池太差了，用了两天就坏了。\n屏幕还可以，就是有点重。\n",
+    ],
+)
+def test_a_first_row_like_the_others_may_be_no_header(content):
+    assert "header_line=0" in read(save("a.csv", content))[1]
+    assert len(read("a.csv", header_line=0)[0]) == 3
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Bewertung,Sterne\nGut,5\nSchlecht,1\n",
+        "评论\n这部手机很好用\n电池用了两天就坏了\n",
+        "utterance,intent\n" + "hi,greet\nbye,leave\n" * 3,
+    ],
+)
+def test_a_header_that_stands_out_is_not_doubted(content):
+    assert read(save("a.csv", content))[1] == ""
+
+
+@pytest.mark.parametrize("kind", ["csv", "xlsx"])
+def test_a_changed_cell_beside_offsets_is_pointed_out(kind):
+    header = ["context", "answer_start"]
+    if kind == "csv":
+        source = save("a.csv", table([header, ["Hi.\r\nOslo", 5]]))
+    else:
+        source = workbook(Data=[header, ["Hi._x000D_\nOslo", 5]])
+    rows, warning = read(source)
+    assert rows == [{"context": "Hi.\nOslo", "answer_start": "5"}]
+    assert r"2, has a cell whose \r\n became \n (1 such row), so character offsets" in warning
+
+
+def test_twenty_thousand_columns():
+    names = [f"c{number}" for number in range(20_000)]
+    data = read_dataset(save("a.csv", table([names, *(range(row, row + 20_000) for row in range(3))])))
+    assert data.column_names == names
+    assert data.data["c19999"].to_pylist() == ["19999", "20000", "20001"]
+
+
+def test_a_format_overrules_the_extension():
+    assert read(save("export.json", table()), format="csv") == (ROWS, "")

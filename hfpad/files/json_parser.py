@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Any
 
 from hfpad.errors import HfpadError, show
-from hfpad.files.files import File
+from hfpad.files.data_file import File
 
 
 def parse_json(file: File, text: str, line: int = 1) -> Any:

@@ -10,16 +10,16 @@ from typing import Any
 import pyarrow as pa
 
 from hfpad.errors import HfpadError, show
-from hfpad.files.options import option
+from hfpad.files.data_file import option
 
-_MOST_KEYS = 1000  # Each key costs every row a slot, so an object that is a lookup table takes quadratic room.
-_LONG = "a whole number beyond 64 bits"
+_MAX_KEYS = 1000  # Each key costs every row a slot, so an object that is a lookup table takes quadratic room.
+_HUGE_INT = "a whole number beyond 64 bits"
 _KINDS = {str: "text", int: "a number", float: "a number", bool: "true or false", list: "a list", dict: "an object"}
 _SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 
 
-class Shape:
-    """What was seen at one path of the records, such as `messages[].role`.
+class InferredType:
+    """The type of all values seen at one path of the records, such as `messages[].role`.
 
     Args:
         where: What comes before a record's number in a message.
@@ -32,22 +32,22 @@ class Shape:
         self._path = path
         self._types: set[type] = set()
         self._kinds: dict[str, int] = {}  # each with the first record that has it
-        self._fields: dict[str, Shape] = {}
-        self._element: Shape | None = None
+        self._fields: dict[str, InferredType] = {}
+        self._element: InferredType | None = None
 
     def add(self, value: Any, number: int) -> None:
         kind = type(value)
         if value is None:
             return
         if kind is int and not -(2**63) <= value < 2**63:
-            self._meet(str, _LONG, number)
-        elif kind not in self._types or _LONG in self._kinds:
-            self._meet(kind, _KINDS[kind], number)
+            self._add_kind(str, _HUGE_INT, number)
+        elif kind not in self._types or _HUGE_INT in self._kinds:
+            self._add_kind(kind, _KINDS[kind], number)
         if kind is dict:
             for key, inner in value.items():
                 (self._fields.get(key) or self._new_field(key, number)).add(inner, number)
         elif kind is list:
-            self._element = self._element or Shape(self._where, self._levels - 1, f"{self._path}[]")
+            self._element = self._element or InferredType(self._where, self._levels - 1, f"{self._path}[]")
             for inner in value[:1] if set(map(type, value)) == {str} else value:
                 self._element.add(inner, number)
 
@@ -56,31 +56,31 @@ class Shape:
         if self._element:
             return pa.list_(self._element.arrow_type)
         if dict in self._types:
-            return pa.struct({key: shape.arrow_type for key, shape in self._fields.items()})
+            return pa.struct({key: inner.arrow_type for key, inner in self._fields.items()})
         if self._becomes_text:
             return pa.string()
         return next((_SCALARS[kind] for kind in (float, *_SCALARS) if kind in self._types), pa.null())
 
     def notes(self) -> Iterator[str]:
-        """One for each path whose values are made text. Without any, values need no `conformed`."""
+        """A note for each path whose values become text. If there is none, `converted` changes nothing."""
         if self._becomes_text:
             yield f"{self._clash()}, so all its values were read as text."
-        for shape in (*self._fields.values(), *filter(None, [self._element])):
-            yield from shape.notes()
+        for inner in (*self._fields.values(), *filter(None, [self._element])):
+            yield from inner.notes()
 
-    def conformed(self, value: Any) -> Any:
-        """A value that was added, as `arrow_type` has it."""
+    def converted(self, value: Any) -> Any:
+        """A value that was added, converted to `arrow_type`."""
         if isinstance(value, dict):
-            return {key: self._fields[key].conformed(inner) for key, inner in value.items()}
+            return {key: self._fields[key].converted(inner) for key, inner in value.items()}
         if self._element and value:
-            return [self._element.conformed(inner) for inner in value]
+            return [self._element.converted(inner) for inner in value]
         return json.dumps(value) if self._becomes_text and not isinstance(value, str | None) else value
 
     @property
     def _becomes_text(self) -> bool:
-        return len(self._kinds) > 1 or _LONG in self._kinds
+        return len(self._kinds) > 1 or _HUGE_INT in self._kinds
 
-    def _meet(self, kind: Any, described: str, number: int) -> None:
+    def _add_kind(self, kind: Any, described: str, number: int) -> None:
         if kind in (list, dict) and not self._levels:
             raise HfpadError(
                 f"{self._where} {number}, is nested too deeply at {show(self._path)}. "
@@ -91,15 +91,15 @@ class Shape:
         if len(self._types) > 1 and self._types & {list, dict}:
             raise HfpadError(f"{self._clash()}. A column holds one kind of value: make them agree.")
 
-    def _new_field(self, key: str, number: int) -> Shape:
+    def _new_field(self, key: str, number: int) -> InferredType:
         if re.search("[\0\ud800-\udfff]", key):
             raise HfpadError(f"{self._where} {number}, has the key {show(key)}, which cannot be stored. Rename it.")
-        if len(self._fields) == _MOST_KEYS:
+        if len(self._fields) == _MAX_KEYS:
             raise HfpadError(
                 f"{self._where} {number}, brings {show(self._path) if self._path else 'the records'} to more than "
-                f"{_MOST_KEYS:,} different keys, and each would be a column. Store such data as a list."
+                f"{_MAX_KEYS:,} different keys, and each would be a column. Store such data as a list."
             )
-        self._fields[key] = Shape(self._where, self._levels - 1, f"{self._path}.{key}" if self._path else key)
+        self._fields[key] = InferredType(self._where, self._levels - 1, f"{self._path}.{key}" if self._path else key)
         return self._fields[key]
 
     def _clash(self) -> str:

@@ -1,6 +1,6 @@
 """JSON and JSON Lines, told apart by content.
 
-Records are walked twice, for their types and then for their values, so a key may first appear on the last line.
+Records are read twice, for their types and then for their values, so a key may first appear on the last line.
 """
 
 from __future__ import annotations
@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from hfpad.errors import HfpadError, show
-from hfpad.files.files import BLOCK_SIZE, NOTHING, Contents, File, in_blocks, suffix_of
-from hfpad.files.parsing import parse_json
+from hfpad.files.data_file import BLOCK_SIZE, EMPTY, Contents, File, in_blocks
+from hfpad.files.json_parser import parse_json
+from hfpad.files.json_types import InferredType
 from hfpad.files.plain_text import Text
-from hfpad.files.shapes import Shape
 from hfpad.files.squad import is_squad, squad_dataset
+
+_TOKEN_KEYS = {"tokens": str, "words": str, "input_ids": int}  # Such a list is one sentence, and not a column.
 
 
 class _Record(NamedTuple):
@@ -27,30 +29,32 @@ class _Record(NamedTuple):
 
 
 def read_json(file: File) -> Contents:
-    text, is_named_lines = Text(file), suffix_of(file.path) != ".json"
+    text, is_jsonl = Text(file), file.format == "jsonl"
     # A whole document is often on one line, to which the limit of a record does not apply.
-    lines = text.lines() if is_named_lines else text.pieces(max(file.options.max_record_chars, BLOCK_SIZE))
+    lines = text.lines() if is_jsonl else text.pieces(max(file.options.max_record_chars, BLOCK_SIZE))
     head = list(islice(filter(None, map(str.strip, lines)), 2))
     if not head:
-        return NOTHING
-    if len(head) > 1 and _begins_json_lines(head[0], is_named_lines):
-        return _contents(
-            file, "line", lambda: (_Record(n, parse_json(file, line, n), len(line)) for n, line in text.filled())
-        )
+        return EMPTY
+    if len(head) > 1 and _begins_json_lines(head[0], is_jsonl):
+        return _contents(file, "line", lambda: _line_records(file, text))
     document = parse_json(file, text.whole())
     if is_squad(document):
         table = squad_dataset(document, str(file)).data.table
         return Contents(table.schema, [table])
-    values = [document] if is_named_lines and not isinstance(document, list) else _records_in(file, document)
+    values = [document] if is_jsonl and not isinstance(document, list) else _records_in(file, document)
     records = [_Record(n, value, _size(value)) for n, value in enumerate(values, 1)]
     return _contents(file, "record", lambda: records)
 
 
-def _begins_json_lines(line: str, is_named_lines: bool) -> bool:
+def _line_records(file: File, text: Text) -> Iterable[_Record]:
+    return (_Record(number, parse_json(file, line, number), len(line)) for number, line in text.nonblank_lines())
+
+
+def _begins_json_lines(line: str, is_jsonl: bool) -> bool:
     try:
         json.loads(line)
     except (ValueError, RecursionError):
-        return is_named_lines and line != "{" and not line.startswith("[")
+        return is_jsonl and line != "{" and not line.startswith("[")
     return True
 
 
@@ -78,30 +82,37 @@ def _records_in(file: File, document: Any) -> list[Any]:
             file.notes.append(f"{file} was read as one row a key, without the keys: {show(list(document))}.")
             return parts
         parts = [list(part.values()) for part in parts]  # pandas' columns, each from row number to value
-    if parts and not wrapped and all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
+    is_record = wrapped or any(_is_list_of(document.get(key), kind) for key, kind in _TOKEN_KEYS.items())
+    if parts and not is_record and all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
+        if all(not isinstance(value, list) and len(str(value).split()) < 2 for part in parts for value in part):
+            file.notes.append(f"{file} was read as columns. If it is one record, put it in a list: [{{...}}].")
         return [dict(zip(document, row, strict=True)) for row in zip(*parts, strict=True)]
     file.notes.append(f"{file} holds one object and no list of records, and was read as a single row.")
     return [document]
 
 
+def _is_list_of(value: Any, kind: type) -> bool:
+    return isinstance(value, list) and set(map(type, value)) == {kind}
+
+
 def _contents(file: File, unit: str, records: Callable[[], Iterable[_Record]]) -> Contents:
     where = f"{file}, {unit}"
-    shape = Shape(where, file.options.max_depth)
+    inferred = InferredType(where, file.options.max_depth)
     for record in records():
         if record.size > file.options.max_record_chars + 1:  # with its line end
             raise file.options.too_long(f"{where} {record.number},")
-        shape.add(_row(record, where), record.number)
-    if pa.types.is_null(shape.arrow_type):
-        return NOTHING
-    schema, notes = pa.schema(list(shape.arrow_type)), list(shape.notes())
+        inferred.add(_row(record, where), record.number)
+    if pa.types.is_null(inferred.arrow_type):
+        return EMPTY
+    schema, notes = pa.schema(list(inferred.arrow_type)), list(inferred.notes())
     file.notes.extend(notes)
 
     def table(block: list[_Record]) -> pa.Table:
         rows = [_row(record, where) for record in block]
         try:
-            return pa.Table.from_pylist([shape.conformed(row) for row in rows] if notes else rows, schema)
+            return pa.Table.from_pylist([inferred.converted(row) for row in rows] if notes else rows, schema)
         except (UnicodeError, pa.ArrowException) as error:
-            if len(block) > 1:  # One at a time, they show which is at fault.
+            if len(block) > 1:  # Convert them one at a time, to find the record at fault.
                 return pa.concat_tables(table([record]) for record in block)
             cause = "half of a character, as a lone surrogate" if isinstance(error, UnicodeError) else error
             raise HfpadError(f"{where} {block[0].number}, holds what cannot be stored: {cause}. Mend it.") from None
