@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import io
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,6 +16,7 @@ from hfpad import limits
 from hfpad.errors import HfpadError, show, warn
 
 FORMAT_VERSION = 1
+_LONG_ASCII = re.compile(rb"([\x01-\x7f]{32})(?:[\x01-\x7f]{2})+([\x01-\x7f]{32})")  # in pairs, to keep UTF-16 aligned
 
 
 def versioned(content: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,18 +86,20 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
 
 
 def detect_encoding(stream: BinaryIO) -> str:
-    """chardet's best guess. It is shown the lines that are not ASCII, however late the first one comes."""
+    """chardet's best guess. It is shown the bytes that are not ASCII, with some context, however late they come."""
     import chardet  # not at the top, since most programs never read a file
 
     sample = bytearray()
     while len(sample) <= chardet.DEFAULT_MAX_BYTES and (line := stream.readline(4096)):
         if not line.isascii() or 0 in line:  # ASCII text in UTF-16 has NUL bytes.
-            sample += line
-    few_nuls = sample.count(0) <= len(sample) / 4 and b"\n\0" not in sample
+            sample += _LONG_ASCII.sub(rb"\1\2", line)
+    excluded = ["shift_jis_2004"]  # It reads a backslash as ¥, and cp932 does not.
+    if sample.count(0) <= len(sample) / 8 and b"\n\0" not in sample:
+        excluded += ["utf-16-le", "utf-16-be"]  # A stray NUL is no sign of them.
     guesses = chardet.detect_all(
         b"    " + sample if sample[:2].isalpha() else sample,  # or "BMW" is the signature of a bitmap
         encoding_era=chardet.EncodingEra.MODERN_WEB,
-        exclude_encodings=["utf-16-le", "utf-16-be"] if few_nuls else None,  # or one stray NUL means UTF-16
+        exclude_encodings=excluded,
         ignore_threshold=True,
         prefer_superset=True,
         compat_names=False,

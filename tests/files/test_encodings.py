@@ -1,5 +1,7 @@
 """Text in an old encoding is read as it was written, with a warning."""
 
+import json
+
 import pytest
 
 from tests.files.support import in_a_scratch_folder, read, refusal, save  # noqa: F401
@@ -64,3 +66,13 @@ def test_a_given_encoding_yields_only_to_a_byte_order_mark(saved, given):
 
 def test_bytes_that_are_not_text():
     assert "encoding=" in refusal(save("a.txt", b"text" + bytes(200)))
+
+
+def test_a_foreign_line_among_english_ones():
+    lines = ["How can I change the address on my account?"] * 60 + LINES["cp1253"][:1]
+    assert [row["text"] for row in read(save("a.txt", "\r".join(lines).encode("cp1253")))[0]] == lines
+
+
+def test_a_backslash_in_japanese_json_is_no_yen_sign():
+    rows = [{"text": 'ちょうど２つの引数が必要です; "x"'}]
+    assert read(save("a.json", json.dumps(rows, ensure_ascii=False).encode("cp932")))[0] == rows
