@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from hfpad import tasks as tasks
     from hfpad.arrays.padding import pad_sequences as pad_sequences
     from hfpad.arrays.padding import padding_waste as padding_waste
+    from hfpad.collating.collator import Collator as Collator
     from hfpad.data.record import Record as Record
     from hfpad.encoding.batch import Batch as Batch
     from hfpad.errors import EngineError as EngineError
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from hfpad.inference.qa_pipeline import register_pipelines as register_pipelines
     from hfpad.inference.tagging import tag as tag
     from hfpad.ledger import Ledger as Ledger
-    from hfpad.loading.collator import Collator as Collator
     from hfpad.loading.loader import make_loader as make_loader
     from hfpad.loading.sampler import LengthBatchSampler as LengthBatchSampler
     from hfpad.modeling.flattening import padding_free as padding_free
@@ -67,7 +67,7 @@ _EXPORTS = {
     "inference.qa_pipeline": ("pipeline", "register_pipelines"),
     "inference.tagging": ("tag",),
     "ledger": ("Ledger",),
-    "loading.collator": ("Collator",),
+    "collating.collator": ("Collator",),
     "loading.loader": ("make_loader",),
     "loading.sampler": ("LengthBatchSampler",),
     "modeling.flattening": ("padding_free",),

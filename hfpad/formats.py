@@ -133,3 +133,13 @@ def read_records(dataset: Any, kind: str = "record") -> list[dict[str, Any]]:
         return [unversioned(json.loads(line), "This prepared dataset") for line in lines]
     except json.JSONDecodeError as error:
         raise HfpadError("The record in this dataset's description is damaged. Run tok.prepare again.") from error
+
+
+def is_joined(dataset: Any) -> bool:
+    """Whether a dataset was concatenated after it got its records. `datasets` keeps equal descriptions only once."""
+    records, packings = read_records(dataset), read_records(dataset, "packing")
+    made = [packing["rows"] for packing in packings] or [
+        each["ledger"]["rows_out"] for each in records if each["ledger"]
+    ]
+    stored = getattr(getattr(dataset, "data", None), "num_rows", 0)  # which `select` does not change
+    return len(records) > 1 or len(made) > 1 or (bool(made) and stored > made[0] and len(dataset) > made[0])

@@ -7,9 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
 
-from hfpad.errors import HfpadError, count, name_rows
-from hfpad.errors import warn as warn
-from hfpad.formats import read_records
+from hfpad.errors import HfpadError, count, name_rows, warn
+from hfpad.formats import is_joined, read_records
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Ledger:
             runs = {(cls.of(split), read_records(split)[0]["run"]) for split in prepared.values()}
             return sum((ledger for ledger, _ in runs), cls())
         records = read_records(prepared)
-        if len(records) > 1:
+        if records and is_joined(prepared):
             raise HfpadError("This dataset joins several prepared datasets. Add up Ledger.of(part) over the parts.")
         if not records or records[0]["ledger"] is None:
             raise HfpadError(

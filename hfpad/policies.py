@@ -150,20 +150,7 @@ class Policy(Settings):
             )
         if self.max_length is not None:
             self._set("max_length", check_int("Policy.max_length", self.max_length))
-            self._check_fits(self.max_length)
-
-    def _check_fits(self, max_length: int) -> None:
-        """Refuse a limit, such as the model's, that the stride or a bucket does not fit in."""
-        if self.windows and self.windows.stride >= max_length:
-            raise HfpadError(
-                f"Windows of max_length={max_length} cannot overlap by stride={self.windows.stride}. "
-                f"Lower the stride, to {max_length // 4} say, or raise max_length."
-            )
-        if self.padding.buckets and self.padding.buckets[-1] > max_length:
-            raise HfpadError(
-                f"The bucket {self.padding.buckets[-1]} is wider than max_length={max_length}. "
-                "Remove it, or raise max_length."
-            )
+            check_fits(self, self.max_length)
 
     @classmethod
     def for_generation(cls, max_length: int | None = None) -> Policy:
@@ -187,6 +174,20 @@ class Policy(Settings):
     def save(self, path: str | Path) -> None:
         """Write the policy as YAML."""
         write_yaml(path, self.to_dict())
+
+
+def check_fits(policy: Policy, max_length: int) -> None:
+    """Refuse a limit, such as the model's, that the stride or a bucket does not fit in."""
+    if policy.windows and policy.windows.stride >= max_length:
+        raise HfpadError(
+            f"Windows of max_length={max_length} cannot overlap by stride={policy.windows.stride}. "
+            f"Lower the stride, to {max_length // 4} say, or raise max_length."
+        )
+    if policy.padding.buckets and policy.padding.buckets[-1] > max_length:
+        raise HfpadError(
+            f"The bucket {policy.padding.buckets[-1]} is wider than max_length={max_length}. "
+            "Remove it, or raise max_length."
+        )
 
 
 def split_config(content: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:

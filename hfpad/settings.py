@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from hfpad.errors import HfpadError, show, suggest
+from hfpad import limits
+from hfpad.errors import HfpadError, check_int, show, suggest
 
 S = TypeVar("S", bound="Settings")
+
+_own_limits: ContextVar[Mapping[str, int] | None] = ContextVar("hfpad_limits", default=None)
 
 
 class UnknownSettingError(HfpadError, TypeError):
@@ -58,6 +63,20 @@ def _plain(value: object) -> object:
     if isinstance(value, Settings):
         return value.to_dict()
     return list(value) if isinstance(value, tuple) else value
+
+
+def limit_in_force(name: str) -> int:
+    """One of `hfpad.limits`, unless the work at hand brought its own from another process."""
+    return check_int(f"hfpad.limits.{name}", (_own_limits.get() or vars(limits))[name])
+
+
+@contextlib.contextmanager
+def under_limits(values: Mapping[str, int] | None) -> Iterator[None]:
+    token = _own_limits.set(values)
+    try:
+        yield
+    finally:
+        _own_limits.reset(token)
 
 
 def as_code(value: object) -> str:

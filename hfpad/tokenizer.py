@@ -5,20 +5,20 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 import transformers
 
-from hfpad.arrays.convert import to_numpy
+from hfpad.arrays.convert import TENSOR_KINDS, TensorKind, convert, to_numpy
 from hfpad.data.mapper import Mapper, OnInvalid
 from hfpad.data.on_ray import prepare_on_ray
 from hfpad.data.prepare import prepare
 from hfpad.data.ray_blocks import is_ray_dataset
 from hfpad.encoding.batch import Batch
 from hfpad.encoding.encoder import Encoder
-from hfpad.encoding.padder import IGNORE, TENSOR_KINDS, Padder, TensorKind, convert
+from hfpad.encoding.layouts import pad_rows
+from hfpad.encoding.setup import Setup
 from hfpad.encoding.texts import text_columns
 from hfpad.encoding.vocabulary import Vocabulary
 from hfpad.errors import HfpadError, check_choice, show
@@ -27,6 +27,7 @@ from hfpad.ledger import Ledger, Tally
 from hfpad.modeling.facts import ModelFacts, find_config, hub_options
 from hfpad.modeling.pad_token import set_pad_token
 from hfpad.policies import Policy, Side, Truncation
+from hfpad.schema import IGNORE, STANDARD, TOKEN_INPUTS
 from hfpad.settings import UnknownSettingError
 from hfpad.tasks.base import Task
 
@@ -85,21 +86,13 @@ class PolicyTokenizer:
 
     def _start(self, tokenizer: Any, policy: Policy | None, facts: ModelFacts, engine: str) -> None:
         policy = Policy(truncation=Truncation(side=tokenizer.truncation_side)) if policy is None else _checked(policy)
-        self._settle(Vocabulary(tokenizer, policy.pad_token, engine), policy, facts)
+        self._setup = Setup.resolve(Vocabulary(tokenizer, policy.pad_token, engine), policy, facts)
         self._tally = _new_tally()
-
-    def _settle(self, vocabulary: Vocabulary, policy: Policy, facts: ModelFacts) -> None:
-        encoder = Encoder(vocabulary, policy, facts)
-        self._encoder, self._padder = encoder, Padder.of(encoder)
 
     def with_policy(self, policy: Policy) -> PolicyTokenizer:
         """The same tokenizer under another policy. It is cheap, and leaves this one as it is."""
-        return self._variant(_checked(policy), self._encoder.facts)
-
-    def _variant(self, policy: Policy, facts: ModelFacts) -> PolicyTokenizer:
         other = copy.copy(self)
-        other._settle(self._encoder.vocabulary.with_pad_token(policy.pad_token), policy, facts)
-        other._tally = _new_tally()
+        other._setup, other._tally = self._setup.with_policy(_checked(policy)), _new_tally()
         return other
 
     def configure(self, model: Any) -> None:
@@ -110,7 +103,7 @@ class PolicyTokenizer:
         """
         if isinstance(model, transformers.PreTrainedConfig):
             raise HfpadError("configure takes a model. To describe one by its config, pass model=config instead.")
-        self._settle(self._encoder.vocabulary, self.policy, ModelFacts.of(model))
+        self._setup = self._setup.with_facts(ModelFacts.of(model))
         set_pad_token(model, self.pad_token_id)
 
     def __call__(
@@ -134,17 +127,19 @@ class PolicyTokenizer:
         if misplaced:
             raise UnknownSettingError(f"A call takes no {min(misplaced)}: the policy decides. See tok.with_policy.")
         check_choice("return_tensors", return_tensors, TENSOR_KINDS)
-        encoder, padder = self._encoder, self._padder
+        encoder = Encoder(self._setup)
         has_offsets = encoder.vocabulary.engine.has_offsets
         spans = return_offsets_mapping or (has_offsets and self.policy.windows is not None)
         columns = text_columns(text, text_pair)
         encoded = encoder.encode(*(encoder.tokenize(texts, spans=spans, words=has_offsets) for texts in columns))
 
-        cells = padder.cells(encoded.input_ids.lengths)
-        origins = {"sequence_ids": encoded.layout.sequence_ids().padded(cells, -1)}
+        rows = {**encoded.model_inputs(), "sequence_ids": encoded.layout.sequence_ids()}
         if has_offsets:
-            origins["word_ids"] = encoded.word_ids().padded(cells, -1)
-        ledger = encoded.costs().ledger(len(cells))
+            rows["word_ids"] = encoded.word_ids()
+        if spans:
+            rows["offset_mapping"] = encoded.offset_mapping()
+        arrays, _ = pad_rows(rows, STANDARD, encoder.setup)
+        ledger = encoded.costs().ledger(len(encoded.input_ids))
         self._tally.add(ledger, encoder.remedy)
 
         is_bare = isinstance(text, str) and return_tensors is None and self.policy.windows is None
@@ -153,11 +148,11 @@ class PolicyTokenizer:
             return convert(values[0] if is_bare else values, return_tensors)
 
         return Batch(
-            {name: output(values) for name, values in padder.model_inputs(encoded.model_inputs(), cells).items()},
+            {name: output(values) for name, values in arrays.items() if name in TOKEN_INPUTS},
             overflow_to_sample_mapping=convert(encoded.plan.source, return_tensors),
-            offset_mapping=output(encoded.offset_mapping().padded(cells, 0, "int64")) if spans else None,
+            offset_mapping=output(arrays["offset_mapping"].astype("int64")) if spans else None,
             ledger=ledger,
-            token_origins=origins,
+            token_origins={name: arrays[name] for name in ("sequence_ids", "word_ids") if name in arrays},
         )
 
     def prepare(
@@ -177,16 +172,14 @@ class PolicyTokenizer:
             keep_columns: Source columns to carry along, repeated for each window. All others are left out.
         """
         mapper = self.mapper(task, on_invalid=on_invalid, keep_columns=keep_columns)
-        if is_ray_dataset(dataset):
-            return prepare_on_ray(dataset, mapper, self._policy_in_force)
-        return prepare(dataset, mapper, self._policy_in_force, num_proc)
+        return prepare_on_ray(dataset, mapper) if is_ray_dataset(dataset) else prepare(dataset, mapper, num_proc)
 
     def mapper(self, task: Task, *, on_invalid: OnInvalid = "error", keep_columns: Sequence[str] = ()) -> Mapper:
         """What `prepare` does to each block of rows, for a `map` of your own. Its `.ledger` keeps the totals.
 
         dataset.map(tok.mapper(task), batched=True, with_indices=True, remove_columns=dataset.column_names)
         """
-        return Mapper(self._encoder, task, on_invalid, keep_columns)
+        return Mapper(self._setup, task, on_invalid, keep_columns)
 
     def decode(self, ids: Any, **kwargs: Any) -> str:
         """One row of ids as text, leaving out -100. Keywords go to the tokenizer's own `decode`."""
@@ -204,27 +197,21 @@ class PolicyTokenizer:
         if Path(folder).is_file():
             raise HfpadError(f"{folder} is a file. save_pretrained needs a folder.")
         self.tokenizer.save_pretrained(folder, **kwargs)
-        write_yaml(Path(folder, SAVED_FILE), {"policy": self.policy.to_dict(), "model": self._encoder.facts.to_dict()})
+        write_yaml(Path(folder, SAVED_FILE), {"policy": self.policy.to_dict(), "model": self._setup.facts.to_dict()})
 
     @property
     def tokenizer(self) -> Any:
         """hfpad's copy of the transformers tokenizer, with the pad token in force. Read it, but do not change it."""
-        return self._encoder.vocabulary.tokenizer
+        return self._setup.vocabulary.tokenizer
 
     @property
     def engine(self) -> str:
         """The engine for large jobs that need no offsets. Asking loads and probes it."""
-        return self._encoder.vocabulary.engine.name
+        return self._setup.vocabulary.engine.name
 
     @property
     def policy(self) -> Policy:
-        return self._encoder.policy
-
-    @property
-    def _policy_in_force(self) -> Policy:
-        """The policy, with what it leaves to the tokenizer and the model filled in."""
-        padding = replace(self.policy.padding, side=self.padding_side)
-        return replace(self.policy, max_length=self.max_length, padding=padding)
+        return self._setup.asked
 
     @property
     def ledger(self) -> Ledger:
@@ -234,18 +221,18 @@ class PolicyTokenizer:
     @property
     def max_length(self) -> int | None:
         """The limit in force: the policy's, or else the model's."""
-        return self._encoder.max_length
+        return self._setup.max_length
 
     @property
     def padding_side(self) -> Side:
         """The side in force: the policy's, or else the tokenizer's."""
-        return self._padder.side
+        return self._setup.side
 
     @property
     def model_input_names(self) -> list[str]:
         """The keys of a batch."""
-        types = ["token_type_ids"] if self._encoder.has_type_ids else []
-        positions = [] if self._padder.first_position is None else ["position_ids"]
+        types = ["token_type_ids"] if self._setup.has_type_ids else []
+        positions = [] if self._setup.first_position is None else ["position_ids"]
         return ["input_ids", *types, "attention_mask", *positions]
 
     @property
@@ -254,7 +241,7 @@ class PolicyTokenizer:
 
     @property
     def pad_token_id(self) -> int:
-        return self._padder.pad_id
+        return self._setup.pad_id
 
     @property
     def eos_token_id(self) -> int | None:
@@ -262,6 +249,18 @@ class PolicyTokenizer:
 
     def __repr__(self) -> str:
         return f"PolicyTokenizer({self.tokenizer.name_or_path!r}, {self.policy})"
+
+
+def setup_of(tok: Any, user: str) -> Setup:
+    """The setup that a tokenizer holds now. `user` names who needs it, for the error if it is none of hfpad's."""
+    if not isinstance(tok, PolicyTokenizer):
+        raise HfpadError(f"{user} needs a PolicyTokenizer, not {type(tok).__name__}. Use PolicyTokenizer(it).")
+    return tok._setup
+
+
+def as_hfpad_tokenizer(tok: Any) -> PolicyTokenizer:
+    """One of hfpad's tokenizers as it is, and a stock one under the default policy."""
+    return tok if isinstance(tok, PolicyTokenizer) else PolicyTokenizer(tok)
 
 
 def _new_tally() -> Tally:

@@ -7,11 +7,14 @@ import contextlib
 import sys
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from hfpad.arrays.ragged import Array
+
+TensorKind = Literal["pt", "np"] | None
+TENSOR_KINDS = ("pt", "np", None)
 
 
 def is_tensor(value: object) -> bool:
@@ -25,6 +28,15 @@ def to_numpy(value: Any) -> Array:
         return np.asarray(value)
     value = value.detach().cpu()
     return (value.float() if value.dtype == sys.modules["torch"].bfloat16 else value).numpy()
+
+
+def convert(values: Array, kind: TensorKind) -> Any:
+    """An array as a tensor that shares its memory, as itself, or as lists."""
+    if kind != "pt":
+        return values if kind == "np" else values.tolist()
+    import torch
+
+    return torch.from_numpy(values if values.flags.writeable else values.copy())
 
 
 def holds(dtype: np.dtype[Any], value: Any) -> bool:

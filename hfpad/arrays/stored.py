@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hfpad.arrays.arrow import from_arrow
+from hfpad.arrays.arrow import from_arrow, is_list
 from hfpad.arrays.ragged import Array, Ragged, offsets_of
 
 _SHORT_VIEW = 12  # bytes
@@ -25,6 +25,18 @@ def row_order(dataset: Any) -> Array | None:
 def list_lengths(column: pa.ChunkedArray) -> Array:
     """The length of each list, and 0 for a missing one. No value is read."""
     return pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64)
+
+
+def text_sizes(column: pa.Array | pa.ChunkedArray) -> Array:
+    """For each row, the bytes of text in it, at any depth. Only offsets are read."""
+    if isinstance(column, pa.ChunkedArray):
+        return np.concatenate([np.zeros(0, np.int64), *map(text_sizes, column.chunks)])
+    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+        return pc.binary_length(column).fill_null(0).to_numpy().astype(np.int64)
+    if is_list(column.type):
+        return Ragged.from_lengths(text_sizes(column.flatten()), list_lengths(column)).row_sums()
+    fields = column.flatten() if pa.types.is_struct(column.type) else ()
+    return sum(map(text_sizes, fields), np.zeros(len(column), np.int64))
 
 
 def reader_of(column: pa.ChunkedArray) -> Array | NumberLists | Objects:

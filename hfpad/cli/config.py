@@ -70,5 +70,5 @@ def task_from(given: Any) -> Task:
     """A task from its name, or from a mapping of its `name` and its fields."""
     settings = dict(given) if isinstance(given, Mapping) else {"name": given}
     name = settings.pop("name", None)
-    check_choice("The task's name", name, [name for name in TASKS if name != "custom"])
+    check_choice("The task's name", name, [name for name, kind in TASKS.items() if kind.column_fields])
     return TASKS[name].from_dict(settings)

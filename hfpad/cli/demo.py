@@ -15,10 +15,10 @@ from rich.console import Console
 from rich.table import Table
 
 from hfpad import masks, tasks
+from hfpad.collating.collator import Collator
 from hfpad.errors import HfpadWarning
 from hfpad.inference.qa_pipeline import pipeline
 from hfpad.ledger import Ledger
-from hfpad.loading.collator import Collator
 from hfpad.policies import Padding, Policy, Windows
 from hfpad.tokenizer import PolicyTokenizer
 

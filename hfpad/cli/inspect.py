@@ -9,7 +9,6 @@ from pathlib import Path
 import typer
 from rich.console import Console
 
-from hfpad.cli.config import task_from
 from hfpad.cli.console import CHECK_FAILED, say
 from hfpad.cli.job import Job
 from hfpad.report.figures import LengthReport
@@ -35,7 +34,8 @@ def run_inspect(
     if save_config is not None:
         if packing and not packing.concatenate and packing.too_long != "split":
             packing = replace(packing, max_length=max(packing.max_length, report.recommended.max_length or 0))
-        replace(job.config, policy=report.recommended, task=task_from(report.task), packing=packing).save(save_config)
+        task = job.task.settled([job.dataset]).for_split(job.dataset)
+        replace(job.config, policy=report.recommended, task=task, packing=packing).save(save_config)
         say(f"wrote {save_config}")
     return report
 

@@ -23,14 +23,14 @@ from hfpad.policies import Policy
 from hfpad.tasks.base import Task
 from hfpad.tokenizer import PolicyTokenizer
 
-_SIGNS = (  # Tasks whose columns have names of their own, which settle the matter.
-    tasks.QuestionAnswering(answers="answers"),
-    tasks.QuestionAnswering(),
-    tasks.Completion(),
-    tasks.Chat(),
-    tasks.Chat("conversations"),
-    tasks.TokenClassification(),
-    tasks.TokenClassification(tags=None),
+_SIGNS = (  # Tasks whose columns have names of their own, which settle the matter; and whether the first holds lists.
+    (tasks.QuestionAnswering(answers="answers"), False),
+    (tasks.QuestionAnswering(), False),
+    (tasks.Completion(), False),
+    (tasks.Chat(), True),
+    (tasks.Chat("conversations"), True),
+    (tasks.TokenClassification(), True),
+    (tasks.TokenClassification(tags=None), True),
 )
 
 
@@ -67,9 +67,8 @@ def _tokenizer(name: str, policy: Policy | None, task: Task, max_length: int | N
         raise
     except (OSError, ValueError) as error:
         raise HfpadError(f"Cannot load the tokenizer {show(name)}: {error}") from error
-    if policy is None and isinstance(task, tasks.QuestionAnswering) and not tok.policy.windows:
-        limit = min(tok.max_length or 384, 384) if max_length is None else max_length
-        return tok.with_policy(Policy.for_qa(limit, min(limit // 3, 128)))
+    if policy is None and not tok.policy.windows and (own := task.default_policy(max_length, tok.max_length)):
+        return tok.with_policy(own)
     return tok if max_length is None else tok.with_policy(replace(tok.policy, max_length=max_length))
 
 
@@ -101,8 +100,7 @@ def _guess(dataset: datasets.Dataset, text: str | None) -> Task:
             return tasks.Classification(text)
         return tasks.Chat(text) if pa.types.is_struct(kind.value_type) else tasks.TokenClassification(text, tags=None)
     kinds = {name_key(field.name): field.type for field in dataset.data.schema}
-    for task in _SIGNS:
-        reads_lists = isinstance(task, tasks.Chat | tasks.TokenClassification)
+    for task, reads_lists in _SIGNS:
         if set(task.columns) <= kinds.keys() and is_list(kinds[task.columns[0]]) == reads_lists:
             return task
     for name in kinds.keys() & {"messages", "conversations", "tokens"}:

@@ -9,42 +9,54 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from hfpad import limits
 from hfpad.arrays.arrow import to_arrow
 from hfpad.arrays.ragged import Array, Nested, Ragged
+from hfpad.arrays.stored import text_sizes
 from hfpad.encoding.encoder import Encoder
+from hfpad.encoding.setup import Setup
 from hfpad.errors import HfpadError, RowError, check_choice, show
 from hfpad.ledger import Ledger, Tally
+from hfpad.settings import limit_in_force, under_limits
 from hfpad.tasks.base import Rows, Task
 from hfpad.tasks.examples import Examples, as_python, check_columns
 
 OnInvalid = Literal["error", "skip"]
 
+BLOCK_ROWS = 1000
+BLOCK_BYTES = 4_000_000
+
 
 class Mapper:
     """Turns a block of source rows into model rows. `tok.mapper` makes one."""
 
-    def __init__(self, encoder: Encoder, task: Task, on_invalid: OnInvalid, keep_columns: Sequence[str]) -> None:
+    def __init__(self, setup: Setup, task: Task, on_invalid: OnInvalid, keep_columns: Sequence[str]) -> None:
         if not isinstance(task, Task):
             raise HfpadError(f"task must be a task, such as hfpad.tasks.Classification('text'), not {show(task)}.")
+        if not task.columns:
+            raise HfpadError(f"{type(task).__name__} reads no column. List the fields that name them in column_fields.")
         check_choice("on_invalid", on_invalid, ("error", "skip"))
-        if encoder.policy.windows and not task.takes_windows:
+        if setup.policy.windows and not task.takes_windows:
             raise HfpadError(f"{type(task).__name__} makes one row of each example. Leave windows out of the policy.")
-        self.encoder = encoder
+        self.encoder = Encoder(setup)
         self.task = task
         self.on_invalid = on_invalid
         self.keep_columns = [keep_columns] if isinstance(keep_columns, str) else list(keep_columns)
+        self._limits: dict[str, int] | None = None
         self._tally = Tally(
             "These are the counts so far, and this is the only warning. For totals, see tok.mapper(task).ledger."
         )
 
-    def __getstate__(self) -> tuple[dict[str, Any], int, int]:
-        # The limits decide which rows are refused, so they belong in a cache key, and in a worker that starts afresh.
-        return vars(self), limits.text_chars, limits.windows_per_text
+    def __getstate__(self) -> dict[str, Any]:
+        # `datasets` hashes this for its cache key, and sends it to workers. The limits decide which rows are refused.
+        return {**vars(self), "_limits": self.limits, "_code_key": self.task.code_key()}
 
-    def __setstate__(self, state: tuple[dict[str, Any], int, int]) -> None:
-        attributes, limits.text_chars, limits.windows_per_text = state
-        vars(self).update(attributes)
+    @property
+    def limits(self) -> dict[str, int]:
+        """The limits on input that it follows: those of the process that it came from."""
+        return self._limits or {name: limit_in_force(name) for name in ("text_chars", "windows_per_text")}
+
+    def for_task(self, task: Task) -> Mapper:
+        return Mapper(self.encoder.setup, task, self.on_invalid, self.keep_columns)
 
     @property
     def ledger(self) -> Ledger:
@@ -72,6 +84,15 @@ class Mapper:
         kept = {name: as_python(block[name]) for name in self.keep_columns}
         return {**made, **{name: [values[i] for i in used[rows.source]] for name, values in kept.items()}}
 
+    def block_rows(self, table: pa.Table, order: Array | None = None) -> int:
+        """How many of a table's rows to map at a time, so that no block holds much more text than `BLOCK_BYTES`."""
+        sizes = np.sum([text_sizes(table[name]) for name in self.task.columns], axis=0)
+        sizes, rows = sizes if order is None else sizes[order], BLOCK_ROWS
+        most = BLOCK_BYTES + sizes.max(initial=0)
+        while len(sizes) and np.add.reduceat(sizes, np.arange(0, len(sizes), rows)).max() > most:
+            rows //= 2
+        return rows
+
     def rows(self, block: pa.Table | Mapping[str, Any], indices: Sequence[int]) -> tuple[Rows, Array]:
         """Run the task. Returns its rows, and the places in the block of the examples that were not skipped."""
         check_columns(self.keep_columns, block.column_names if isinstance(block, pa.Table) else block)
@@ -79,7 +100,8 @@ class Mapper:
         used = np.arange(len(examples))
         while True:
             try:
-                return self.task.rows(examples.take(used), self.encoder), used
+                with under_limits(self._limits):
+                    return self.task.rows(examples.take(used), self.encoder), used
             except RowError as error:
                 if self.on_invalid == "error":
                     advice = "To leave out and count such rows, pass on_invalid='skip'."
@@ -96,7 +118,7 @@ class Mapper:
         empty = datasets.Features({name: source[name] for name in self.columns}).arrow_schema.empty_table()
         features = datasets.Features.from_arrow_schema(self.table(empty, [], *self.rows(empty, [])).schema)
         features.update({name: source[name] for name in self.keep_columns})
-        names = getattr(self.task, "label_names", None)
+        names = self.task.schema().label_names
         if names and features.get("labels") == datasets.Value("int64"):
             features["labels"] = datasets.ClassLabel(names=list(names))
         return features

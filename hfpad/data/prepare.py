@@ -12,15 +12,16 @@ import numpy as np
 import pyarrow as pa
 from datasets.fingerprint import Hasher
 
-from hfpad import __version__, limits
+from hfpad import __version__
+from hfpad.arrays.stored import row_order
 from hfpad.data.mapper import Mapper
-from hfpad.data.record import Record
+from hfpad.data.record import write_record
 from hfpad.encoding.encoder import Costs
 from hfpad.encoding.engines.base import Engine
 from hfpad.encoding.engines.checked import CheckedEngine
-from hfpad.errors import EngineError, HfpadError, RowError, check_int, show
-from hfpad.ledger import Ledger, warn, warn_of_losses
-from hfpad.policies import Policy
+from hfpad.errors import EngineError, HfpadError, RowError, check_int, show, warn
+from hfpad.ledger import Ledger, warn_of_losses
+from hfpad.tasks.base import Task
 from hfpad.tasks.examples import check_columns
 
 # The costs are written beside the rows and summed afterwards. That is what keeps the ledger right
@@ -31,7 +32,7 @@ _Jobs = Mapping[str, tuple[datasets.Dataset, Mapper]]
 _Mapped = tuple[datasets.Dataset, Ledger, list[int]]  # the rows, their ledger, and the source rows that were skipped
 
 
-def prepare(dataset: Any, mapper: Mapper, policy: Policy, num_proc: int | None) -> Any:
+def prepare(dataset: Any, mapper: Mapper, num_proc: int | None) -> Any:
     """Map a dataset, a stream or a dict of either, and warn once of what was lost."""
     if num_proc is not None:
         check_int("num_proc", num_proc)
@@ -43,10 +44,7 @@ def prepare(dataset: Any, mapper: Mapper, policy: Policy, num_proc: int | None) 
             raise HfpadError(f"In split {name!r}: {error}" if name else str(error)) from None
     encoder, task = mapper.encoder, mapper.task.settled(list(splits.values()))
 
-    mappers = {
-        name: Mapper(encoder, task.for_split(split), mapper.on_invalid, mapper.keep_columns)
-        for name, split in splits.items()
-    }
+    mappers = {name: mapper.for_task(task.for_split(split)) for name, split in splits.items()}
     stored = {name: (split, mappers[name]) for name, split in splits.items() if isinstance(split, datasets.Dataset)}
     mapped = _map_exactly(stored, encoder.vocabulary.engine, num_proc)
 
@@ -59,19 +57,24 @@ def prepare(dataset: Any, mapper: Mapper, policy: Policy, num_proc: int | None) 
             total += ledger
         else:
             prepared[name] = _map_stream(split, mappers[name])
-        Record(policy, task, encoder.vocabulary.identity, ledger)._attach(
-            prepared[name], f"{name}:{getattr(split, '_fingerprint', '')}"
-        )
+        run = f"{name}:{getattr(split, '_fingerprint', '')}"
+        write_record(prepared[name], run, encoder.policy, task, encoder.vocabulary.identity, ledger)
 
-    if total.rows_in and not total.rows_out and task.label_kind in ("causal_lm", "masked_lm"):
-        raise HfpadError(
-            "Every row was skipped, so there is no token to train on. To see why, pass on_invalid='error'."
-        )
+    check_some_kept(total, task)
     warn_of_losses(total, task.remedy(encoder), skipped=skipped if len(splits) == 1 else ())
     if not isinstance(dataset, Mapping):
         return prepared[""]
     has_streams = any(isinstance(split, datasets.IterableDataset) for split in splits.values())
     return (datasets.IterableDatasetDict if has_streams else datasets.DatasetDict)(prepared)
+
+
+def check_some_kept(ledger: Ledger, task: Task) -> None:
+    """Refuse a language model's dataset of which no row is left."""
+    schema = task.schema()
+    if ledger.rows_in and not ledger.rows_out and (schema.loss == "next_tokens" or schema.masking):
+        raise HfpadError(
+            "Every row was skipped, so there is no token to train on. To see why, pass on_invalid='error'."
+        )
 
 
 def _check_source(split: Any, mapper: Mapper) -> None:
@@ -140,6 +143,7 @@ def _map_dataset(dataset: datasets.Dataset, mapper: Mapper, key: str, num_proc: 
         _map_with_costs,
         fn_kwargs={"mapper": mapper},
         batched=True,
+        batch_size=mapper.block_rows(dataset.data.table, row_order(dataset)),
         with_indices=True,
         features=datasets.Features({**features, **dict.fromkeys(_COST_COLUMNS.values(), datasets.Value("int32"))}),
         num_proc=None if num_proc == 1 else num_proc,
@@ -165,7 +169,7 @@ def _fingerprint(dataset: datasets.Dataset, mapper: Mapper) -> str:
     """The cache key: all that decides the rows, and nothing that differs between processes. Padding does neither."""
     encoder = mapper.encoder
     policy = encoder.policy
-    rules = (encoder.max_length, policy.truncation, policy.windows, policy.special_text, encoder.has_type_ids)
-    options = (mapper.on_invalid, mapper.keep_columns, limits.text_chars, limits.windows_per_text)
-    tokenizer, task = encoder.vocabulary.fingerprint, mapper.task.cache_key(encoder)
+    rules = (encoder.max_length, policy.truncation, policy.windows, policy.special_text, encoder.setup.has_type_ids)
+    options = (mapper.on_invalid, mapper.keep_columns, mapper.limits)
+    tokenizer, task = encoder.vocabulary.fingerprint, (mapper.task.cache_key(encoder), mapper.task.code_key(dataset))
     return Hasher.hash([__version__, dataset._fingerprint, tokenizer, task, repr(rules), repr(options)])

@@ -10,6 +10,7 @@ from transformers import BatchEncoding
 from hfpad.arrays.ragged import Array
 from hfpad.errors import HfpadError
 from hfpad.ledger import Ledger
+from hfpad.schema import Schema
 
 
 class Batch(BatchEncoding):
@@ -25,6 +26,8 @@ class Batch(BatchEncoding):
         ledger: What making this batch cost.
         extras: The collated columns that are not model inputs.
         indices: From hfpad's loader, the places of the rows in the dataset.
+        schema: From the collator, what the columns mean.
+        buffer_checksum: For a stream, a checksum of the rows that this batch was drawn from, equal on all ranks.
     """
 
     # All that `BatchEncoding.__init__` would add, and slowly, for a batch with no `tokenizers` encodings.
@@ -46,6 +49,8 @@ class Batch(BatchEncoding):
         self.ledger = ledger
         self.extras = extras or {}
         self.indices: list[int] | None = None
+        self.schema: Schema | None = None
+        self.buffer_checksum: int | None = None
         self._token_origins = token_origins or {}
 
     def __getitem__(self, key: Any) -> Any:

@@ -10,13 +10,11 @@ import numpy as np
 
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.encoding.engines.base import Tokens
+from hfpad.encoding.setup import Setup
 from hfpad.encoding.template import Layout, Template
-from hfpad.encoding.vocabulary import Vocabulary
-from hfpad.errors import HfpadError, RowError
+from hfpad.errors import RowError
 from hfpad.ledger import Ledger
-from hfpad.modeling.facts import ModelFacts
-from hfpad.planning.cuts import CutPlan, plan_cuts
-from hfpad.policies import Policy
+from hfpad.planning.cuts import CutPlan, best_window_bounds, plan_cuts
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,51 +62,40 @@ class Encoded:
         """Each token's word in its own text, and -1 at special tokens. The tokens must have words."""
         return self.layout.gather([text.words for text in self.tokens if text.words is not None], -1)
 
+    def is_in_best_window(self, places: Array | None = None) -> Ragged:
+        """For each token of each row, whether this is the window where it has the most context.
+
+        Special tokens before the text count in its first window, and those after it in its last. The rows must be of
+        single texts, with windows that run from left to right.
+
+        Args:
+            places: For each token of the texts, the place to judge it by, such as its word's start. By default its own.
+        """
+        is_after_text = np.cumsum([slot.text is not None for slot in self.layout.template.slots]) > 0
+        places = self.tokens[0].ids.positions() if places is None else places
+        gathered = self.layout.gather([places], np.where(is_after_text, np.iinfo(np.int32).max, -1).tolist())
+        starts, stops = (
+            edge[gathered.row_numbers()] for edge in best_window_bounds(self.plan.source, self.plan.spans[0])
+        )
+        return gathered.like((starts <= gathered.values) & (gathered.values < stops))
+
     def costs(self) -> Costs:
         tokens_in = np.sum([text.ids.lengths for text in self.tokens], axis=0)
         return Costs(tokens_in, tokens_in - self.plan.kept, np.zeros_like(tokens_in))
 
 
 class Encoder:
-    """A vocabulary under a policy, for a model. It never changes, so threads can share it."""
+    """What a task is given: it tokenizes texts, and cuts them into rows, under one setup."""
 
-    def __init__(self, vocabulary: Vocabulary, policy: Policy, facts: ModelFacts) -> None:
-        self.vocabulary = vocabulary
-        self.policy = policy
-        self.facts = facts
-        known = [limit for limit in (vocabulary.max_length, facts.max_length) if limit]
-        self.model_limit = min(known, default=None)
-        self.max_length = policy.max_length or self.model_limit
-        declared = vocabulary.tokenizer.model_input_names
-        self.has_type_ids = "token_type_ids" in declared and "token_type_ids" in (facts.inputs or declared)
-        self._check_limit()
-
-    def _check_limit(self) -> None:
-        policy, facts = self.policy, self.facts
-        if self.max_length is None:
-            if policy.windows or policy.padding.strategy == "max_length":
-                need = "Windows need" if policy.windows else "Padding('max_length') needs"
-                raise HfpadError(f"{need} a limit, and none is known for this model. Set Policy(max_length=...).")
-            return
-        if facts.limit_is_hard and facts.max_length and self.max_length > facts.max_length:
-            raise HfpadError(
-                f"max_length={self.max_length} is more than the {facts.max_length} positions of {facts.name}. "
-                "Lower it, and add windows=Windows() to keep longer texts whole."
-            )
-        policy._check_fits(self.max_length)
-        self.budget(self.vocabulary.template(1), policy.windows.stride if policy.windows else 0)
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.vocabulary = setup.vocabulary
+        self.policy = setup.policy
+        self.max_length = setup.max_length
 
     def budget(self, template: Template, stride: int = 0) -> int | None:
         """How many tokens of text fit in a row."""
-        if self.max_length is None:
-            return None
-        if self.max_length <= template.special_count + stride:
-            overlap = f" and an overlap of stride={stride}" if stride else ""
-            raise HfpadError(
-                f"max_length={self.max_length} leaves no room for text beside {template.special_count} special "
-                f"tokens{overlap}. The minimum is {template.special_count + stride + 1}."
-            )
-        return self.max_length - template.special_count
+        return self.setup.room(template, stride)
 
     @property
     def remedy(self) -> str:
@@ -137,4 +124,4 @@ class Encoder:
                 "has no tokens, and this tokenizer adds no special ones, so a model would have nothing to read. "
                 "Leave it out, or give it some text, such as the tokenizer's BOS token.",
             )
-        return Encoded(tokens, plan, layout, self.has_type_ids)
+        return Encoded(tokens, plan, layout, self.setup.has_type_ids)

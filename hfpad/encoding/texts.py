@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
-from hfpad import limits
-from hfpad.errors import HfpadError, RowError, check_int, show
+from hfpad.errors import HfpadError, RowError, show
+from hfpad.settings import limit_in_force
 
 
 def text_columns(text: Any, text_pair: Any = None) -> list[list[str]]:
@@ -43,7 +43,7 @@ def check_texts(texts: Sequence[Any], column: str) -> None:
 
 def check_sizes(texts: Sequence[str], column: str | None = None) -> None:
     """Refuse the texts that are over the limit."""
-    limit = check_int("hfpad.limits.text_chars", limits.text_chars)
+    limit = limit_in_force("text_chars")
     if max(map(len, texts), default=0) > limit:
         rows = [row for row, text in enumerate(texts) if len(text) > limit]
         size = f"has {len(texts[rows[0]]):,} characters, over the limit of {limit:,} for one text."

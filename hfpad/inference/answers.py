@@ -12,9 +12,9 @@ import datasets
 import numpy as np
 
 from hfpad.arrays.ragged import Array, Ragged, ranges
-from hfpad.data.record import Record
+from hfpad.data.record import Record, find_record
 from hfpad.errors import HfpadError, RowError, check_int
-from hfpad.inference.predictions import at_real_tokens, read_columns
+from hfpad.inference.predictions import at_real_tokens, joined_error, read_columns
 from hfpad.inference.words import Words
 from hfpad.policies import Side
 from hfpad.tasks.examples import check_columns
@@ -123,7 +123,7 @@ def decode_answers(
     examples: Any,
     start_logits: Any,
     end_logits: Any,
-    *,
+    *other_outputs: Any,
     top_k: int = 1,
     max_answer_len: int = 15,
     handle_impossible_answer: bool = False,
@@ -140,11 +140,12 @@ def decode_answers(
         prepared: Made from `examples` with `tasks.QuestionAnswering`.
         examples: The source dataset, or a list of its rows.
         start_logits, end_logits: One row for each row of `prepared`, in its order.
+        *other_outputs: Whatever else the model gave, such as BART's encoder states. It is not read.
         padding_side: How the batches were padded; by default as the policy of `prepared` says.
     """
     decoder = Decoder(top_k, max_answer_len, handle_impossible_answer, align_to_words)
     columns = read_columns(prepared, ("example_index", "offset_mapping", "sequence_ids"), "QuestionAnswering")
-    record = Record._find(prepared)
+    record = find_record(prepared)
     contexts = _contexts(examples, getattr(record and record.task, "context", "context"))
     if not len(prepared):
         return [[_answer("", 0, 0, 0)] if top_k > 1 else _answer("", 0, 0, 0) for _ in contexts]
@@ -170,6 +171,11 @@ def _check_same_examples(windows: Scored, contexts: Sequence[str], record: Recor
     expected = record.ledger.rows_in if record and record.ledger else len(contexts)
     in_context = windows.sequence_ids.values == CONTEXT
     source = windows.source[windows.sequence_ids.row_numbers()[in_context]]
+    # With no record to tell of a join: only one window of an example opens its context.
+    firsts = np.flatnonzero(np.diff(windows.sequence_ids.row_numbers()[in_context], prepend=-1))
+    openings = source[firsts][windows.offset_mapping.values[in_context, 0][firsts] == 0]
+    if record is None and len(np.unique(openings)) < len(openings):
+        raise joined_error()
     sizes = np.array([len(context) for context in contexts])
     if (
         expected != len(contexts)

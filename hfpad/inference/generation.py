@@ -12,7 +12,7 @@ from hfpad.chat.messages import read_messages
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.texts import as_list
 from hfpad.errors import HfpadError, check_int
-from hfpad.inference.runner import Runner, fitted
+from hfpad.inference.runner import Runner, setup_for
 from hfpad.modeling.facts import unwrap
 from hfpad.policies import Policy
 from hfpad.tasks.base import Rows
@@ -61,15 +61,15 @@ def generate(
     if new_tokens is None and own_length is None:
         new_tokens = kwargs["max_new_tokens"] = DEFAULT_NEW_TOKENS
     new_tokens = check_int("max_new_tokens", own_length if new_tokens is None else new_tokens)
-    tok = fitted(model, tok, partial(_for_decoder, new_tokens=new_tokens) if is_decoder else _for_encoder)
-    runner = Runner(model, tok, batch_size, max_tokens, progress)
+    setup = setup_for(model, tok, partial(_for_decoder, new_tokens=new_tokens) if is_decoder else _for_encoder)
+    runner = Runner(model, setup, batch_size, max_tokens, progress)
 
     # These settings look at the ids of the whole row, with no regard for the mask.
     watching = ("encoder_no_repeat_ngram_size", *(("no_repeat_ngram_size", "min_length") if is_decoder else ()))
     sees_padding = any(map(setting, watching)) or setting("encoder_repetition_penalty") not in (None, 1)
     penalises_padding = is_decoder and setting("repetition_penalty") not in (None, 1)
     copies = setting("num_return_sequences") or 1
-    options = {"pad_token_id": tok.pad_token_id, **kwargs, "return_dict_in_generate": False}
+    options = {"pad_token_id": setup.pad_id, **kwargs, "return_dict_in_generate": False}
 
     def work(block: list[Any]) -> list[Any]:
         rows = _prompt_rows(block, runner.encoder)
@@ -81,11 +81,11 @@ def generate(
             output = model.generate(**inputs, **options)[:, cells.shape[1] if is_decoder else 1 :]
             for row, sequences in zip(chosen, output.reshape(len(chosen), copies, -1).tolist(), strict=True):
                 prompt = rows.input_ids[row].tolist() if is_decoder else []
-                texts = [_continuation(tok, prompt, sequence) for sequence in sequences]
+                texts = [_continuation(setup.vocabulary.tokenizer, prompt, sequence) for sequence in sequences]
                 results[row] = texts if copies > 1 else texts[0]
         return results
 
-    remedy = f"Prompts may have {tok.max_length} tokens. Shorten them, raise max_length, or lower max_new_tokens."
+    remedy = f"Prompts may have {setup.max_length} tokens. Shorten them, raise max_length, or lower max_new_tokens."
     listed = as_list(prompts, "prompts")
     is_one_chat = bool(listed) and isinstance(listed[0], Mapping)
     results = list(runner.map(work, [listed] if is_one_chat else listed, lambda prompt: len(str(prompt)), remedy))
@@ -103,7 +103,7 @@ def _prompt_rows(prompts: list[Any], encoder: Encoder) -> Rows:
         if truncation.side == "right"
         else encoder.policy
     )
-    encode = ChatEncoder(Encoder(encoder.vocabulary, policy, encoder.facts), is_prompt=True)
+    encode = ChatEncoder(Encoder(encoder.setup.with_policy(policy)), is_prompt=True)
     return conversation_rows(examples.parse("prompts", lambda prompt: encode(read_messages(prompt))), {})
 
 

@@ -10,13 +10,10 @@ import torch
 
 from hfpad import masks
 from hfpad.arrays.convert import to_numpy
-from hfpad.arrays.ragged import Ragged
-from hfpad.encoding.encoder import Encoded
 from hfpad.encoding.texts import text_columns
 from hfpad.errors import HfpadError, check_choice
-from hfpad.inference.runner import Runner, fitted, require_output, whole_texts
+from hfpad.inference.runner import Runner, require_output, setup_for, whole_texts
 from hfpad.modeling.facts import unwrap
-from hfpad.planning.cuts import best_placed
 from hfpad.tasks.base import Rows
 
 
@@ -40,7 +37,7 @@ def classify(
     """
     check_choice("merge", merge, ("mean", "max"))
     adapt = whole_texts if text_pair is None else lambda policy, model_limit: policy  # Which text would slide?
-    runner = Runner(model, fitted(model, tok, adapt), batch_size, max_tokens, progress)
+    runner = Runner(model, setup_for(model, tok, adapt), batch_size, max_tokens, progress)
     config = unwrap(model).config
 
     def work(block: list[tuple[str, ...]]) -> Iterator[dict[str, Any]]:
@@ -87,12 +84,12 @@ def embed(
     """
     inner = unwrap(model)
     backbone = inner.get_encoder() if inner.config.is_encoder_decoder else inner.base_model
-    runner = Runner(model, fitted(inner.base_model, tok, whole_texts), batch_size, max_tokens, progress)
+    runner = Runner(model, setup_for(inner.base_model, tok, whole_texts), batch_size, max_tokens, progress)
     size = inner.config.get_text_config().hidden_size
 
     def work(block: list[str]) -> list[torch.Tensor]:
         encoded = runner.encoder.encode(runner.encoder.tokenize(block))
-        rows, counted = Rows.of(encoded), _counted_once(encoded)
+        rows, counted = Rows.of(encoded), encoded.is_in_best_window()
         means = None
         for chosen, cells, inputs in runner.batches(rows):
             hidden = require_output(backbone(**inputs), "last_hidden_state", "AutoModel").float()
@@ -106,14 +103,3 @@ def embed(
     if normalize:
         embeddings = torch.nn.functional.normalize(embeddings)
     return embeddings[0] if isinstance(texts, str) else embeddings
-
-
-def _counted_once(encoded: Encoded) -> Ragged:
-    """Each token in its best window, the opening special tokens in a text's first, and the closing ones in its last."""
-    source, spans, tokens = encoded.plan.source, encoded.plan.spans[0], encoded.input_ids
-    best = best_placed(source, spans)
-    shift = encoded.layout.first_columns(0) - spans.starts[:, 0]
-    starts = np.where(np.diff(source, prepend=-1) > 0, 0, best.starts[:, 0] + shift)
-    stops = np.where(np.diff(source, append=-1) != 0, tokens.lengths, best.stops[:, 0] + shift)
-    rows, columns = tokens.row_numbers(), tokens.positions()
-    return tokens.like((starts[rows] <= columns) & (columns < stops[rows]))

@@ -13,15 +13,14 @@ import transformers
 
 from hfpad.arrays.ragged import Ragged
 from hfpad.encoding.texts import as_list
-from hfpad.errors import HfpadError, RowError, check_int, show, suggest
+from hfpad.errors import HfpadError, RowError, check_int, show, suggest, warn
 from hfpad.inference.answers import Decoder, Scored
-from hfpad.inference.runner import Runner, fitted, require_output
-from hfpad.ledger import warn
+from hfpad.inference.runner import Runner, require_output, setup_for
 from hfpad.policies import Policy
 from hfpad.tasks.base import Rows
 from hfpad.tasks.examples import Examples
 from hfpad.tasks.question_answering import QuestionAnswering
-from hfpad.tokenizer import PolicyTokenizer
+from hfpad.tokenizer import as_hfpad_tokenizer
 
 TASK = "question-answering"
 DEFAULT_MODEL = "distilbert/distilbert-base-cased-distilled-squad"
@@ -76,7 +75,7 @@ class QuestionAnsweringPipeline(transformers.Pipeline):
     _load_tokenizer = True
 
     def __init__(self, model: Any, tokenizer: Any, **kwargs: Any) -> None:
-        self._tok = tokenizer if isinstance(tokenizer, PolicyTokenizer) else PolicyTokenizer(tokenizer)
+        self._tok = as_hfpad_tokenizer(tokenizer)
         super().__init__(model=model, tokenizer=self._tok.tokenizer, **kwargs)
         self._forward_params.setdefault("batch_size", self._batch_size)
 
@@ -100,8 +99,8 @@ class QuestionAnsweringPipeline(transformers.Pipeline):
         window, run, decoding = ({**d, **g} for d, g in zip(defaults, self._sanitize_parameters(**kwargs), strict=True))
 
         task = QuestionAnswering(max_question_length=window.pop("max_question_len", _MAX_QUESTION_LEN))
-        tok = fitted(self.model, self._tok, partial(_policy, **window))
-        runner = Runner(self.model, tok, run.get("batch_size"), run.get("max_tokens"), run.get("progress", True))
+        setup = setup_for(self.model, self._tok, partial(_policy, **window))
+        runner = Runner(self.model, setup, run.get("batch_size"), run.get("max_tokens"), run.get("progress", True))
         decoder = Decoder(**decoding)
 
         def work(block: list[Question]) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -13,14 +13,17 @@ from tqdm.auto import tqdm
 from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array, Ragged, ranges
 from hfpad.encoding.encoder import Encoder
+from hfpad.encoding.layouts import pad_rows
+from hfpad.encoding.setup import Setup, model_limit
 from hfpad.errors import HfpadError, RowError
 from hfpad.ledger import Ledger, warn_of_losses
 from hfpad.modeling.facts import ModelFacts, unwrap
-from hfpad.modeling.pad_token import borrowed
+from hfpad.modeling.pad_token import with_pad_token
 from hfpad.planning.batches import BatchPlanner, Budget
 from hfpad.policies import Policy, Truncation, Windows
+from hfpad.schema import STANDARD, TOKEN_INPUTS
 from hfpad.tasks.base import Rows
-from hfpad.tokenizer import PolicyTokenizer
+from hfpad.tokenizer import as_hfpad_tokenizer, setup_of
 
 T = TypeVar("T")
 
@@ -36,16 +39,16 @@ class Runner:
     """Runs a model over the rows of one call.
 
     Args:
-        tok: A tokenizer that knows this model; see `fitted`.
+        setup: One that knows this model; see `setup_for`.
         progress: Show a progress bar if the call takes more than a second.
     """
 
     def __init__(
-        self, model: Any, tok: PolicyTokenizer, batch_size: int | None, max_tokens: int | None, progress: bool
+        self, model: Any, setup: Setup, batch_size: int | None, max_tokens: int | None, progress: bool
     ) -> None:
         self.model = model
-        self.tok = tok
-        self.encoder = tok._encoder
+        self.setup = setup
+        self.encoder = Encoder(setup)
         self.ledger = Ledger()
         self._device = unwrap(model).device
         self._budget = None if batch_size is None and max_tokens is None else Budget(batch_size, max_tokens)
@@ -66,7 +69,7 @@ class Runner:
             with tqdm(total=total, unit=" texts", delay=1, disable=not self._progress) as self._bar:
                 for block in _blocks(items, size):
                     try:
-                        with borrowed(self.model, self.tok.pad_token_id):
+                        with with_pad_token(self.model, self.setup.pad_id):
                             results = list(work(block))
                     except RowError as error:
                         raise error.renumbered(range(done, done + len(block))) from None
@@ -85,11 +88,11 @@ class Runner:
             unpadded: Batch only rows of equal length.
         """
         self.ledger += rows.costs.ledger(len(rows.source))
-        padder, inputs = self.tok._padder, _model_inputs(rows.columns)
-        lengths = rows.input_ids.lengths
-        if unpadded:
-            padder = replace(padder, padding=Policy().padding)
-        budget = replace(self._budget or Budget(max_tokens=1), padding=padder.padding, max_length=padder.max_length)
+        setup, lengths = self.setup.padded_to_longest() if unpadded else self.setup, rows.input_ids.lengths
+        inputs: dict[str, Any] = {name: column for name, column in rows.columns.items() if name in TOKEN_INPUTS}
+        budget = replace(
+            self._budget or Budget(max_tokens=1), padding=setup.policy.padding, max_length=setup.max_length
+        )
         if self._budget is None:
             usual = CPU_TOKENS if self._device.type == "cpu" and not new_tokens else ACCELERATOR_TOKENS
             budget = replace(budget, max_tokens=max(usual, budget.row_cost(int(lengths.max())) + new_tokens))
@@ -101,12 +104,13 @@ class Runner:
         is_first = np.diff(rows.source, prepend=-1) > 0
         for batch in map(batches.__getitem__, schedule[:, 0]):
             for chosen in np.split(batch, np.flatnonzero(np.diff(lengths[batch])) + 1) if unpadded else [batch]:
-                cells = padder.cells(lengths[chosen])
-                padded = padder.model_inputs({name: column.take(chosen) for name, column in inputs.items()}, cells)
+                padded, layout = pad_rows(
+                    {name: column.take(chosen) for name, column in inputs.items()}, STANDARD, setup
+                )
                 yield (
                     chosen,
-                    cells,
-                    {name: torch.from_numpy(values).to(self._device) for name, values in padded.items()},
+                    layout.cells,
+                    {name: torch.from_numpy(each).to(self._device) for name, each in padded.items()},
                 )
                 self._bar.update(int(is_first[chosen].sum()))
 
@@ -122,13 +126,10 @@ class Runner:
         return layout.like(values)
 
 
-def fitted(model: Any, tok: Any, adapt: Callable[[Policy, int | None], Policy]) -> PolicyTokenizer:
-    """A tokenizer for this model, whose policy is `adapt(its own policy, the limit in force)`."""
-    if not isinstance(tok, PolicyTokenizer):
-        tok = PolicyTokenizer(tok)
-    facts = ModelFacts.of(model)
-    model_limit = Encoder(tok._encoder.vocabulary, Policy(), facts).model_limit
-    return tok._variant(adapt(tok.policy, model_limit), facts)
+def setup_for(model: Any, tok: Any, adapt: Callable[[Policy, int | None], Policy]) -> Setup:
+    """A tokenizer's setup for this model, under the policy `adapt(its own policy, the model's limit)`."""
+    own, facts = setup_of(as_hfpad_tokenizer(tok), "Inference"), ModelFacts.of(model)
+    return Setup.resolve(own.vocabulary, adapt(own.asked, model_limit(own.vocabulary, facts)), facts)
 
 
 def whole_texts(policy: Policy, model_limit: int | None) -> Policy:
@@ -145,10 +146,6 @@ def require_output(output: Any, name: str, needed: str) -> torch.Tensor:
     if getattr(output, name, None) is None:
         raise HfpadError(f"The model's output has no {name}. Load it with {needed}.")
     return getattr(output, name)
-
-
-def _model_inputs(columns: Mapping[str, Any]) -> dict[str, Ragged]:
-    return {name: columns[name] for name in ("input_ids", "token_type_ids") if name in columns}
 
 
 def _blocks(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:

@@ -13,10 +13,9 @@ import torch
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.encoding.texts import text_columns
 from hfpad.errors import HfpadError
-from hfpad.inference.runner import Runner, fitted, require_output, whole_texts
+from hfpad.inference.runner import Runner, require_output, setup_for, whole_texts
 from hfpad.inference.words import Words
 from hfpad.modeling.facts import unwrap
-from hfpad.planning.cuts import best_placed
 from hfpad.policies import Policy
 from hfpad.tasks.base import Rows
 
@@ -37,7 +36,7 @@ def tag(
     A word takes the label of its first token, in the window where that has the most context. Entities are put together
     afterwards, so one that crosses the edge of a window stays whole. Its score is the mean over its words.
     """
-    runner = Runner(model, fitted(model, tok, _contiguous), batch_size, max_tokens, progress)
+    runner = Runner(model, setup_for(model, tok, _contiguous), batch_size, max_tokens, progress)
     names = unwrap(model).config.id2label
 
     def best_label(output: Any) -> torch.Tensor:
@@ -49,13 +48,9 @@ def tag(
 
     def work(block: list[str]) -> Iterator[list[dict[str, Any]]]:
         encoded = runner.encoder.encode(runner.encoder.tokenize(block, spans=True))
-        source, spans = encoded.plan.source, encoded.plan.spans[0]
-        best = best_placed(source, spans)
-        starts = encoded.layout.first_columns(0) + (best.starts - spans.starts)[:, 0]
-        lengths = (best.stops - best.starts)[:, 0]
-        per_text = np.bincount(source, lengths).astype(np.int64)
+        is_read = encoded.is_in_best_window().values & (encoded.layout.sequence_ids().values == 0)
         predictions, characters = (
-            Ragged.from_lengths(column.slice(starts, lengths).values, per_text)
+            Ragged.from_lengths(column.values[is_read], encoded.plan.kept)
             for column in (runner.per_token(Rows.of(encoded), best_label), encoded.offset_mapping())
         )
         for number, text in enumerate(block):

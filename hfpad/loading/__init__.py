@@ -1,1 +1,1 @@
-"""Rows to batches."""
+"""A dataset to an epoch of batches: samplers and the loader."""

@@ -1,4 +1,4 @@
-"""Small batches, several at a time. Their cost is nearly all a fixed one, which batches of one width can share."""
+"""Collate several small batches of equal width in one call, since per-call overhead dominates."""
 
 from __future__ import annotations
 
@@ -17,8 +17,9 @@ _TOKENS_AHEAD = 250_000
 
 
 def in_bulk(batches: Iterator[Any], count: int, lengths: Array, make: Callable[[Indices], Batch]) -> Iterator[Batch]:
-    """`map(make, batches)`, where a batch's shape follows from its longest row, and each of its values is a tensor
-    with the rows on axis 0.
+    """The same batches as `map(make, batches)`, sooner.
+
+    A batch's width must follow from its longest row, and each of its values must be a tensor with the rows on axis 0.
 
     Args:
         count: How many batches there are. The iterator is not run out ahead of time, which would end its epoch.
@@ -54,4 +55,5 @@ def _split(whole: Batch, parts: Sequence[Indices]) -> Iterator[Batch]:
         own = {name: tensors[place] for name, tensors in extras.items()}
         batch = Batch(extras=own, offset_mapping=own.get("offset_mapping"))
         batch.data, batch.indices = {name: tensors[place] for name, tensors in inputs.items()}, list(part)
+        batch.schema = whole.schema
         yield batch

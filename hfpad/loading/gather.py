@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 from hfpad.arrays.arrow import is_list
 from hfpad.arrays.ragged import Array
 from hfpad.arrays.stored import NumberLists, Objects, list_lengths, reader_of, row_order
-from hfpad.encoding.padder import IGNORE
-from hfpad.loading.columns import Columns
+from hfpad.collating.columns import Columns
+from hfpad.schema import IGNORE
 
 
 def is_stored(dataset: Any) -> bool:
@@ -30,6 +30,10 @@ def is_packed(dataset: Any) -> bool:
     return "seq_lengths" in (dataset.column_names or next(iter(dataset), ()))
 
 
+def is_list_column(dataset: datasets.Dataset, column: str) -> bool:
+    return column in dataset.column_names and is_list(dataset.data[column].type)
+
+
 def has_nested_lists(dataset: datasets.Dataset, column: str) -> bool:
     kind = dataset.data[column].type
     return is_list(kind) and is_list(kind.value_type)
@@ -37,7 +41,7 @@ def has_nested_lists(dataset: datasets.Dataset, column: str) -> bool:
 
 def lacks_targets(dataset: datasets.Dataset) -> bool:
     """Whether a dataset has lists of labels, and every one of them is -100. It stops at the first that is not."""
-    if not len(dataset) or "labels" not in dataset.column_names or not is_list(dataset.data["labels"].type):
+    if not len(dataset) or not is_list_column(dataset, "labels"):
         return False
     blocks = dataset.with_format("arrow", columns=["labels"]).iter(1000)
     return all(

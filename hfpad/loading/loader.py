@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from hfpad.data.record import Record
+from hfpad.collating.collator import Collator, for_dataset
+from hfpad.data.foreign_rows import schema_of_head
 from hfpad.encoding.batch import Batch
 from hfpad.errors import HfpadError, check_int, show
-from hfpad.loading.collator import Collator
+from hfpad.loading.batching import Batching
+from hfpad.loading.indexed import Collate, IndexedSource
 from hfpad.loading.sampler import EpochSampler
-from hfpad.loading.sources import Batching, Collate, IndexedSource, StreamSource
+from hfpad.loading.streams import StreamSource
 from hfpad.planning.batches import Budget
+from hfpad.schema import Schema
 from hfpad.tasks.base import Task
 from hfpad.tokenizer import PolicyTokenizer
 
@@ -53,8 +57,7 @@ def make_loader(
             f"make_loader decides {min(taken)} itself. For more control, use LengthBatchSampler and Collator."
         )
     Budget(batch_size, max_tokens, quadratic_length)  # A stream would not meet a mistake until it is read.
-    collator = Collator(tok, task=task, pad_values=pad_values)
-    collator = collator._for_task(task_of(prepared, tok))
+    collator = for_dataset(Collator(tok, task=task, pad_values=pad_values), prepared)
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     if world_size is None:
         world_size = torch.distributed.get_world_size() if is_distributed else 1
@@ -62,22 +65,15 @@ def make_loader(
         if world_size > 1 and not is_distributed:
             raise HfpadError(f"With world_size={world_size}, say which rank this is: pass rank=.")
         rank = torch.distributed.get_rank() if world_size > 1 else 0
-    batching = Batching(batch_size, max_tokens, quadratic_length, tok._policy_in_force, shuffle, seed, rank, world_size)
+    policy, schema = collator.setup.policy, budget_schema(collator)
+    batching = Batching(batch_size, max_tokens, quadratic_length, policy, schema, shuffle, seed, rank, world_size)
     return Loader(prepared, collator, batching, buffer_size=check_int("buffer_size", buffer_size), **dataloader_kwargs)
 
 
-def task_of(dataset: Any, tok: PolicyTokenizer) -> Task | None:
-    """The task that a dataset was prepared for, if it says. It must have been prepared with this tokenizer."""
-    record = Record._find(dataset)
-    if record is None:
-        return None
-    own = tok._encoder.vocabulary.identity
-    if record.tokenizer["vocabulary"] != own["vocabulary"]:
-        raise HfpadError(
-            f"This dataset was prepared with {show(record.tokenizer['name'])}, whose vocabulary is not that of "
-            f"{show(own['name'])} as it is now. Use that tokenizer, or prepare the data again with this one."
-        )
-    return record.task
+def budget_schema(collator: Collator) -> Schema:
+    """What a token budget must know of the rows that this collator pads."""
+    schema = collator.schema if collator.schema.loss else schema_of_head(collator.setup.facts)
+    return replace(schema, target_policy=collator.setup.target_policy(schema))
 
 
 class Loader(torch.utils.data.DataLoader[Any]):
@@ -91,7 +87,6 @@ class Loader(torch.utils.data.DataLoader[Any]):
         *,
         buffer_size: int = BUFFER_SIZE,
         with_extras: bool = True,
-        length_column: str = "length",
         **options: Any,
     ) -> None:
         is_indexed = isinstance(dataset, Sized) and not isinstance(dataset, torch.utils.data.IterableDataset)
@@ -101,13 +96,14 @@ class Loader(torch.utils.data.DataLoader[Any]):
         options.setdefault("generator", torch.Generator().manual_seed(batching.seed + batching.rank))
         self._epochs: EpochSampler | StreamSource
         if is_indexed:
-            self._epochs = batching.sampler(dataset, length_column)
+            self._epochs = batching.sampler(dataset)
             source = IndexedSource(dataset, collate, seed=batching.seed, with_extras=with_extras)
-            super().__init__(source, batch_sampler=self._epochs, collate_fn=_unchanged, **options)
+            super().__init__(source, batch_sampler=self._epochs, collate_fn=unchanged, **options)
         else:
             self._epochs = StreamSource(dataset, collate, batching, buffer_size)
-            super().__init__(self._epochs, batch_size=None, collate_fn=_unchanged, **options)
+            super().__init__(self._epochs, batch_size=None, collate_fn=unchanged, **options)
         self.batching = batching
+        self.label_names: Sequence[str | None] | None = None  # the model's, if the labels were renumbered for it
         self._seen: dict[str, int] = {}
         # `accelerator.prepare` hands back a loader with this mark, where it would shard it a second time.
         self._is_accelerate_prepared = batching.world_size > 1
@@ -149,5 +145,5 @@ class Loader(torch.utils.data.DataLoader[Any]):
         return self._epochs
 
 
-def _unchanged(batch: Any) -> Any:
+def unchanged(batch: Any) -> Any:
     return batch

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -23,34 +25,49 @@ class Indices(list[int]):
     epoch: int
 
 
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A planner that is built at its first use, and its `identity`: all that decides its batches."""
+
+    identity: Mapping[str, Any]
+    build: Callable[[], Planner]
+
+    @classmethod
+    def by_length(cls, lengths: Array, budget: Budget, world_size: int, *, shuffle: bool) -> Plan:
+        is_flat = budget.padding.strategy == "free" and budget.max_tokens is not None
+        kind = partial(FlatPlanner, shuffle=shuffle) if is_flat else BatchPlanner
+        return cls(identity_of(lengths, budget), partial(kind, lengths, budget, world_size))
+
+    @cached_property
+    def planner(self) -> Planner:
+        return self.build()
+
+
 class EpochSampler:
-    """Deals one rank its share of a planner's batches. The plan depends only on the seed and the epoch.
+    """Deals one rank its share of a plan's batches, which depend only on the seed and the epoch."""
 
-    Args:
-        identity: What, besides the arguments here, decides the plan.
-    """
-
-    def __init__(
-        self,
-        planner: Planner,
-        identity: Mapping[str, Any],
-        *,
-        shuffle: bool,
-        seed: int,
-        rank: int,
-        world_size: int,
-    ) -> None:
-        self._planner = planner
+    def __init__(self, plan: Plan, *, shuffle: bool, seed: int, rank: int, world_size: int) -> None:
+        self._plans = [plan]  # the one in force, and others that a saved state may belong to
         self.shuffle = bool(shuffle)
         self.seed = check_int("seed", seed, minimum=0)
         self.rank = check_int("rank", rank, minimum=0)
         self.world_size = world_size
         if rank >= world_size:
             raise HfpadError(f"rank={rank} does not exist in world_size={world_size}. Ranks count from 0.")
-        self._identity = {"world_size": world_size, **identity, "shuffle": self.shuffle, "seed": self.seed}
         self.epoch = 0
         self._dealt = 0
         self._is_resuming = False
+
+    def _prefer(self, plan: Plan) -> None:
+        self._plans = [plan, *(other for other in self._plans if other is not plan)]
+
+    @property
+    def _planner(self) -> Planner:
+        return self._plans[0].planner
+
+    @property
+    def _identity(self) -> dict[str, Any]:
+        return {"world_size": self.world_size, **self._plans[0].identity, "shuffle": self.shuffle, "seed": self.seed}
 
     def __len__(self) -> int:
         return self._planner.steps
@@ -97,6 +114,9 @@ class EpochSampler:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass continue from a state. It must be of the same data, settings and world size."""
         stored = unversioned(state, "The sampler's state")
+        self._prefer(
+            next((plan for plan in self._plans if plan.identity["lengths"] == stored.get("lengths")), self._plans[0])
+        )
         for name, value in self._identity.items():
             if stored.get(name) != value:
                 change = "other data" if name == "lengths" else f"{name}={show(stored.get(name))}, not {show(value)}"
@@ -141,19 +161,9 @@ class LengthBatchSampler(EpochSampler):
             raise HfpadError("The sampler cannot see the model's limit. Give the policy a max_length.")
         sizes, world_size = as_lengths(lengths), check_int("world_size", world_size)
         budget = Budget(batch_size, max_tokens, quadratic_length, policy.padding, policy.max_length)
-        planner: Planner
-        if policy.padding.strategy == "free" and max_tokens is not None:
-            planner = FlatPlanner(sizes, budget, world_size, shuffle=shuffle)
-        else:
-            planner = BatchPlanner(sizes, budget, world_size)
-        super().__init__(
-            planner,
-            identity_of(sizes, budget),
-            shuffle=shuffle,
-            seed=seed,
-            rank=rank,
-            world_size=world_size,
-        )
+        plan = Plan.by_length(sizes, budget, world_size, shuffle=shuffle)
+        super().__init__(plan, shuffle=shuffle, seed=seed, rank=rank, world_size=world_size)
+        len(self)  # Refuse a row that is over the budget now, not at the first batch.
 
 
 def identity_of(lengths: Array, budget: Budget) -> dict[str, Any]:

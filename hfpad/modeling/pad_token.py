@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 
-from hfpad.errors import HfpadError
-from hfpad.ledger import warn
+from hfpad.errors import HfpadError, warn
 from hfpad.modeling.facts import unwrap
 
 
 @contextlib.contextmanager
-def borrowed(model: Any, pad_id: int) -> Iterator[None]:
+def with_pad_token(model: Any, pad_id: int) -> Iterator[None]:
     """Run a model for inference, and hand it back as it was. A decoder's classifier finds rows' ends by the pad id."""
     inner = unwrap(model)
     if pad_id >= inner.get_input_embeddings().num_embeddings:

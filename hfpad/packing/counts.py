@@ -10,7 +10,7 @@ import numpy as np
 
 from hfpad.arrays.ragged import Array
 from hfpad.errors import HfpadError, check_int, count
-from hfpad.formats import attach_record, read_records
+from hfpad.formats import attach_record, is_joined, read_records
 from hfpad.ledger import Ledger
 from hfpad.planning.placement import Pieces
 
@@ -41,11 +41,18 @@ class Packing:
     def of(cls, packed: Any) -> Packing:
         """The counts of the `pack` run that made a dataset, whatever was filtered since."""
         if isinstance(packed, Mapping) and packed:
-            parts = [asdict(cls.of(split)) for split in packed.values()]
+            runs: dict[str, list[Any]] = {}
+            for split in packed.values():
+                runs.setdefault(getattr(getattr(split, "info", None), "description", ""), []).append(split)
+            parts = []
+            for splits in runs.values():  # Splits that were made of one packed dataset count once.
+                counts = cls.of(splits[0])
+                is_one_run = len(splits) == 1 or sum(map(len, splits)) <= counts.rows
+                parts += [asdict(counts)] * (1 if is_one_run else len(splits))
             totals = {name: sum(part[name] for part in parts) for name in parts[0]}
             return cls(**{**totals, "max_length": parts[0]["max_length"]})
         records = read_records(packed, "packing")
-        if len(records) != 1:
+        if len(records) != 1 or is_joined(packed):
             raise HfpadError("This dataset does not come from one run of pack on a Dataset, so it has no such counts.")
         return cls(**records[0])
 

@@ -12,13 +12,14 @@ from datasets.fingerprint import Hasher
 from hfpad import __version__
 from hfpad.arrays.stored import row_order
 from hfpad.data.ray_blocks import is_ray_dataset
-from hfpad.data.record import Record
-from hfpad.errors import HfpadError, RowError, check_int, count, show
-from hfpad.ledger import Tally, warn
+from hfpad.data.record import declared_schema
+from hfpad.errors import HfpadError, RowError, check_int, count, show, warn
+from hfpad.ledger import Tally
 from hfpad.packing.counts import REMEDY, Packing, attach, counted, ledger_of
 from hfpad.packing.ray_shards import pack_on_ray
 from hfpad.packing.tables import Packer
 from hfpad.planning.placement import PackRules, TooLong
+from hfpad.schema import Schema
 from hfpad.storage import cached_rows, write_rows
 
 BUFFER_SIZE = 10_000
@@ -64,8 +65,7 @@ def pack(
 
 
 def _warn_of(packing: Packing, packed: Any) -> None:
-    record = Record._find(next(iter(packed.values())) if isinstance(packed, Mapping) else packed)
-    has_prompts = record is not None and record.task.name in ("chat", "completion")
+    has_prompts = declared_schema(next(iter(packed.values())) if isinstance(packed, Mapping) else packed).has_prompts
     remedy = "A reply then loses its prompt, or its targets. Let prepare shorten them." if has_prompts else REMEDY
     if packing.tokens_dropped:
         dropped = count(packing.tokens_dropped, "token")
@@ -76,7 +76,8 @@ def _warn_of(packing: Packing, packed: Any) -> None:
 
 def _pack(rows: Any, rules: PackRules, buffer_size: int, split: str = "") -> Any:
     if isinstance(rows, datasets.IterableDataset):
-        return rows.with_format(None).map(_BufferPacker(rules), batched=True, batch_size=buffer_size, with_indices=True)
+        packer = _BufferPacker(rules, declared_schema(rows))
+        return rows.with_format(None).map(packer, batched=True, batch_size=buffer_size, with_indices=True)
     if is_ray_dataset(rows):
         return pack_on_ray(rows, rules)
     if not isinstance(rows, datasets.Dataset):
@@ -90,10 +91,13 @@ def _pack(rows: Any, rules: PackRules, buffer_size: int, split: str = "") -> Any
 
 
 def _pack_dataset(rows: datasets.Dataset, rules: PackRules) -> datasets.Dataset:
-    packer = Packer(rows.data.table, row_order(rows))
+    packer = Packer(rows.data.table, declared_schema(rows), row_order(rows))
     pieces = rules.plan(packer.lengths)
     info = datasets.DatasetInfo(rows.info.description, features=packer.features(rows.features))
-    schema, fingerprint = info.features.arrow_schema, Hasher.hash([__version__, rows._fingerprint, repr(rules)])
+    schema, fingerprint = (
+        info.features.arrow_schema,
+        Hasher.hash([__version__, rows._fingerprint, repr(rules), sorted(packer.per_token)]),
+    )
     blocks = (block.cast(schema) for block in packer.blocks(pieces))
     if rows.cache_files:  # What came from disk goes back to disk.
         table, _ = cached_rows(f"packed-{fingerprint}", lambda folder: write_rows(folder, schema, blocks))
@@ -107,14 +111,15 @@ def _pack_dataset(rows: datasets.Dataset, rules: PackRules) -> datasets.Dataset:
 class _BufferPacker:
     """Packs a stream, a buffer at a time."""
 
-    def __init__(self, rules: PackRules) -> None:
+    def __init__(self, rules: PackRules, declared: Schema) -> None:
+        self._declared = declared
         self._rules = rules
         self._per_token: set[str] | None = None
         self._tally = Tally("These are the counts so far, and this is the only warning.")
 
     def __call__(self, block: Mapping[str, Any], indices: Sequence[int]) -> dict[str, list[Any]]:
         try:
-            packer = Packer(pa.table(dict(block)))
+            packer = Packer(pa.table(dict(block)), self._declared)
             pieces = self._rules.plan(packer.lengths, part=indices[0])
             packer.per_token = self._settled(packer.per_token, indices[0])
         except RowError as error:

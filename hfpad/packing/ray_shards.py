@@ -13,10 +13,12 @@ import pyarrow as pa
 from hfpad.arrays.ragged import Array
 from hfpad.arrays.stored import Objects
 from hfpad.data.ray_blocks import dataset_of, ordered_blocks, results_of, run
+from hfpad.data.record import declared_schema
 from hfpad.errors import RowError
 from hfpad.packing.counts import attach, counted
 from hfpad.packing.tables import Packer
 from hfpad.planning.placement import PackRules, Pieces
+from hfpad.schema import Schema
 
 _SHARD_TOKENS = 16_000_000
 
@@ -26,7 +28,8 @@ def pack_on_ray(prepared: Any, rules: PackRules) -> Any:
     import ray
 
     blocks, firsts = ordered_blocks(prepared)
-    measured = results_of(run(_measure, block, first) for block, first in zip(blocks, firsts, strict=True))
+    declared = declared_schema(prepared)
+    measured = results_of(run(_measure, block, declared, first) for block, first in zip(blocks, firsts, strict=True))
     lengths, per_token = np.concatenate([each for each, _ in measured]), set.intersection(*(s for _, s in measured))
     pieces = rules.plan(lengths)
     shards = list(pieces.parts(_SHARD_TOKENS))
@@ -37,7 +40,14 @@ def pack_on_ray(prepared: Any, rules: PackRules) -> Any:
         for block, first, each in zip(blocks, firsts, wanted, strict=True)
     ]
     runs = [
-        run(_join, ray.put(replace(shard, source=np.searchsorted(rows, shard.source))), per_token, *parts, results=2)
+        run(
+            _join,
+            ray.put(replace(shard, source=np.searchsorted(rows, shard.source))),
+            declared,
+            per_token,
+            *parts,
+            results=2,
+        )
         for shard, rows, *parts in zip(shards, needed, *sent, strict=True)
     ]
     results_of(outcome for outcome, _ in runs)
@@ -47,9 +57,9 @@ def pack_on_ray(prepared: Any, rules: PackRules) -> Any:
     return packed
 
 
-def _measure(block: pa.Table, first: int) -> tuple[Array, set[str]]:
+def _measure(block: pa.Table, declared: Schema, first: int) -> tuple[Array, set[str]]:
     try:
-        packer = Packer(block)
+        packer = Packer(block, declared)
     except RowError as error:
         raise error.renumbered(range(first, first + len(block))) from None
     return packer.lengths, packer.per_token
@@ -61,9 +71,9 @@ def _take(block: pa.Table, wanted: Sequence[Array]) -> list[pa.Table | None]:
     return [None, *(pa.table([c.take(rows) for c in columns], block.schema) if len(rows) else None for rows in wanted)]
 
 
-def _join(pieces: Pieces, per_token: set[str], *parts: pa.Table | None) -> tuple[None, pa.Table]:
+def _join(pieces: Pieces, declared: Schema, per_token: set[str], *parts: pa.Table | None) -> tuple[None, pa.Table]:
     table = pa.concat_tables([part for part in parts if part is not None], promote_options="permissive")
-    packer = Packer(table)
+    packer = Packer(table, declared)
     packer.per_token = per_token  # which these rows alone may not show
     schema = packer.features(datasets.Features.from_arrow_schema(table.schema)).arrow_schema
     return None, pa.concat_tables([block.cast(schema) for block in packer.blocks(pieces)])

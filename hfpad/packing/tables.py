@@ -12,10 +12,13 @@ import pyarrow.compute as pc
 from hfpad.arrays.arrow import is_list, to_arrow
 from hfpad.arrays.ragged import Array, Ragged, offsets_of, ranges
 from hfpad.arrays.stored import NumberLists, list_lengths, reader_of
+from hfpad.data.foreign_rows import schema_of_table
 from hfpad.errors import HfpadError, RowError, show
 from hfpad.planning.placement import Pieces
+from hfpad.schema import Schema
 
 _BLOCK_TOKENS = 4_000_000
+_PACKABLE = "Only rows with one label, or one for each token, can be packed."
 _OWN_FEATURES = {
     "position_ids": datasets.List(datasets.Value("int32")),
     "seq_lengths": datasets.List(datasets.Value("int32")),
@@ -30,12 +33,14 @@ class Packer:
         per_token: The columns that are joined like the ids. Any other becomes a list, with a value for each piece.
     """
 
-    def __init__(self, table: pa.Table, order: Array | None = None) -> None:
+    def __init__(self, table: pa.Table, declared: Schema, order: Array | None = None) -> None:
         _check_columns(table.schema)
         self._table = table.drop_columns([name for name in table.column_names if name == "length"])
         self._rows = np.arange(len(table)) if order is None else order
         self._readers = {name: reader_of(table[name]) for name in self._table.column_names}
         self.lengths = list_lengths(table["input_ids"])[self._rows]
+        declared.check_present(table.column_names)
+        self._schema = schema_of_table(self._table, declared, order)
         self.per_token = {name for name in self._readers if self._is_per_token(name)}
         self._check_unpadded()
 
@@ -46,7 +51,11 @@ class Packer:
 
     def blocks(self, pieces: Pieces) -> Iterator[pa.Table]:
         """The packed rows, a few million tokens at a time."""
-        whole = self._readers.keys() & {"labels", "label", "start_positions"} - self.per_token
+        whole = {
+            name
+            for name in self._readers.keys() - self.per_token
+            if self._schema.columns[name].role in ("target", "position")
+        }
         if whole and (pieces.lengths < self.lengths[pieces.source]).any():
             raise HfpadError(
                 f"Column {min(whole)!r} labels whole sequences, and would not fit a piece of one. "
@@ -78,16 +87,15 @@ class Packer:
         return whole.flatten().take(ranges(starts, pieces.lengths))
 
     def _is_per_token(self, name: str) -> bool:
-        column = self._table[name]
-        if not is_list(column.type):
+        column = self._schema.columns[name]
+        if column.per == "row" or not is_list(self._table[name].type):
             return False
-        lengths = list_lengths(column)[self._rows]
-        odd = np.flatnonzero(lengths != self.lengths)
-        is_vector = name == "labels" and pa.types.is_floating(column.type.value_type)
-        if odd.size and name in ("labels", "attention_mask", "token_type_ids") and not is_vector:
-            problem = f"has {lengths[odd[0]]} values for {self.lengths[odd[0]]} tokens."
-            raise RowError(odd, f"{problem} Only rows with one label, or one for each token, can be packed.", name)
-        return not odd.size
+        lengths = list_lengths(self._table[name])[self._rows]
+        if column.per == "target_token":
+            raise HfpadError(f"Column {name!r} holds a decoder's tokens. {_PACKABLE}")
+        if (odd := np.flatnonzero(lengths != self.lengths)).size:
+            raise RowError(odd, f"has {lengths[odd[0]]} values for {self.lengths[odd[0]]} tokens. {_PACKABLE}", name)
+        return True
 
     def _check_unpadded(self) -> None:
         if "attention_mask" in self.per_token and pc.min(pc.list_flatten(self._table["attention_mask"])).as_py() == 0:

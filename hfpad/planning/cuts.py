@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hfpad import limits
 from hfpad.arrays.ragged import Array, Ragged, ranges
-from hfpad.errors import HfpadError, RowError, check_int
+from hfpad.errors import HfpadError, RowError
 from hfpad.policies import Truncation, Windows
+from hfpad.settings import limit_in_force
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,16 +101,18 @@ def plan_word_windows(begins_word: Ragged, room: int, stride: int) -> CutPlan:
     return CutPlan(source, (Spans.of(starts, stops),), begins_word.lengths)
 
 
-def best_placed(source: Array, spans: Spans) -> Spans:
+def best_window_bounds(source: Array, spans: Spans) -> tuple[Array, Array]:
     """Share a text out among its windows: each token goes to the one where it has the most context.
 
-    window 0   a a a a . .
-    window 1       . . b b b b      they meet in the middle of their overlap
+        window 0   a a a a . .
+        window 1       . . b b b b      they meet in the middle of their overlap
+
+    Returns where each window's share starts and stops. The first reaches back to -inf, and the last on to inf.
     """
-    starts, stops = spans.starts[:, 0].copy(), spans.stops[:, 0].copy()
+    starts, stops = np.full(len(source), -np.inf), np.full(len(source), np.inf)
     before = np.flatnonzero(source[1:] == source[:-1])
-    stops[before] = starts[before + 1] = (stops[before] + starts[before + 1] + 1) // 2
-    return Spans.of(starts, stops)
+    stops[before] = starts[before + 1] = (spans.stops[before, 0] + spans.starts[before + 1, 0] + 1) // 2
+    return starts, stops
 
 
 def _share(
@@ -179,7 +181,7 @@ def _slide(lengths: Array, room: Array, stride: int, side: str) -> tuple[Array, 
 
 def _check_counts(windows: Array) -> None:
     """Refuse the texts that make too many windows, before any is filled."""
-    limit = check_int("hfpad.limits.windows_per_text", limits.windows_per_text)
+    limit = limit_in_force("windows_per_text")
     if (rows := np.flatnonzero(windows > limit)).size:
         raise RowError(
             rows,

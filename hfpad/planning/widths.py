@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 
 from hfpad.errors import HfpadError
-from hfpad.policies import Padding
+from hfpad.policies import Padding, Policy
 
 
 def padded_width(longest: int, padding: Padding, max_length: int | None) -> int:
@@ -20,3 +20,8 @@ def padded_width(longest: int, padding: Padding, max_length: int | None) -> int:
     if max_length is None:
         raise HfpadError(f"A row of {longest:,} tokens fits no bucket. Add a wider one, or set max_length.")
     return max_length
+
+
+def target_width(longest: int, policy: Policy) -> int:
+    """The width of a decoder's columns. Unlike a source, a target may be longer than its policy's limit."""
+    return max(padded_width(longest, policy.padding, policy.max_length), longest)

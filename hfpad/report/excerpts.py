@@ -12,8 +12,9 @@ import numpy as np
 from hfpad.arrays.ragged import Array, Nested
 from hfpad.data.mapper import Mapper
 from hfpad.encoding.encoder import Encoder
+from hfpad.encoding.setup import Setup
 from hfpad.encoding.texts import is_text
-from hfpad.report.outcomes import Outcome, unlimited
+from hfpad.report.outcomes import Outcome
 from hfpad.tasks.base import Task
 
 _CONTEXT, _SHOWN = 60, 240  # characters
@@ -30,21 +31,23 @@ class Excerpt:
     lost: str
 
 
-def excerpts(dataset: datasets.Dataset, task: Task, encoder: Encoder, outcome: Outcome) -> list[Excerpt]:
+def excerpts(dataset: datasets.Dataset, task: Task, setup: Setup, outcome: Outcome) -> list[Excerpt]:
     """From the row that loses most, a middling one, and the one that loses least."""
     cut = np.flatnonzero(outcome.tokens_dropped)
-    if not len(cut) or encoder.policy.windows:
+    if not len(cut) or setup.policy.windows:
         return []
     ranked, found = cut[np.argsort(-outcome.tokens_dropped[cut], kind="stable")], []
     for place in dict.fromkeys(ranked[[0, len(ranked) // 2, -1]].tolist()):
         row = int(outcome.examples[place])
         block = dataset.with_format("arrow")[[row]]
-        whole, kept = (_ids(Mapper(each, task, "error", ()), block) for each in (unlimited(encoder), encoder))
+        whole, kept = (_ids(Mapper(each, task, "error", ()), block) for each in (setup.unlimited(), setup))
         if len(kept) < len(whole):  # or the cut is in a target, or in a question that is cut at any limit
-            before, lost = _quoted(whole, *_gap(whole, kept), [dataset[row][name] for name in task.columns], encoder)
+            before, lost = _quoted(
+                whole, *_gap(whole, kept), [dataset[row][name] for name in task.columns], Encoder(setup)
+            )
             before = f"…{before[-_CONTEXT:]}" if len(before) > _CONTEXT else before
             lost = f"{lost[:_SHOWN]}…" if len(lost) > _SHOWN else lost
-            found.append(Excerpt(row, encoder.max_length, int(outcome.tokens_dropped[place]), before, lost))
+            found.append(Excerpt(row, setup.max_length, int(outcome.tokens_dropped[place]), before, lost))
     return found
 
 
@@ -71,9 +74,8 @@ def _quoted(whole: Array, start: int, stop: int, values: list[Any], encoder: Enc
             begin, end = tokens.spans[start - first, 0], tokens.spans[min(stop - first, len(ids)) - 1, 1]
             return text[:begin], text[begin:end]
     decode = encoder.vocabulary.tokenizer.decode
-    return decode(whole[max(start - _CONTEXT, 0) : start].tolist()), decode(
-        whole[start : min(stop, start + _SHOWN)].tolist()
-    )
+    before, lost = whole[max(start - _CONTEXT, 0) : start], whole[start : min(stop, start + _SHOWN)]
+    return decode(before.tolist()), decode(lost.tolist())
 
 
 def _texts(values: list[Any]) -> Iterator[str]:

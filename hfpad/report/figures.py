@@ -73,7 +73,7 @@ class LengthReport:
 
     @property
     def _sections(self) -> list[Section]:
-        return sections(self.to_dict())
+        return sections(self)
 
     def _repr_html_(self) -> str:
         return page.fragment(self._sections)

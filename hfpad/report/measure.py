@@ -13,19 +13,19 @@ import numpy as np
 
 from hfpad.arrays.ragged import Array
 from hfpad.data.mapper import Mapper
-from hfpad.encoding.encoder import Encoder
+from hfpad.encoding.setup import Setup
 from hfpad.errors import HfpadError, RowError, check_int, show
 from hfpad.packing.counts import Packing, counted
 from hfpad.planning.placement import PackRules
-from hfpad.policies import Padding, Policy, Truncation, Windows
+from hfpad.policies import Padding, Policy, Windows
 from hfpad.report import outcomes, waste
 from hfpad.report.excerpts import excerpts
 from hfpad.report.figures import LengthReport, Loss
 from hfpad.report.outcomes import Outcome
-from hfpad.tasks import QuestionAnswering
+from hfpad.schema import Schema
 from hfpad.tasks.base import Task
 from hfpad.tasks.examples import check_columns
-from hfpad.tokenizer import PolicyTokenizer
+from hfpad.tokenizer import PolicyTokenizer, setup_of
 
 _QUANTILES = {"min": 0, "p25": 0.25, "p50": 0.5, "p75": 0.75, "p90": 0.9, "p95": 0.95, "p99": 0.99, "max": 1}
 _MOST_BINS, _MOST_LIMITS = 16, 6
@@ -51,20 +51,20 @@ def length_report(
         batch_size, max_tokens: For the ways of batching. By default, as many tokens as so many rows hold on average.
         packing: The arguments for `pack`, if the rows will be packed. What it would cut then counts as dropped.
     """
-    if not isinstance(tok, PolicyTokenizer):
-        raise HfpadError(f"length_report needs a PolicyTokenizer, not {type(tok).__name__}. Use PolicyTokenizer(it).")
+    own = setup_of(tok, "length_report")
     check_int("batch_size", batch_size)
-    own = tok._encoder
     dataset = _source(dataset, tok.mapper(task))
     task = task.settled([dataset]).for_split(dataset)
+    schema = task.schema()
 
     whole = outcomes.run_whole(dataset, task, own)
     if not len(whole.examples):
         raise HfpadError(f"No row can be used. {outcomes.problem_with(dataset, 0, task, own)}")
-    # A long question is cut at any limit.
-    questions = whole.tokens_dropped * isinstance(task, QuestionAnswering)
-    lengths = whole.widths + questions
-    best = Encoder(own.vocabulary, _recommended(own, task, int(whole.widths.max())), own.facts)
+    # What a task cuts at any limit, such as a long question, belongs to its row's length, unless it is a decoder's.
+    always_cut = whole.tokens_dropped * (not schema.names_per("target_token"))
+    has_targets = bool(whole.targets.any())
+    lengths = whole.widths + always_cut
+    best = own.with_policy(_recommended(own, task, int(whole.widths.max())))
     others = _other_limits(own, lengths)
     outcome, best_outcome, *other_outcomes = outcomes.run_limited(dataset, task, [own, best, *others], whole)
     skipped = np.delete(np.arange(len(dataset)), outcome.examples)
@@ -72,27 +72,27 @@ def length_report(
     if not len(outcome.examples):
         raise HfpadError(f"No row can be used under this policy. {problem}")
 
-    def loss(encoder: Encoder, made: Outcome) -> Loss:
-        windows, lost = encoder.policy.windows, int(whole.targets.sum() - made.targets.sum())
+    def loss(setup: Setup, made: Outcome) -> Loss:
+        windows, lost = setup.policy.windows, int(whole.targets.sum() - made.targets.sum())
         stride = windows.stride if windows else None
-        return Loss(encoder.max_length, stride, made.ledger(len(dataset)), lost if outcomes.has_targets(task) else None)
+        return Loss(setup.max_length, stride, made.ledger(len(dataset)), lost if has_targets else None)
 
     tried = sorted(
         [(own, outcome), *zip(others, other_outcomes, strict=True)], key=lambda run: run[0].max_length or np.inf
     )
     shown = (excerpts(dataset, task, *run) for run in [(own, outcome), *tried[::-1]])
-    policy, choices = tok._policy_in_force, getattr(task, "choice_count", None) or 1
+    policy, choices = own.policy, schema.choices or 1
     max_tokens = waste.token_budget(outcome.widths, policy, batch_size, choices) if max_tokens is None else max_tokens
     packed = _packing(
-        outcome, task, PackRules.from_dict(packing or {"max_length": own.max_length or int(lengths.max())})
+        outcome, schema, PackRules.from_dict(packing or {"max_length": own.max_length or int(lengths.max())})
     )
     return LengthReport(
         tokenizer=own.vocabulary.tokenizer.name_or_path,
         task={"name": task.name, **task.to_dict()},
         policy=policy,
         rows=len(dataset),
-        tokens=int(whole.tokens.sum() + questions.sum()),
-        targets=int(whole.targets.sum()) if outcomes.has_targets(task) else None,
+        tokens=int(whole.tokens.sum() + always_cut.sum()),
+        targets=int(whole.targets.sum()) if has_targets else None,
         quantiles={name: int(np.quantile(lengths, q, method="inverted_cdf")) for name, q in _QUANTILES.items()},
         histogram=_histogram(lengths),
         loss=loss(own, outcome),
@@ -106,7 +106,7 @@ def length_report(
         ),
         packing=packed,
         max_tokens=max_tokens,
-        recommended=best.policy,
+        recommended=best.asked,
         recommended_loss=loss(best, best_outcome),
     )
 
@@ -125,8 +125,8 @@ def _source(dataset: Any, mapper: Mapper) -> datasets.Dataset:
     return datasets.concatenate_datasets([split.with_format(None).select_columns(mapper.columns) for split in splits])
 
 
-def _packing(outcome: Outcome, task: Task, rules: PackRules) -> Packing | None:
-    if task.label_kind in ("seq2seq", "multiple_choice"):
+def _packing(outcome: Outcome, schema: Schema, rules: PackRules) -> Packing | None:
+    if schema.choices or schema.names_per("target_token"):
         return None
     try:
         return counted(outcome.widths, rules.plan(outcome.widths), rules.max_length)
@@ -138,32 +138,29 @@ def _power_of_two(least: int) -> int:
     return max(1 << (least - 1).bit_length(), 8)
 
 
-def _other_limits(own: Encoder, lengths: Array) -> list[Encoder]:
+def _other_limits(own: Setup, lengths: Array) -> list[Setup]:
     """The policy at powers of two, from the median up to the longest row or the model's limit."""
     highest = min(_power_of_two(int(lengths.max())), own.model_limit or 2**62)
     lowest = min(_power_of_two(int(np.median(lengths))), highest // 4)
     limits = [limit for power in range(3, 40) if lowest <= (limit := 2**power) < highest][: _MOST_LIMITS - 1]
-    encoders = []
+    setups = []
     for limit in {*limits, highest} - {own.max_length}:
         windows = own.policy.windows and Windows(min(own.policy.windows.stride, limit // 3))
         with contextlib.suppress(HfpadError):  # no room for text
-            policy = replace(own.policy, max_length=limit, windows=windows, padding=Padding())
-            encoders.append(Encoder(own.vocabulary, policy, own.facts))
-    return encoders
+            policy = replace(own.policy, max_length=limit, windows=windows, padding=Padding(side=own.side))
+            setups.append(own.with_policy(policy))
+    return setups
 
 
-def _recommended(own: Encoder, task: Task, longest: int) -> Policy:
+def _recommended(own: Setup, task: Task, longest: int) -> Policy:
     """A limit that no row reaches, which costs nothing unless rows are padded to it; or windows, if there is none."""
-    policy, limit = own.policy, min(_power_of_two(longest), own.model_limit or 2**62)
+    policy, limit = own.asked, min(_power_of_two(longest), own.model_limit or 2**62)
     if policy.padding.strategy in ("max_length", "buckets"):
         policy = replace(policy, padding=Padding(side=policy.padding.side, multiple_of=policy.padding.multiple_of))
     if policy.windows:
         return replace(policy, max_length=own.max_length)
-    is_pair = getattr(task, "text_pair", None) is not None
-    if longest <= limit or not task.takes_windows or is_pair:
-        return replace(policy, max_length=limit)
-    truncation = Truncation("only_second" if isinstance(task, QuestionAnswering) else "longest_first")
-    return replace(policy, max_length=limit, truncation=truncation, windows=Windows(limit // 4))
+    policy = replace(policy, max_length=limit)
+    return policy if longest <= limit else task.with_windows(policy, Windows(limit // 4))
 
 
 def _histogram(lengths: Array) -> list[dict[str, int]]:

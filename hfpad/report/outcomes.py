@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -12,16 +11,15 @@ import numpy as np
 import pyarrow as pa
 
 from hfpad.arrays.ragged import Array, Nested, Ragged
+from hfpad.arrays.stored import row_order
 from hfpad.data.mapper import Mapper
-from hfpad.encoding.encoder import Costs, Encoder
+from hfpad.encoding.encoder import Costs
 from hfpad.encoding.engines.base import Tokens
-from hfpad.encoding.padder import IGNORE
+from hfpad.encoding.setup import Setup
 from hfpad.errors import RowError
 from hfpad.ledger import Ledger
-from hfpad.policies import Padding
+from hfpad.schema import IGNORE, Schema
 from hfpad.tasks.base import Rows, Task
-
-_BLOCK_ROWS = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,13 +43,13 @@ class Outcome:
     answers_lost: Array
 
     @classmethod
-    def of(cls, rows: Rows, examples: Array, task: Task) -> Outcome:
+    def of(cls, rows: Rows, examples: Array, schema: Schema) -> Outcome:
         ids, labels = rows.columns["input_ids"], rows.columns.get("labels")
         assert isinstance(ids, Nested | Ragged)
         tokens = np.diff(ids.values.offsets[ids.offsets]) if isinstance(ids, Nested) else ids.lengths
         targets = np.zeros_like(tokens)
-        if has_targets(task) and isinstance(labels, Ragged):
-            is_predicted = labels.positions() >= (task.label_kind == "causal_lm")
+        if isinstance(labels, Ragged) and has_token_targets(schema):
+            is_predicted = labels.positions() >= (schema.loss == "next_tokens")
             targets = labels.like((labels.values != IGNORE) & is_predicted).row_sums()
         sums = (np.bincount(rows.source, each, len(examples)).astype(np.int64) for each in (tokens, targets))
         return cls(examples[rows.source], ids.lengths, examples, *sums, *vars(rows.costs).values())
@@ -72,42 +70,36 @@ class Outcome:
         return costs.ledger(len(self.source), rows_in - len(self.examples))
 
 
-def has_targets(task: Task) -> bool:
-    return task.label_kind == "causal_lm" or (task.label_kind == "token_classification" and len(task.columns) > 1)
+def has_token_targets(schema: Schema) -> bool:
+    """Whether rows that have labels have one for each token."""
+    return "labels" in schema.names_per("token")
 
 
-def unlimited(encoder: Encoder) -> Encoder:
-    """The same encoder, cutting nothing."""
-    whole = copy.copy(encoder)
-    whole.policy, whole.max_length = replace(encoder.policy, max_length=None, windows=None, padding=Padding()), None
-    return whole
-
-
-def run_whole(dataset: datasets.Dataset, task: Task, encoder: Encoder) -> Outcome:
+def run_whole(dataset: datasets.Dataset, task: Task, setup: Setup) -> Outcome:
     """Every example, with no limit."""
-    mapper = Mapper(unlimited(encoder), task, "skip", ())
-    blocks = _blocks(dataset, np.arange(len(dataset)), "Measuring")
+    mapper = Mapper(setup.unlimited(), task, "skip", ())
+    blocks = _blocks(dataset, mapper, np.arange(len(dataset)), "Measuring")
     return Outcome.joined([_run(mapper, block, numbers) for block, numbers in blocks])
 
 
-def run_limited(dataset: datasets.Dataset, task: Task, encoders: Sequence[Encoder], whole: Outcome) -> list[Outcome]:
-    """Every example under each encoder. Only those over its limit are run, since a limit changes no other."""
-    limits = [encoder.max_length or int(whole.widths.max()) for encoder in encoders]
-    parts = [[whole.within(limit)] for limit in limits]
-    for block, numbers in _blocks(dataset, whole.examples[whole.widths > min(limits)], "Cutting"):
-        widths, memory = whole.widths[np.searchsorted(whole.examples, numbers)], _Remembering(encoders[0].vocabulary)
+def run_limited(dataset: datasets.Dataset, task: Task, setups: Sequence[Setup], whole: Outcome) -> list[Outcome]:
+    """Every example under each setup. Only those over its limit are run, since a limit changes no other."""
+    limits = [setup.max_length or int(whole.widths.max()) for setup in setups]
+    parts, too_long = [[whole.within(limit)] for limit in limits], whole.examples[whole.widths > min(limits)]
+    for block, numbers in _blocks(dataset, Mapper(setups[0], task, "skip", ()), too_long, "Cutting"):
+        widths = whole.widths[np.searchsorted(whole.examples, numbers)]
+        vocabulary: Any = _MemoizedVocabulary(setups[0].vocabulary)
         for place in np.argsort(limits):  # The lowest limit has all the texts.
-            encoder = copy.copy(encoders[place])
-            encoder.vocabulary = memory
             if (is_over := widths > limits[place]).any():
-                parts[place].append(_run(Mapper(encoder, task, "skip", ()), block.filter(is_over), numbers[is_over]))
+                mapper = Mapper(replace(setups[place], vocabulary=vocabulary), task, "skip", ())
+                parts[place].append(_run(mapper, block.filter(is_over), numbers[is_over]))
     return [Outcome.joined(each) for each in parts]
 
 
-def problem_with(dataset: datasets.Dataset, row: int, task: Task, encoder: Encoder) -> str | None:
+def problem_with(dataset: datasets.Dataset, row: int, task: Task, setup: Setup) -> str | None:
     """The error that `prepare` would give for a row."""
     try:
-        Mapper(encoder, task, "error", ()).rows(dataset.with_format("arrow")[[row]], [row])
+        Mapper(setup, task, "error", ()).rows(dataset.with_format("arrow")[[row]], [row])
     except RowError as error:
         return str(error)
     return None
@@ -115,20 +107,21 @@ def problem_with(dataset: datasets.Dataset, row: int, task: Task, encoder: Encod
 
 def _run(mapper: Mapper, block: pa.Table, numbers: Array) -> Outcome:
     rows, used = mapper.rows(block, numbers.tolist())
-    return Outcome.of(rows, numbers[used], mapper.task)
+    return Outcome.of(rows, numbers[used], mapper.task.schema())
 
 
-def _blocks(dataset: datasets.Dataset, rows: Array, doing: str) -> Iterator[tuple[pa.Table, Array]]:
-    tables = dataset.with_format("arrow")
+def _blocks(dataset: datasets.Dataset, mapper: Mapper, rows: Array, doing: str) -> Iterator[tuple[pa.Table, Array]]:
+    tables, order = dataset.with_format("arrow"), row_order(dataset)
+    size = mapper.block_rows(dataset.data.table, rows if order is None else order[rows])
     with datasets.utils.tqdm(total=len(rows), desc=doing, unit=" rows", delay=1, leave=False) as bar:
-        for start in range(0, len(rows), _BLOCK_ROWS):
-            numbers = rows[start : start + _BLOCK_ROWS]
+        for start in range(0, len(rows), size):
+            numbers = rows[start : start + size]
             is_run = numbers[-1] - numbers[0] == len(numbers) - 1
             yield tables[int(numbers[0]) : int(numbers[-1]) + 1] if is_run else tables[numbers.tolist()], numbers
             bar.update(len(numbers))
 
 
-class _Remembering:
+class _MemoizedVocabulary:
     """A vocabulary that tokenizes a block's texts once, however many limits they are tried under."""
 
     def __init__(self, vocabulary: Any) -> None:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from hfpad.errors import count, visible
-from hfpad.ledger import Ledger
-from hfpad.packing.counts import Packing
-from hfpad.policies import Policy
 from hfpad.settings import as_code
 
-Figures = Mapping[str, Any]
+if TYPE_CHECKING:
+    from hfpad.report.figures import LengthReport, Loss
 
 
 @dataclass(frozen=True)
@@ -37,91 +35,90 @@ class Section:
     is_histogram: bool = False
 
 
-def sections(report: Figures) -> list[Section]:
-    """From `LengthReport.to_dict`."""
+def sections(report: LengthReport) -> list[Section]:
     quotes = [
         (
-            f"Row {each['row']} loses {count(each['tokens_dropped'], 'token')}",
-            visible(each["kept"]),
-            visible(each["lost"]),
+            f"Row {each.row} loses {count(each.tokens_dropped, 'token')}",
+            visible(each.kept),
+            visible(each.lost),
         )
-        for each in report["excerpts"]
+        for each in report.excerpts
     ]
-    fallen = [Section(f"What falls off at {report['excerpts'][0]['max_length']}", quotes=quotes)] if quotes else []
+    fallen = [Section(f"What falls off at {report.excerpts[0].max_length}", quotes=quotes)] if quotes else []
     return [_summary(report), _lengths(report), _limits(report), *fallen, _batching(report), _advice(report)]
 
 
-def _summary(report: Figures) -> Section:
-    limit = report["policy"]["max_length"]
+def _summary(report: LengthReport) -> Section:
+    limit = report.policy.max_length
     sentences = [
-        f"{count(report['rows'], 'row')} and {count(report['tokens'], 'token')} with the special ones, "
-        f"by {report['tokenizer'] or 'this tokenizer'}, for {report['task']['name'].replace('_', ' ')}.",
-        f"{f'At max_length={limit}' if limit else 'With no limit'}: {_lost(report['loss'])}.",
-        *filter(None, [report["first_problem"]]),
+        f"{count(report.rows, 'row')} and {count(report.tokens, 'token')} with the special ones, "
+        f"by {report.tokenizer or 'this tokenizer'}, for {report.task['name'].replace('_', ' ')}.",
+        f"{f'At max_length={limit}' if limit else 'With no limit'}: {_lost(report.loss)}.",
+        *filter(None, [report.first_problem]),
     ]
-    if (packing := report["packing"]) and (packing["sequences_cut"] or packing["sequences_split"]):
-        sentences.append(f"Then packing: {Packing(**packing)}.")
+    if (packing := report.packing) and (packing.sequences_cut or packing.sequences_split):
+        sentences.append(f"Then packing: {packing}.")
     return Section("Length report", [visible(sentence) for sentence in sentences])
 
 
-def _lost(loss: Figures) -> str:
-    targets = f"; {count(loss['targets_lost'], 'target')} lost" if loss["targets_lost"] else ""
-    return f"{Ledger(**loss['ledger'])}{targets}"
+def _lost(loss: Loss) -> str:
+    targets = f"; {count(loss.targets_lost, 'target')} lost" if loss.targets_lost else ""
+    return f"{loss.ledger}{targets}"
 
 
-def _lengths(report: Figures) -> Section:
-    bins, limit = report["histogram"], report["policy"]["max_length"] or float("inf")
+def _lengths(report: LengthReport) -> Section:
+    bins, limit = report.histogram, report.policy.max_length or float("inf")
     fullest = max(each["rows"] for each in bins)
     rows = [
         Row((f"{each['min']:,}–{each['max']:,}", f"{each['rows']:,}"), each["rows"] / fullest, each["max"] > limit)
         for each in bins
     ]
-    quantiles = ", ".join(f"{name.replace('p50', 'median')} {value:,}" for name, value in report["quantiles"].items())
+    quantiles = ", ".join(f"{name.replace('p50', 'median')} {value:,}" for name, value in report.quantiles.items())
     return Section("Lengths", [quantiles], ("tokens", "rows"), rows, is_histogram=True)
 
 
-def _limits(report: Figures) -> Section:
+def _limits(report: LengthReport) -> Section:
     def share(number: int, total: int) -> str:
         return f"{number:,} ({number / total:.1%})" if number else "0"
 
-    def cells(loss: Figures) -> dict[str, str | None]:
-        ledger, windows = loss["ledger"], f", stride {loss['stride']}" if loss["stride"] is not None else ""
+    def cells(loss: Loss) -> dict[str, str | None]:
+        ledger, windows = loss.ledger, f", stride {loss.stride}" if loss.stride is not None else ""
         return {
-            "max_length": f"{loss['max_length']:,}{windows}" if loss["max_length"] else "none",
-            "rows made": f"{ledger['rows_out']:,}" if windows else None,
-            "rows cut": share(ledger["rows_truncated"], report["rows"]),
-            "tokens lost": share(ledger["tokens_dropped"], ledger["tokens_in"]),
-            "answers lost": share(ledger["answers_lost"], report["rows"]) if report["task"].get("answers") else None,
-            "targets lost": share(loss["targets_lost"], report["targets"]) if report["targets"] else None,
-            "invalid": share(ledger["rows_skipped"], report["rows"]) if has_invalid else None,
+            "max_length": f"{loss.max_length:,}{windows}" if loss.max_length else "none",
+            "rows made": f"{ledger.rows_out:,}" if windows else None,
+            "rows cut": share(ledger.rows_truncated, report.rows),
+            "tokens lost": share(ledger.tokens_dropped, ledger.tokens_in),
+            "answers lost": share(ledger.answers_lost, report.rows) if report.task.get("answers") else None,
+            "targets lost": share(loss.targets_lost or 0, report.targets) if report.targets else None,
+            "invalid": share(ledger.rows_skipped, report.rows) if has_invalid else None,
         }
 
-    has_invalid = any(loss["ledger"]["rows_skipped"] for loss in report["limits"])
-    header = [name for name, cell in cells(report["loss"]).items() if cell is not None]
+    has_invalid = any(loss.ledger.rows_skipped for loss in report.limits)
+    header = [name for name, cell in cells(report.loss).items() if cell is not None]
     rows = [
         Row(
             [cell for cell in cells(loss).values() if cell is not None],
-            loss["ledger"]["tokens_dropped"] / max(loss["ledger"]["tokens_in"], 1),
-            loss == report["loss"],
+            loss.ledger.tokens_dropped / max(loss.ledger.tokens_in, 1),
+            loss == report.loss,
         )
-        for loss in report["limits"]
+        for loss in report.limits
     ]
     return Section("What each limit loses", header=header, rows=rows)
 
 
-def _batching(report: Figures) -> Section:
+def _batching(report: LengthReport) -> Section:
     rows = [
         Row(
-            (f"{way['name']}: {way['how']}", f"{way['steps']:,}", f"{way['attention']:,.2f}×", f"{way['padding']:.1%}"),
-            way["padding"],
+            (f"{way.name}: {way.how}", f"{way.steps:,}", f"{way.attention:,.2f}×", f"{way.padding:.1%}"),
+            way.padding,
         )
-        for way in report["batching"]
+        for way in report.batching
     ]
     return Section("What each way of batching wastes", header=("batches", "steps", "attention", "padding"), rows=rows)
 
 
-def _advice(report: Figures) -> Section:
-    policy = Policy.from_dict(report["recommended"])
-    budget = max(report["max_tokens"], (policy.max_length or 0) * (report["task"].get("choice_count") or 1))
-    sentences = [f"{_lost(report['recommended_loss'])}. Batch with max_tokens={budget}."]
+def _advice(report: LengthReport) -> Section:
+    policy = report.recommended
+    budget = max(report.max_tokens, (policy.max_length or 0) * (report.task.get("choice_count") or 1))
+    sentences = [f"{_lost(report.recommended_loss)}. Batch with max_tokens={budget}."]
     return Section("Recommended", sentences, code=as_code(policy))

@@ -1,5 +1,7 @@
 """Tasks: which columns to read, and how to label the rows made from them."""
 
+from hfpad.schema import Column, Schema
+from hfpad.tasks.base import Rows, Task
 from hfpad.tasks.causal_lm import CausalLM
 from hfpad.tasks.chat import Chat
 from hfpad.tasks.classification import Classification
@@ -15,11 +17,15 @@ __all__ = [
     "CausalLM",
     "Chat",
     "Classification",
+    "Column",
     "Completion",
     "Custom",
     "MaskedLM",
     "MultipleChoice",
     "QuestionAnswering",
+    "Rows",
+    "Schema",
     "Seq2Seq",
+    "Task",
     "TokenClassification",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,9 @@ from typing import Any, ClassVar
 
 from hfpad.arrays.ragged import Array, Nested, Ragged
 from hfpad.encoding.encoder import Costs, Encoded, Encoder
-from hfpad.errors import HfpadError, show
+from hfpad.errors import HfpadError, check_choice, show
+from hfpad.policies import Policy, Truncation, Windows
+from hfpad.schema import IGNORE, Column, Masking, Schema, standard
 from hfpad.settings import Settings
 from hfpad.tasks.examples import Examples
 
@@ -41,19 +44,35 @@ class Rows:
         return cls(encoded.plan.source, {**encoded.model_inputs(), **columns}, encoded.costs())
 
 
+_COMMON = standard("input_ids", "token_type_ids", "length", "example_index")
+_TOKEN_LABELS = {"labels": Column("target", fill=IGNORE)}
+_ROW_LABELS = {"labels": Column("target", per="row")}
+
+LABEL_KINDS = {
+    "classification": Schema(_ROW_LABELS, "rows"),
+    "question_answering": Schema(loss="rows"),
+    "token_classification": Schema(_TOKEN_LABELS, "tokens"),
+    "causal_lm": Schema(_TOKEN_LABELS, "next_tokens", copies_ids=True),
+    "masked_lm": Schema(_TOKEN_LABELS, "tokens", masking=Masking()),
+    "seq2seq": Schema({"labels": Column("target", per="target_token", fill=IGNORE)}, "tokens"),
+    "multiple_choice": Schema(_ROW_LABELS, "rows"),
+}
+"""The usual ways to label rows, by the names that `Task.label_kind` and `Collator(task=...)` take."""
+
+
 @dataclass(frozen=True)
 class Task(Settings, ABC):
-    """The base of all tasks. A task is frozen, and its fields name the dataset's columns."""
+    """The base of all tasks: a frozen dataclass whose fields name the dataset's columns. Write its `rows`."""
 
-    name: ClassVar[str]
+    name: ClassVar[str] = "task"
     """The task's name in records."""
 
-    label_kind: ClassVar[str]
-    """How the collator treats its labels."""
+    label_kind: ClassVar[str | None] = None
+    """The one of `LABEL_KINDS` that its schema starts from."""
 
     takes_windows: ClassVar[bool] = True
 
-    column_fields: ClassVar[tuple[str, ...]]
+    column_fields: ClassVar[tuple[str, ...]] = ()
     """The fields that name columns. One that may be None is optional."""
 
     def __post_init__(self) -> None:
@@ -70,6 +89,12 @@ class Task(Settings, ABC):
         named = (getattr(self, field) for field in self.column_fields)
         return list(dict.fromkeys(column for column in named if column is not None))
 
+    def schema(self) -> Schema:
+        """What the columns of its rows mean."""
+        check_choice(f"{type(self).__name__}.label_kind", self.label_kind, (*LABEL_KINDS, None))
+        kind = Schema() if self.label_kind is None else LABEL_KINDS[self.label_kind]
+        return dataclasses.replace(kind.with_columns(**_COMMON), label_names=getattr(self, "label_names", None))
+
     def settled(self, splits: Sequence[Any]) -> Task:
         """This task with whatever must be the same in every batch and split, such as label names, filled in."""
         return self
@@ -78,6 +103,14 @@ class Task(Settings, ABC):
         """This task as it applies to one split."""
         return self
 
+    def default_policy(self, max_length: int | None, model_limit: int | None) -> Policy | None:
+        """The policy to use where the user gave none, if plain truncation does not suit this task."""
+        return None
+
+    def with_windows(self, policy: Policy, windows: Windows) -> Policy:
+        """The policy, changed to keep long texts whole if this task can."""
+        return dataclasses.replace(policy, truncation=Truncation(), windows=windows) if self.takes_windows else policy
+
     def remedy(self, encoder: Encoder) -> str:
         """How to drop fewer tokens."""
         return encoder.remedy if self.takes_windows else f"To keep more, raise max_length (now {encoder.max_length})."
@@ -85,6 +118,10 @@ class Task(Settings, ABC):
     def cache_key(self, encoder: Encoder) -> Any:
         """Whatever about the task decides its rows."""
         return repr((self.name, self.to_dict()))
+
+    def code_key(self, split: Any = None) -> str:
+        """What stands in a cache key for the user's code. It could depend on anything, so its rows are never reused."""
+        return "" if type(self).__module__.startswith("hfpad.") else uuid.uuid4().hex
 
     @abstractmethod
     def rows(self, examples: Examples, encoder: Encoder) -> Rows:

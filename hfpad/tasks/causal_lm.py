@@ -9,10 +9,10 @@ import numpy as np
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.encoding.encoder import Encoded, Encoder
 from hfpad.encoding.engines.base import Tokens
-from hfpad.encoding.padder import IGNORE
 from hfpad.errors import HfpadError, RowError
 from hfpad.planning.cuts import plan_cuts
 from hfpad.policies import Truncation, Windows
+from hfpad.schema import IGNORE, Schema
 from hfpad.tasks.base import Rows, Task
 from hfpad.tasks.examples import Examples
 
@@ -36,6 +36,11 @@ class CausalLM(Task):
     def rows(self, examples: Examples, encoder: Encoder) -> Rows:
         ids = encoder.tokenize(examples.texts(self.text)).ids
         return causal_rows(ids, np.ones(len(ids.values), bool), encoder)
+
+
+def with_own_labels(schema: Schema) -> Schema:
+    """A causal schema whose labels cannot be made again from the ids, since some tokens are only context."""
+    return replace(schema.with_columns(labels=replace(schema.columns["labels"], required=True)), copies_ids=False)
 
 
 def causal_rows(ids: Ragged, is_target: Array, encoder: Encoder) -> Rows:

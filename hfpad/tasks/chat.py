@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,11 @@ from hfpad.chat.conversations import ChatEncoder, Conversation
 from hfpad.chat.messages import read_messages, read_tools
 from hfpad.chat.replies import ReplyFinder
 from hfpad.encoding.encoder import Costs, Encoder
-from hfpad.encoding.padder import IGNORE
 from hfpad.errors import HfpadError
+from hfpad.schema import IGNORE, Schema
 from hfpad.tasks.alignment import touched_ranges
 from hfpad.tasks.base import Rows, Task
+from hfpad.tasks.causal_lm import with_own_labels
 from hfpad.tasks.examples import Examples
 
 
@@ -44,6 +45,9 @@ class Chat(Task):
     messages: str = "messages"
     _: KW_ONLY
     tools: str | None = None
+
+    def schema(self) -> Schema:
+        return replace(with_own_labels(super().schema()), has_prompts=True)
 
     def rows(self, examples: Examples, encoder: Encoder) -> Rows:
         encode = ChatEncoder(encoder, is_prompt=False)

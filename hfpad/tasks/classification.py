@@ -10,15 +10,28 @@ from typing import Any
 
 import datasets
 import numpy as np
-import pyarrow.compute as pc
 
 from hfpad.arrays.ragged import Array
 from hfpad.encoding.encoder import Encoder
-from hfpad.errors import HfpadError, show
-from hfpad.ledger import warn
+from hfpad.errors import HfpadError, check_choice, show, warn
+from hfpad.policies import Policy, Windows
 from hfpad.tasks.base import Rows, Task
 from hfpad.tasks.examples import Examples
-from hfpad.tasks.label_names import LabelIds, blocks, checked_names, declared_names, element_of, kind_of, settle_names
+from hfpad.tasks.label_names import (
+    INTEGERS,
+    Integers,
+    LabelIds,
+    blocks,
+    checked_names,
+    declared_names,
+    distinct_values,
+    element_of,
+    kind_of,
+    settle_integers,
+    settle_names,
+)
+
+_CLASSES_ALWAYS_ALLOWED = 10_000
 
 
 @dataclass(frozen=True)
@@ -36,6 +49,8 @@ class Classification(Task):
         label: The label column, or None for rows without labels.
         label_names: The names in the order of their ids. By default those of the column's `ClassLabel`, or else
             its strings in all splits, sorted.
+        integers: Where `label_names` are numbers, such as "1" to "5", whether integers in the column are those
+            `"names"` or their `"ids"`. By default they are names, unless one of them spells none.
     """
 
     name = "classification"
@@ -47,10 +62,12 @@ class Classification(Task):
     text_pair: str | None = None
     label: str | None = None
     label_names: Sequence[str] | None = None
+    integers: Integers = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set("label_names", checked_names(self.label_names))
+        check_choice("integers", self.integers, INTEGERS)
 
     def settled(self, splits: Sequence[Any]) -> Classification:
         if self.label is None:
@@ -65,7 +82,10 @@ class Classification(Task):
                 names = _names_for_integer_lists(self.label, stored, names)
             elif "floats" in kinds and names is None:
                 _warn_of_ids_as_floats(self.label, stored)
-        return replace(self, label_names=names)
+        return replace(self, label_names=names, integers=self.integers or settle_integers(names, self.label, splits))
+
+    def with_windows(self, policy: Policy, windows: Windows) -> Policy:
+        return super().with_windows(policy, windows) if self.text_pair is None else policy  # Which text would slide?
 
     def for_split(self, split: Any) -> Classification:
         """Benchmarks such as GLUE hide their test labels as a `ClassLabel` of -1. Such a split gets no labels."""
@@ -73,7 +93,7 @@ class Classification(Task):
             self.label is not None
             and isinstance(split, datasets.Dataset)
             and isinstance(split.features[self.label], datasets.ClassLabel)
-            and {value for block in blocks(self.label, [split]) for value in block.unique().to_pylist()} == {-1}
+            and distinct_values(self.label, [split]) == {-1}
         ):
             return replace(self, label=None)
         return self
@@ -86,15 +106,15 @@ class Classification(Task):
 
     def _labels(self, examples: Examples, column: str) -> Array:
         values, feature = examples[column], examples.features.get(column)
-        ids = LabelIds(declared_names(self.label_names, column, [feature]), column)
+        ids = LabelIds(self.label_names, self.integers, column, feature)
         lists = [value for value in values if isinstance(value, list | tuple)]
         if lists or element_of(feature) is not feature:
-            ids.require_names(label for labels in lists for label in labels)
+            ids.check_readable([label for labels in lists for label in labels if isinstance(label, str)])
             size = len(ids.names or next(filter(None, lists), ()))
             vectors = examples.parse(column, lambda labels: _vector(labels, ids, size))
             return np.array(vectors, np.float32).reshape(len(values), size)
 
-        ids.require_names(values)
+        ids.check_readable(values)
         has_floats = any(isinstance(value, float) and not math.isnan(value) for value in values)
         if ids.names is None and (has_floats or "float" in getattr(feature, "dtype", "")):
             return np.array(examples.parse(column, _number), np.float32)
@@ -131,17 +151,20 @@ def _vector(labels: Any, ids: LabelIds, size: int) -> list[float]:
 
 def _names_for_integer_lists(column: str, splits: Sequence[Any], names: Sequence[str] | None) -> Sequence[str] | None:
     """Lists of ids need the number of classes: name them "0", "1" and so on. Multi-hot vectors need no names."""
-    sizes, highest = set(), 0
-    for block in blocks(column, splits):
-        sizes.update(block.value_lengths().drop_null().unique().to_pylist())
-        highest = max(highest, pc.max(block.flatten()).as_py() or 0)
+    sizes = {size for block in blocks(column, splits) for size in block.value_lengths().unique().to_pylist()} - {None}
+    values = distinct_values(column, splits)
+    highest = max(values, default=0)
     is_multi_hot = highest <= 1 and len(sizes) <= 1 and sizes != {1}
     if is_multi_hot and sizes == {2} and names and len(names) == 2:
         raise HfpadError(
             f"Column {column!r} looks like multi-hot pairs, which label_names would turn into lists of ids. "
             "Cast it to floats, or leave out label_names."
         )
-    return names or (None if is_multi_hot else [str(number) for number in range(highest + 1)])
+    if names or is_multi_hot:
+        return names
+    # Every row's vector is as long as the highest id, so a row with a stray one is invalid.
+    plausible = [value for value in values if 0 <= value < max(_CLASSES_ALWAYS_ALLOWED, 10 * len(values))]
+    return [str(number) for number in range(max(plausible, default=0) + 1)]
 
 
 def _warn_of_ids_as_floats(column: str, splits: Sequence[Any]) -> None:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.engines.base import Tokens
-from hfpad.encoding.padder import IGNORE
 from hfpad.planning.cuts import CutPlan, cut, plan_cuts
+from hfpad.schema import IGNORE, Schema
 from hfpad.tasks.alignment import touched_ranges
 from hfpad.tasks.base import Rows, Task
-from hfpad.tasks.causal_lm import labelled, with_eos
+from hfpad.tasks.causal_lm import labelled, with_eos, with_own_labels
 from hfpad.tasks.examples import Examples
 
 
@@ -32,6 +32,9 @@ class Completion(Task):
     prompt: str = "prompt"
     _: KW_ONLY
     completion: str = "completion"
+
+    def schema(self) -> Schema:
+        return replace(with_own_labels(super().schema()), has_prompts=True)
 
     def rows(self, examples: Examples, encoder: Encoder) -> Rows:
         prompts, completions = examples.texts(self.prompt), examples.texts(self.completion, may_be_blank=False)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import numbers
+import uuid
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal
@@ -11,14 +13,13 @@ import numpy as np
 
 from hfpad.arrays.ragged import offsets_of
 from hfpad.encoding.encoder import Encoder
-from hfpad.encoding.padder import IGNORE
 from hfpad.encoding.texts import is_text
 from hfpad.errors import HfpadError, check_choice, show
-from hfpad.planning.cuts import best_placed
 from hfpad.policies import Truncation
+from hfpad.schema import IGNORE, Schema
 from hfpad.tasks.alignment import touched_ranges
 from hfpad.tasks.base import Rows, Task
-from hfpad.tasks.causal_lm import causal_rows
+from hfpad.tasks.causal_lm import causal_rows, with_own_labels
 from hfpad.tasks.examples import Examples
 
 Pieces = Iterable[tuple[str, bool | int | None]]
@@ -65,8 +66,23 @@ class Custom(Task):
         name = self.pieces if isinstance(self.pieces, str) else getattr(self.pieces, "__name__", "function")
         return {**super().to_dict(), "pieces": name}
 
-    def cache_key(self, encoder: Encoder) -> Any:
-        return super().cache_key(encoder), self.pieces, getattr(self.pieces, "__code__", None)
+    def schema(self) -> Schema:
+        schema = super().schema()
+        return replace(with_own_labels(schema), has_prompts=True) if schema.copies_ids else schema
+
+    def code_key(self, split: Any = None) -> str:
+        """A digest of what the function makes of a split on disk. Its code would miss its globals and helpers."""
+        if type(self) is not Custom or not callable(self.pieces) or not getattr(split, "cache_files", None):
+            return uuid.uuid4().hex
+        digest = hashlib.sha256()
+        for block in split.with_format("arrow", columns=self.columns).iter(1000):
+            examples = Examples.of(block, self.columns)
+            for values in zip(*(examples[name] for name in self.reads), strict=True):
+                try:
+                    digest.update(ascii(self._read(*values)).encode())
+                except HfpadError:
+                    digest.update(b"invalid")
+        return digest.hexdigest()
 
     def rows(self, examples: Examples, encoder: Encoder) -> Rows:
         if not callable(self.pieces):
@@ -85,13 +101,10 @@ class Custom(Task):
             return causal_rows(tokens.ids, by_token != IGNORE, encoder)
 
         if encoder.policy.windows:  # They run left to right.
-            encoder = Encoder(encoder.vocabulary, replace(encoder.policy, truncation=Truncation()), encoder.facts)
+            encoder = Encoder(encoder.setup.with_policy(replace(encoder.policy, truncation=Truncation())))
         encoded = encoder.encode(tokens)
         targets = encoded.layout.gather([by_token], IGNORE)
-        if encoder.policy.windows:
-            best, rows = best_placed(encoded.plan.source, encoded.plan.spans[0]), targets.row_numbers()
-            places = encoded.layout.gather([tokens.ids.positions()], -1).values
-            targets.values[(places < best.starts[rows, 0]) | (places >= best.stops[rows, 0])] = IGNORE
+        targets.values[~encoded.is_in_best_window().values] = IGNORE
         return Rows.of(encoded, labels=targets)
 
     def _read(self, *values: Any) -> list[tuple[str, int]]:

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import numbers
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import datasets
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from hfpad.arrays.arrow import is_list
-from hfpad.errors import HfpadError, show, suggest
+from hfpad.errors import HfpadError, show, suggest, warn
+
+Integers = Literal["ids", "names"] | None
+INTEGERS = ("ids", "names", None)
 
 
 def checked_names(names: Any) -> tuple[str, ...] | None:
@@ -44,10 +48,48 @@ def settle_names(given: Sequence[str] | None, column: str, splits: Sequence[Any]
             f"Column {column!r} holds {' in one split and '.join(sorted(kinds))} in another, so its labels would not "
             "mean the same. Cast the splits to one type, or pass label_names."
         )
+    found = distinct_values(column, splits) if kinds & {"strings", "lists of strings"} else ()
+    names = tuple(sorted(value for value in found if value.strip()))
+    _warn_of_lookalikes(column, names)
+    return names or None
+
+
+def _warn_of_lookalikes(column: str, names: Sequence[str]) -> None:
+    spellings: dict[str, list[str]] = {}
+    for name in names:
+        spellings.setdefault(" ".join(name.split()).casefold(), []).append(name)
+    if alike := [group for group in spellings.values() if len(group) > 1]:
+        warn(
+            f"Column {column!r} has labels that differ only in case or spaces, and each is a class of its own: "
+            f"{show(alike)}. If they mean the same, clean the column; if not, pass label_names."
+        )
+
+
+def settle_integers(names: Sequence[str] | None, column: str, splits: Sequence[Any]) -> Integers:
+    """`"ids"` if the names are numbers, but the column holds integers that spell none of them."""
+    spelt = _spelt(names)
+    if not spelt or not all(isinstance(split, datasets.Dataset) for split in splits):
+        return None
+    if any(isinstance(element_of(split.features[column]), datasets.ClassLabel) for split in splits):
+        return None
+    values = {value for value in distinct_values(column, splits) if isinstance(value, numbers.Number)}
+    return "ids" if (values - spelt.keys()) & set(range(len(spelt))) else None
+
+
+def _spelt(names: Sequence[str] | None) -> dict[int, int]:
+    """If the names are whole numbers other than their own ids, the id for each: `["1", "2"]` -> `{1: 0, 2: 1}`."""
+    if not names or not all(re.fullmatch("0|-?[1-9][0-9]*", name) for name in names):
+        return {}
+    ids = {int(name): number for number, name in enumerate(names)}
+    return {} if list(ids) == list(ids.values()) else ids
+
+
+def distinct_values(column: str, splits: Sequence[Any]) -> set[Any]:
+    """The values in a column, or in its lists."""
     found: set[Any] = set()
-    for block in blocks(column, splits) if kinds & {"strings", "lists of strings"} else ():
-        found.update(pc.unique(block.flatten() if is_list(block.type) else block).to_pylist())
-    return tuple(sorted(value for value in found if value and value.strip())) or None
+    for block in blocks(column, splits):
+        found.update(pc.unique(pc.list_flatten(block, recursive=True) if is_list(block.type) else block).to_pylist())
+    return found - {None}
 
 
 def kind_of(arrow_type: pa.DataType) -> str:
@@ -88,27 +130,41 @@ def blocks(column: str, splits: Sequence[Any]) -> Iterator[pa.Array]:
 class LabelIds:
     """Turns one label, a name or an id, into its id."""
 
-    def __init__(self, names: Sequence[str] | None, column: str) -> None:
-        self.names = names
+    def __init__(self, given: Sequence[str] | None, integers: Integers, column: str, feature: Any) -> None:
+        self.names = declared_names(given, column, [feature])
         self._column = column
-        self._ids = {name: number for number, name in enumerate(names or ())}
+        self._ids = {name: number for number, name in enumerate(self.names or ())}
+        are_ids = integers == "ids" or isinstance(element_of(feature), datasets.ClassLabel)
+        self._spelt = {} if are_ids else _spelt(self.names)
+        self._is_in_doubt = bool(self._spelt) and integers is None
+        self._has_suggested = False
 
-    def require_names(self, values: Iterable[Any]) -> None:
-        """Refuse strings when there are no names. That is no fault of a row, so it is never skipped."""
+    def check_readable(self, values: Sequence[Any]) -> None:
+        """Refuse labels whose meaning is not settled. That is no fault of a row, so it is never skipped."""
         if self.names is None and any(isinstance(value, str) and value.strip() for value in values):
             raise HfpadError(
                 f"Column {self._column!r} holds strings, and a stream or a mapper cannot see them all to number them. "
                 "Pass label_names=[...] to the task, or cast the column to a ClassLabel."
             )
+        only_ids = set(range(len(self._spelt))) - self._spelt.keys() if self._is_in_doubt else ()
+        if found := [value for value in values if type(value) in (int, float) and value in only_ids]:
+            raise HfpadError(
+                f"Column {self._column!r} holds {found[0]}, which spells none of label_names. "
+                "Say whether its integers are ids or names: pass integers='ids' or integers='names' to the task."
+            )
 
     def __call__(self, label: Any) -> int:
+        if self._spelt and isinstance(label, numbers.Integral) and not isinstance(label, bool):
+            label = str(label)
         if isinstance(label, str) and label.strip():
             if label not in self._ids:
-                raise HfpadError(f"is {show(label)}, which is not in label_names. {suggest(label, self._ids)}")
+                # Only the first bad row is shown, and a suggestion takes long among many names.
+                advice, self._has_suggested = "" if self._has_suggested else suggest(label, self._ids), True
+                raise HfpadError(f"is {show(label)}, which is not in label_names. {advice}")
             return self._ids[label]
         if not isinstance(label, numbers.Integral):
             raise HfpadError(f"is {show(label)}, not a label.")
         if int(label) < 0 or (self.names and int(label) >= len(self.names)):
-            allowed = f"from 0 to {len(self.names) - 1}" if self.names else "from 0 up"
+            allowed = f"from 0 to {len(self.names) - 1}. For more, pass label_names" if self.names else "from 0 up"
             raise HfpadError(f"is {label}, and label ids run {allowed}.")
         return int(label)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import numbers
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 
 from hfpad.encoding.encoder import Encoder
 from hfpad.errors import HfpadError, RowError, show
+from hfpad.schema import Masking, Schema
 from hfpad.tasks.base import Rows, Task
 from hfpad.tasks.examples import Examples
 
@@ -38,6 +39,9 @@ class MaskedLM(Task):
         if not isinstance(self.probability, numbers.Real) or not 0 < self.probability <= 1:
             raise HfpadError(f"probability must be above 0 and at most 1, not {show(self.probability)}.")
         self._set("probability", float(self.probability))
+
+    def schema(self) -> Schema:
+        return replace(super().schema(), masking=Masking(self.probability, self.whole_word))
 
     def rows(self, examples: Examples, encoder: Encoder) -> Rows:
         vocabulary = encoder.vocabulary

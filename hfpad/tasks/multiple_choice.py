@@ -16,6 +16,7 @@ from hfpad.arrays.ragged import Nested
 from hfpad.encoding.encoder import Costs, Encoder
 from hfpad.encoding.texts import is_text
 from hfpad.errors import HfpadError, RowError, check_int, show
+from hfpad.schema import Schema
 from hfpad.tasks.base import Rows, Task
 from hfpad.tasks.examples import Examples
 from hfpad.tasks.label_names import blocks
@@ -47,6 +48,9 @@ class MultipleChoice(Task):
         super().__post_init__()
         if self.choice_count is not None:
             self._set("choice_count", check_int("choice_count", self.choice_count, minimum=2))
+
+    def schema(self) -> Schema:
+        return replace(super().schema(), choices=self.choice_count)
 
     def settled(self, splits: Sequence[Any]) -> MultipleChoice:
         if self.choice_count or not all(isinstance(split, datasets.Dataset) for split in splits):

@@ -12,6 +12,8 @@ import numpy as np
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.encoding.encoder import Encoded, Encoder
 from hfpad.errors import HfpadError, check_int, show
+from hfpad.policies import Policy, Truncation, Windows
+from hfpad.schema import Schema, standard
 from hfpad.tasks.base import Rows, Task
 from hfpad.tasks.examples import Examples
 
@@ -46,6 +48,17 @@ class QuestionAnswering(Task):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set("max_question_length", check_int("max_question_length", self.max_question_length))
+
+    def schema(self) -> Schema:
+        answers = ("start_positions", "end_positions") if self.answers else ()
+        return super().schema().with_columns(**standard("offset_mapping", "sequence_ids", *answers))
+
+    def default_policy(self, max_length: int | None, model_limit: int | None) -> Policy:
+        limit = min(model_limit or 384, 384) if max_length is None else max_length
+        return Policy.for_qa(limit, min(limit // 3, 128))
+
+    def with_windows(self, policy: Policy, windows: Windows) -> Policy:
+        return replace(policy, truncation=Truncation("only_second"), windows=windows)
 
     def remedy(self, encoder: Encoder) -> str:
         questions = f"To keep more of the questions, raise max_question_length (now {self.max_question_length})."

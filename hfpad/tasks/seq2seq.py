@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import transformers
 
 from hfpad.encoding.encoder import Costs, Encoder
+from hfpad.encoding.setup import Setup
 from hfpad.encoding.vocabulary import Vocabulary
 from hfpad.errors import HfpadError, show
 from hfpad.modeling.facts import ModelFacts
 from hfpad.policies import PadToken, Policy
+from hfpad.schema import Schema
 from hfpad.settings import Settings
 from hfpad.tasks.base import Rows, Task
 from hfpad.tasks.examples import Examples
@@ -62,6 +64,9 @@ class Seq2Seq(Task):
         tokenizer = self.target_tokenizer
         return {**super().to_dict(), "target_tokenizer": getattr(tokenizer, "name_or_path", tokenizer)}
 
+    def schema(self) -> Schema:
+        return replace(super().schema(), target_policy=self.target_policy)
+
     def cache_key(self, encoder: Encoder) -> Any:
         targets = self._target_encoder(encoder)
         return super().cache_key(encoder), targets.vocabulary.fingerprint, targets.max_length
@@ -84,9 +89,12 @@ class Seq2Seq(Task):
 
     def _target_encoder(self, encoder: Encoder) -> Encoder:
         policy = self.target_policy or Policy(special_text=encoder.policy.special_text)
+        policy = replace(policy, padding=replace(policy.padding, side="right"))
         if self.target_tokenizer is None:
-            return Encoder(encoder.vocabulary.for_targets, policy, encoder.facts)
-        return Encoder(self._own_vocabulary.for_targets, policy, ModelFacts())
+            vocabulary, facts = encoder.vocabulary, encoder.setup.facts
+        else:
+            vocabulary, facts = self._own_vocabulary, ModelFacts()
+        return Encoder(Setup.resolve(vocabulary.for_targets, policy, facts))
 
     @cached_property
     def _own_vocabulary(self) -> Vocabulary:

@@ -12,13 +12,21 @@ from hfpad.arrays.convert import flatten
 from hfpad.arrays.ragged import Array, Ragged, offsets_of
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.engines.base import Tokens
-from hfpad.encoding.padder import IGNORE
 from hfpad.encoding.texts import is_text
-from hfpad.errors import HfpadError, RowError, count, show
-from hfpad.planning.cuts import best_placed, plan_word_windows
+from hfpad.errors import HfpadError, RowError, check_choice, count, show
+from hfpad.planning.cuts import plan_word_windows
+from hfpad.schema import IGNORE, Column, Schema, standard
 from hfpad.tasks.base import Rows, Task
 from hfpad.tasks.examples import Examples
-from hfpad.tasks.label_names import LabelIds, checked_names, declared_names, settle_names
+from hfpad.tasks.label_names import (
+    INTEGERS,
+    Integers,
+    LabelIds,
+    checked_names,
+    declared_names,
+    settle_integers,
+    settle_names,
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +38,7 @@ class TokenClassification(Task):
 
     Args:
         tags: The column of tags, names or ids; or None for rows without labels.
-        label_names: As in `Classification`.
+        label_names, integers: As in `Classification`.
         all_pieces: Label a word's other pieces too, with `B-` turned into `I-`.
     """
 
@@ -43,10 +51,16 @@ class TokenClassification(Task):
     tags: str | None = "ner_tags"
     label_names: Sequence[str] | None = None
     all_pieces: bool = False
+    integers: Integers = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set("label_names", checked_names(self.label_names))
+        check_choice("integers", self.integers, INTEGERS)
+
+    def schema(self) -> Schema:
+        bookkeeping = {"scores_word": Column("bookkeeping"), "word_count": Column("bookkeeping", per="row")}
+        return super().schema().with_columns(**standard("word_ids"), **bookkeeping)
 
     def settled(self, splits: Sequence[Any]) -> TokenClassification:
         if self.tags is None:
@@ -55,7 +69,7 @@ class TokenClassification(Task):
         features = [(split.features or {}).get(self.tags) for split in splits]
         if names and self.all_pieces and not declared_names(self.label_names, self.tags, features):
             names = sorted({*names, *map(_inside, names)})
-        return replace(self, label_names=names)
+        return replace(self, label_names=names, integers=self.integers or settle_integers(names, self.tags, splits))
 
     def remedy(self, encoder: Encoder) -> str:
         long_words = f"A word that is longer than a window loses its end. Raise max_length (now {encoder.max_length})."
@@ -82,21 +96,17 @@ class TokenClassification(Task):
         encoded = encoder.encode(Tokens(ids), plan=plan)
 
         gather = encoded.layout.gather
-        word_begins = gather([ids.positions() - pieces], -1)
-        is_scored = word_begins.values >= 0
-        if policy.windows:
-            best, rows = best_placed(plan.source, plan.spans[0]), word_begins.row_numbers()
-            is_scored &= (best.starts[rows, 0] <= word_begins.values) & (word_begins.values < best.stops[rows, 0])
+        is_scored = encoded.is_in_best_window(ids.positions() - pieces).values  # A word's pieces stay together.
         scores_word = is_scored & gather([is_first], False).values
         word_counts = np.array([len(sentence) for sentence in words], np.int32)
         columns: dict[str, Ragged | Array] = {
             "word_ids": gather([(word_of - offsets_of(word_counts)[ids.row_numbers()]).astype(np.int32)], -1),
-            "scores_word": word_begins.like(scores_word),
+            "scores_word": encoded.input_ids.like(scores_word),
             "word_count": word_counts[plan.source],
         }
         if tags is not None:
             by_token = gather([np.where(is_first, tags[0][word_of], tags[1][word_of])], IGNORE).values
-            columns["labels"] = word_begins.like(np.where(is_scored, by_token, IGNORE).astype(np.int32))
+            columns["labels"] = encoded.input_ids.like(np.where(is_scored, by_token, IGNORE).astype(np.int32))
         made = Rows.of(encoded, **columns)
         costs = replace(
             made.costs, tokens_in=made.costs.tokens_in + dropped, tokens_dropped=made.costs.tokens_dropped + dropped
@@ -105,9 +115,9 @@ class TokenClassification(Task):
 
     def _tags(self, examples: Examples, column: str, words: Sequence[Sequence[str]]) -> tuple[Array, Array]:
         """For each word, the label of its first piece and of its others."""
-        names = declared_names(self.label_names, column, [examples.features.get(column)])
-        ids = LabelIds(names, column)
-        ids.require_names(tag for tags in examples[column] if isinstance(tags, list | tuple) for tag in tags)
+        ids = LabelIds(self.label_names, self.integers, column, examples.features.get(column))
+        ids.check_readable([tag for tags in examples[column] if isinstance(tags, list | tuple) for tag in tags])
+        names = ids.names
 
         def read(tags: Any, sentence: Sequence[str]) -> list[int]:
             if not isinstance(tags, list | tuple):
@@ -156,6 +166,5 @@ def _tokenize(sentences: Sequence[Sequence[str]], encoder: Encoder) -> tuple[Rag
         )
     places = np.searchsorted(word_of, vanished)
     lengths = tokens.ids.lengths + np.bincount(sentence, minlength=len(sentences))
-    return Ragged.from_lengths(np.insert(tokens.ids.values, places, unknown), lengths), np.insert(
-        word_of, places, vanished
-    )
+    ids = Ragged.from_lengths(np.insert(tokens.ids.values, places, unknown), lengths)
+    return ids, np.insert(word_of, places, vanished)

@@ -9,15 +9,19 @@ import numpy as np
 import torch
 from accelerate.utils import gather_object, recursively_apply
 
+from hfpad.training.labels import NamedPredictions
+
 
 class Evaluation:
     """Follows one run of the stock evaluation loop, which assumes equal batches that come in order.
 
     Args:
         steps: How many batches each rank gets, if that is known.
+        label_names: The model's, if its ids are not the dataset's. Outputs then carry them, for `decode_tags`.
     """
 
-    def __init__(self, accelerator: Any, steps: int | None) -> None:
+    def __init__(self, accelerator: Any, steps: int | None, label_names: Sequence[str | None] | None) -> None:
+        self._label_names = label_names
         self._accelerator = accelerator
         self._steps_left = steps
         self._counts: list[int] = []  # at this step, each rank's real rows
@@ -62,11 +66,14 @@ class Evaluation:
     def in_order(self, outputs: Any) -> Any:
         """All steps' outputs, in the dataset's order. What has no row for each example is left as it is."""
         order = np.argsort(self._indices)
-        if (order == np.arange(len(order))).all():
-            return outputs
+        is_in_order = (order == np.arange(len(order))).all()
 
         def reorder(values: Any) -> Any:
-            return values[order] if values.shape[:1] == order.shape else values
+            values = values[order] if values.shape[:1] == order.shape and not is_in_order else values
+            if self._label_names is not None:
+                values = values.view(NamedPredictions)
+                values.label_names = self._label_names
+            return values
 
         return recursively_apply(reorder, outputs, test_type=lambda value: isinstance(value, np.ndarray))
 

@@ -7,17 +7,22 @@ from typing import Any
 
 import torch
 
-from hfpad.encoding.padder import IGNORE
+from hfpad.schema import IGNORE, Schema
 
 
-def weight_of(batch: Mapping[str, Any], *, is_causal: bool) -> int:
-    """How many terms a batch's mean loss is the mean of: its target tokens, or else its examples."""
+def weight_of(batch: Mapping[str, Any], head: Schema) -> int:
+    """How many terms a batch's mean loss is the mean of: its target tokens, or else its examples.
+
+    Args:
+        head: What the model's head makes of labels. If that is unknown, the batch's own schema says.
+    """
     if getattr(batch, "is_filler", False):
         return 0
     labels = batch.get("shift_labels", batch.get("labels"))
     if not torch.is_tensor(labels):
         return next((len(value) for value in batch.values() if torch.is_tensor(value) and value.ndim), 1)
-    if is_causal and "shift_labels" not in batch:
+    schema = head if head.loss else getattr(batch, "schema", None) or head
+    if schema.loss == "next_tokens" and "shift_labels" not in batch:
         labels = labels[..., 1:]
     return labels.numel() if labels.is_floating_point() and labels.ndim < 2 else int((labels != IGNORE).sum())
 

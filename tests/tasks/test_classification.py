@@ -111,3 +111,49 @@ def test_labels_that_could_be_misread_are_pointed_out():
     with pytest.warns(HfpadWarning) as caught:
         tok().prepare(of([0.0, None, 2.0]), TASK, on_invalid="skip")
     assert any("If they are classes" in str(warning.message) for warning in caught)
+
+
+STARS = ["1", "2", "3", "4", "5"]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "integers", "expected"),
+    [
+        (of([1, 2, 3, 4]), None, [0, 1, 2, 3]),
+        (of(["1", "2", "3", "4"]), None, [0, 1, 2, 3]),
+        (of([1.0, 5.0]), None, [0, 4]),
+        (of([1, 5]).to_iterable_dataset(), None, [0, 4]),
+        (of([[1, 5]]), None, [[1.0, 0.0, 0.0, 0.0, 1.0]]),
+        (of([0, 4]), None, [0, 4]),
+        (of([1, 4]), "ids", [1, 4]),
+        (of([1, 4], ClassLabel(names=STARS)), None, [1, 4]),
+    ],
+)
+def test_integers_are_the_names_that_they_spell(dataset, integers, expected):
+    task = tasks.Classification(label="y", label_names=STARS, integers=integers)
+    assert [row["labels"] for row in tok().prepare(dataset, task)] == expected
+
+
+def test_integers_are_read_one_way_throughout():
+    task = tasks.Classification(label="y", label_names=STARS)
+    assert tok().prepare(of([1, 2]), Record.of(tok().prepare(of([0, 4]), task)).task)["labels"][:] == [1, 2]
+    with pytest.raises(HfpadError, match="integers='ids'"):
+        list(tok().prepare(of([1, 0]).to_iterable_dataset(), task, on_invalid="skip"))
+
+
+def test_labels_that_look_alike_are_named():
+    with pytest.warns(HfpadWarning, match=r"\['Joy', 'joy', 'joy '\]"):
+        tok().prepare(of(["joy", "joy ", "Joy", "woe"]), TASK)
+
+
+def test_only_the_first_wrong_label_gets_a_suggestion(monkeypatch):
+    calls = []
+    monkeypatch.setattr("difflib.get_close_matches", lambda *args, **kwargs: calls.append(args) or [])
+    with pytest.raises(HfpadError, match="Row 0"):
+        tok().prepare(of([f"x{n}" for n in range(50)]), tasks.Classification(label="y", label_names=["a", "b"]))
+    assert len(calls) == 1
+
+
+def test_a_stray_id_among_multi_label_rows_is_named():
+    with pytest.raises(HfpadError, match="Row 2 of column 'y' is 200000"):
+        tok().prepare(of([[0, 2], [1], [200_000]]), TASK)

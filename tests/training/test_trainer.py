@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 
+import datasets
 import numpy as np
 import peft
 import pytest
@@ -13,7 +14,7 @@ import transformers
 
 import hfpad
 from hfpad import HfpadError, Padding, Policy
-from tests.support import ROOT, assert_close, either_side
+from tests.support import ROOT, TEXTS, assert_close, either_side, tiny
 from tests.training.jobs import HEADS, arguments, job, resumable, run_shared, weights
 
 GROUPED = {"train_sampling_strategy": "group_by_length"}
@@ -222,3 +223,23 @@ def test_two_processes_give_the_step_and_the_predictions_of_one(tmp_path):
                 )
                 is_real = one.label_ids != -100 if theirs.ndim == 3 else slice(None)
                 assert_close(ours[is_real], theirs[is_real])
+
+
+@pytest.mark.parametrize("name", ["_train_batch_size", "gather_function"])
+def test_a_private_name_that_is_gone_is_an_error(name, tmp_path):
+    class Renamed(transformers.Trainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            delattr(self, name)
+
+    class Mine(hfpad.TrainerMixin, Renamed): ...
+
+    with pytest.raises(HfpadError, match=f"has no {name}"):
+        Mine(job("tagging")[0], arguments(tmp_path))
+
+
+def test_the_stock_loader_gets_the_datasets_task(tmp_path):
+    model, tokenizer = tiny("bert", "ForMaskedLM")
+    rows = tokenizer.prepare(datasets.Dataset.from_dict({"text": TEXTS}), hfpad.tasks.MaskedLM(probability=0.9))
+    args = arguments(tmp_path, dataloader_drop_last=True, per_device_train_batch_size=2)
+    assert hfpad.Trainer(model, args, train_dataset=rows, processing_class=tokenizer).train().training_loss > 0

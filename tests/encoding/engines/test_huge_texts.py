@@ -32,7 +32,7 @@ def sizes(monkeypatch):
 
 def assert_as_whole(wrapped, texts, sizes):
     """Returns the size of the largest piece."""
-    engine, options = wrapped._encoder.vocabulary.engine, {"escape": False, "spans": True, "words": True}
+    engine, options = wrapped._setup.vocabulary.engine, {"escape": False, "spans": True, "words": True}
     stitched, largest = long_texts.tokenize_in_pieces(engine, texts, **options), max(sizes)
     whole = engine.tokenize(texts, **options)
     assert stitched.ids.tolist() == wrapped.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
@@ -111,3 +111,14 @@ def test_a_mapper_takes_the_limits_to_its_worker(monkeypatch):
     monkeypatch.setattr(limits, "text_chars", limits.text_chars)  # as in a new process, and restored after the test
     with pytest.raises(HfpadError, match="over the limit of 5"):
         pickle.loads(sent)({"text": [SHORT]}, [0])
+
+
+def test_unpickling_a_mapper_leaves_this_process_its_limits(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(limits, "text_chars", 5)
+        sent = pickle.dumps(tok().mapper(tasks.Classification()))
+    before = limits.text_chars
+    with pytest.raises(HfpadError, match="over the limit of 5"):
+        pickle.loads(sent)({"text": [SHORT]}, [0])
+    assert limits.text_chars == before
+    assert tok()(SHORT)

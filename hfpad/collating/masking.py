@@ -9,13 +9,12 @@ import numpy as np
 import torch
 
 from hfpad.arrays.ragged import Array, Ragged
-from hfpad.encoding.padder import IGNORE
 from hfpad.encoding.vocabulary import Vocabulary
-from hfpad.tasks.masked_lm import MaskedLM
+from hfpad.schema import IGNORE, Masking
 
 
 @dataclass(frozen=True)
-class Draw:
+class MaskSeed:
     """All that a batch's masks depend on, so that they are the same in any batch, worker or rank."""
 
     seed: int
@@ -23,12 +22,12 @@ class Draw:
     rows: Sequence[int]
 
     @classmethod
-    def fresh(cls, rows: int) -> Draw:
-        """A draw from torch's generator, which `DataLoader` seeds differently in each worker."""
+    def fresh(cls, rows: int) -> MaskSeed:
+        """A seed from torch's generator, which `DataLoader` seeds differently in each worker."""
         return cls(int(torch.randint(2**62, ())), 0, range(rows))
 
-    def unpacked(self, packs: Ragged) -> Draw:
-        """The draw for each sequence of packed rows."""
+    def unpacked(self, packs: Ragged) -> MaskSeed:
+        """The seed for each sequence of packed rows."""
         return replace(self, rows=(np.array(self.rows)[packs.row_numbers()] + (packs.positions() << 40)).tolist())
 
     def uniform(self, purpose: int, places: Array) -> Array:
@@ -38,22 +37,22 @@ class Draw:
         return (_scrambled(by_row[:, None] + places.astype(np.uint64)) >> np.uint64(11)) / 2.0**53
 
 
-def mask_tokens(input_ids: Array, is_real: Array, task: MaskedLM, vocabulary: Vocabulary, draw: Draw) -> Array:
+def mask_tokens(input_ids: Array, is_real: Array, masking: Masking, vocabulary: Vocabulary, seed: MaskSeed) -> Array:
     """Corrupt a padded batch in place, and return its labels."""
     is_text = is_real & ~vocabulary.is_control[input_ids]
     places = units = is_real.cumsum(1)
-    if task.whole_word:
+    if masking.whole_word:
         continues = vocabulary.continues_word[input_ids] & is_text
         continues[:, 1:] &= is_text[:, :-1]
         continues[:, :1] = False
         units = (is_real & ~continues).cumsum(1)
-    is_chosen = is_text & (draw.uniform(0, units) < task.probability)
+    is_chosen = is_text & (seed.uniform(0, units) < masking.probability)
     labels = np.where(is_chosen, input_ids, IGNORE)
 
-    fate, ordinary = draw.uniform(1, units), np.flatnonzero(~vocabulary.is_control)
+    fate, ordinary = seed.uniform(1, units), np.flatnonzero(~vocabulary.is_control)
     is_replaced = is_chosen & (fate >= 0.9)
     input_ids[is_chosen & (fate < 0.8)] = vocabulary.mask_id
-    input_ids[is_replaced] = ordinary[(draw.uniform(2, places)[is_replaced] * len(ordinary)).astype(np.int64)]
+    input_ids[is_replaced] = ordinary[(seed.uniform(2, places)[is_replaced] * len(ordinary)).astype(np.int64)]
     return labels
 
 

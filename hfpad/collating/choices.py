@@ -8,11 +8,12 @@ import numpy as np
 
 from hfpad.arrays.convert import flatten
 from hfpad.arrays.ragged import Ragged
+from hfpad.collating.columns import Columns, Values, is_sequence
 from hfpad.errors import HfpadError, RowError
-from hfpad.loading.columns import Column, is_sequence
+from hfpad.schema import TOKEN_INPUTS, Schema
 
 
-def has_choices(column: Column) -> bool:
+def has_choices(column: Values) -> bool:
     """Whether a column of ids has a list for each choice."""
     if isinstance(column, Ragged):
         return column.values.ndim == 2
@@ -24,8 +25,15 @@ def choice_count(input_ids: Any) -> int:
     return len(input_ids) if is_sequence(input_ids) and len(input_ids) and is_sequence(input_ids[0]) else 0
 
 
-def unfolded(column: Column, name: str) -> tuple[Ragged, int]:
-    """A column with one row for each choice, and how many choices a row has."""
+def unfold_choices(columns: Columns, declared: Schema) -> int:
+    """Give each choice a row of its own in the per-token inputs, in place. Returns how many choices a row has."""
+    per_token = [name for name in declared.names_per("token") if declared.columns[name].role == "input"]
+    for name in (name for name in dict.fromkeys([*TOKEN_INPUTS, *per_token]) if name in columns.values):
+        columns.values[name], choices = _unfolded(columns.values[name], name)
+    return choices
+
+
+def _unfolded(column: Values, name: str) -> tuple[Ragged, int]:
     cells = column.tolist() if isinstance(column, Ragged) else column
     counts = np.array([choice_count(cell) for cell in cells])
     if counts.max() < 2:

@@ -7,9 +7,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from hfpad.arrays.ragged import Array, Ragged, offsets_of
+from hfpad.arrays.ragged import Array, Ragged, offsets_of, ranges
+from hfpad.collating.columns import Columns, Values, as_column, is_sequence
+from hfpad.data.foreign_rows import packed_per
 from hfpad.errors import RowError
-from hfpad.loading.columns import Column, Columns, as_column, is_sequence
+from hfpad.schema import Column, Schema
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,12 +29,11 @@ class Packs:
         if "seq_lengths" in columns.values:
             return cls(_checked(columns.numeric("seq_lengths"), ids))
         positions, mask = columns.values.get("position_ids"), columns.values.get("attention_mask")
-        if not _is_like(positions, ids) or (isinstance(mask, Ragged) and not mask.values.all()):
+        if not isinstance(positions, Ragged) or (isinstance(mask, Ragged) and not mask.values.all()):
             return None
-        assert isinstance(positions, Ragged)
         begins = positions.like(positions.values == 0)
         lengths = np.diff(np.flatnonzero(begins.values), append=len(ids.values))
-        if not np.array_equal(Ragged.from_lengths(ids.values, lengths).positions(), positions.values):
+        if not np.array_equal(ranges(np.zeros_like(lengths), np.maximum(lengths, 0)), positions.values):
             return None
         packs = Ragged.from_lengths(lengths, begins.row_sums())
         return cls(packs) if np.array_equal(packs.row_sums(), ids.lengths) else None
@@ -47,35 +48,39 @@ class Packs:
         """Whether any row holds several sequences."""
         return len(self.sequences.values) > len(self.sequences)
 
-    def unpacked(self, columns: Columns, keeps_positions: bool) -> Columns:
+    def unpacked(self, columns: Columns, declared: Schema, *, keeps_positions: bool) -> Columns:
         """A row for each sequence."""
         ids = columns.values["input_ids"]
         assert isinstance(ids, Ragged)
-        values = {name: self._column(column, ids) for name, column in columns.values.items()}
+        values = {
+            name: self._column(column, ids, declared.columns.get(name)) for name, column in columns.values.items()
+        }
         if not keeps_positions:
             values.pop("position_ids", None)
         if "length" in values:
             values["length"] = self.sequences.values
-        return Columns(values, columns.typed)
+        return Columns(values, columns.dtypes)
 
-    def _column(self, column: Column, ids: Ragged) -> Column:
-        if isinstance(column, Ragged):
-            if _is_like(column, ids):
-                return Ragged(column.values, offsets_of(self.sequences.values))
-            return column.values if _is_like(column, self.sequences) else column.take(self.owners)
-        if not isinstance(column, list):
+    def _column(self, column: Values, ids: Ragged, declared: Column | None) -> Values:
+        if isinstance(column, np.ndarray):
             return column[self.owners]
-        sizes = [len(cell) if is_sequence(cell) else -1 for cell in column]
-        if sizes == self.sequences.lengths.tolist():
-            return as_column([value for cell in column for value in cell])
-        if sizes == ids.lengths.tolist():
-            tokens, bounds = [value for cell in column for value in cell], offsets_of(self.sequences.values)
-            return [tokens[start:stop] for start, stop in pairwise(bounds)]
-        return [column[row] for row in self.owners]
-
-
-def _is_like(column: Column | None, other: Ragged) -> bool:
-    return isinstance(column, Ragged) and column.has_rows_of(other)
+        bounds = offsets_of(self.sequences.values)
+        if isinstance(column, Ragged):
+            per = packed_per(column.lengths, ids, self.sequences, declared)
+            return (
+                column.take(self.owners)
+                if per == "row"
+                else Ragged(column.values, bounds)
+                if per == "token"
+                else column.values
+            )
+        per = packed_per(
+            np.array([len(cell) if is_sequence(cell) else -1 for cell in column]), ids, self.sequences, declared
+        )
+        if per == "row":
+            return [column[row] for row in self.owners]
+        values = [value for cell in column for value in cell]
+        return as_column(values) if per == "sequence" else [values[start:stop] for start, stop in pairwise(bounds)]
 
 
 def _checked(sequences: Ragged | Array, ids: Ragged) -> Ragged:

@@ -17,7 +17,7 @@ from hfpad.arrays.convert import flatten, is_tensor, to_numpy
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.errors import HfpadError, RowError, show
 
-Column = Ragged | Array | list[Any]
+Values = Ragged | Array | list[Any]
 """Lists of numbers, numbers, or anything else."""
 
 
@@ -26,12 +26,12 @@ class Columns:
     """The columns of a batch.
 
     Attributes:
-        typed: For each column that came as arrays or tensors, its dtype. Python and Arrow numbers have no say in
+        dtypes: For each column that came as arrays or tensors, its dtype. Python and Arrow numbers have no say in
             the dtype of a tensor.
     """
 
-    values: dict[str, Column] = field(default_factory=dict)
-    typed: dict[str, Any] = field(default_factory=dict)
+    values: dict[str, Values] = field(default_factory=dict)
+    dtypes: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, rows: Any) -> Columns:
@@ -46,8 +46,14 @@ class Columns:
         for name, cells in (_checked(rows) if isinstance(rows, Mapping) else _transposed(rows)).items():
             self.values[name] = as_column(cells)
             if cells and hasattr(cells[0], "dtype"):
-                self.typed[name] = cells[0].dtype
+                self.dtypes[name] = cells[0].dtype
         return self
+
+    def rename(self, old: str, new: str, values: Values) -> None:
+        del self.values[old]
+        self.values[new] = values
+        if old in self.dtypes:
+            self.dtypes[new] = self.dtypes.pop(old)
 
     def numeric(self, name: str) -> Ragged | Array:
         """A column that must hold numbers, or lists of numbers, in every row."""
@@ -86,7 +92,7 @@ def is_sequence(cell: Any) -> bool:
     return isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) > 0
 
 
-def as_column(cells: list[Any]) -> Column:
+def as_column(cells: list[Any]) -> Values:
     """The cells as numbers if they all are, and otherwise as they came."""
     try:
         if not cells or is_sequence(cells[0]):

@@ -1,0 +1,112 @@
+"""One collator for every task."""
+
+from __future__ import annotations
+
+import copy
+import numbers
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from hfpad.arrays.convert import TENSOR_KINDS, TensorKind
+from hfpad.collating.columns import Columns
+from hfpad.collating.masking import MaskSeed
+from hfpad.collating.steps import collate_rows
+from hfpad.data.record import find_record
+from hfpad.encoding.batch import Batch
+from hfpad.encoding.setup import Setup
+from hfpad.errors import HfpadError, check_choice, show
+from hfpad.policies import Padding
+from hfpad.schema import STANDARD, Schema
+from hfpad.tasks.base import LABEL_KINDS, Task
+from hfpad.tokenizer import PolicyTokenizer, setup_of
+
+
+class Collator:
+    """Pads rows into a `Batch`: a `data_collator` for the Trainer, a `collate_fn`, or a function for `map`.
+
+    The model's inputs and labels become keys. Every other column goes to `batch.extras`, padded if it has a value
+    for each token. Nothing is cut: a row over `max_length` is an error.
+
+    Packed rows are first taken apart. Under `Padding("free")`, a causal language model's rows are laid end to end.
+
+    Args:
+        task: A task, or the name of one (`"causal_lm"`, `"token_classification"`, `"seq2seq"`, `"classification"`).
+            It says what lists of labels mean, and is asked for where that matters and neither the rows nor the model
+            tell. With `"causal_lm"` or `"masked_lm"`, it makes the labels of rows that have none.
+        pad_values: What to pad columns of your own with, such as `{"weights": 0.0}`. A column that is named here
+            becomes a key, so that it reaches the model or `compute_loss`.
+        return_tensors: `"pt"`, `"np"`, or None for lists.
+    """
+
+    def __init__(
+        self,
+        tok: PolicyTokenizer,
+        *,
+        task: Task | str | None = None,
+        pad_values: Mapping[str, float] | None = None,
+        return_tensors: TensorKind = "pt",
+    ) -> None:
+        setup_of(tok, "Collator")
+        check_choice("return_tensors", return_tensors, TENSOR_KINDS)
+        self.tokenizer = tok  # The stock Trainer saves a collator's `tokenizer` with each checkpoint.
+        self.task = task
+        self.pad_values = _checked_pad_values({} if pad_values is None else pad_values)
+        self.return_tensors = return_tensors
+
+    @property
+    def task(self) -> Task | str | None:
+        return self._task
+
+    @task.setter
+    def task(self, task: Task | str | None) -> None:
+        if isinstance(task, Task):
+            self.schema = task.schema()
+        else:
+            check_choice("task", task, (*LABEL_KINDS, None))
+            self.schema = Schema() if task is None else LABEL_KINDS[task]
+        self._task = task
+
+    @property
+    def setup(self) -> Setup:
+        return setup_of(self.tokenizer, "Collator")
+
+    def __call__(self, rows: Any, *, mask_seed: MaskSeed | None = None) -> Batch:
+        """Collate a list of rows, a dict of columns or an Arrow table."""
+        columns = rows if type(rows) is Columns else Columns.of(rows)
+        return collate_rows(columns, self.setup, self.schema, self.pad_values, self.return_tensors, mask_seed)
+
+
+def for_dataset(collator: Collator, dataset: Any) -> Collator:
+    """A copy that goes by the dataset's record, unless it has a task. The record must be of its tokenizer."""
+    other, record = copy.copy(collator), find_record(dataset)
+    if record is None:
+        return other
+    own = collator.setup.vocabulary.identity
+    if record.tokenizer["vocabulary"] != own["vocabulary"]:
+        raise HfpadError(
+            f"This dataset was prepared with {show(record.tokenizer['name'])}, whose vocabulary is not that of "
+            f"{show(own['name'])} as it is now. Use that tokenizer, or prepare the data again with this one."
+        )
+    if collator.task is None:
+        other.task, other.schema = record.task, record.schema
+    return other
+
+
+def never_flat(collator: Collator) -> Collator:
+    """A collator that pads where this one would lay rows end to end."""
+    if not collator.setup.is_free:
+        return collator
+    other, policy = copy.copy(collator), collator.tokenizer.policy
+    other.tokenizer = collator.tokenizer.with_policy(replace(policy, padding=Padding(side=policy.padding.side)))
+    return other
+
+
+def _checked_pad_values(pad_values: Any) -> dict[str, float]:
+    if not isinstance(pad_values, Mapping) or not all(isinstance(v, numbers.Real) for v in pad_values.values()):
+        raise HfpadError(f"pad_values must map column names to numbers, not be {show(pad_values)}.")
+    if fixed := [
+        name for name, column in STANDARD.columns.items() if name in pad_values and column.role != "bookkeeping"
+    ]:
+        raise HfpadError(f"pad_values cannot set {fixed[0]!r}: the tokenizer and its policy decide how that is padded.")
+    return dict(pad_values)

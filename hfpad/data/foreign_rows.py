@@ -1,0 +1,144 @@
+"""A schema for rows that hfpad did not make, and for the columns that a task did not declare.
+
+This is the only module that guesses what a column means. It goes by what is declared, then by the model's head, then by
+the column's name and lengths. Where a doubt is left that would change a batch, it asks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from hfpad.arrays.arrow import is_list
+from hfpad.arrays.ragged import Array, Ragged
+from hfpad.arrays.stored import list_lengths
+from hfpad.encoding.setup import Setup
+from hfpad.errors import HfpadError
+from hfpad.modeling.facts import ModelFacts
+from hfpad.planning.widths import padded_width
+from hfpad.schema import IGNORE, STANDARD, Column, Schema
+from hfpad.tasks.base import LABEL_KINDS
+
+LABEL_COLUMNS = ("labels", "label", "label_ids")
+"""The names that labels go by. The first that the rows have counts."""
+
+_ROW_LABELS, _TOKEN_LABELS = (LABEL_KINDS[kind].columns["labels"] for kind in ("classification", "causal_lm"))
+_ROW_EXTRA, _TOKEN_EXTRA = Column("bookkeeping", per="row"), Column("bookkeeping")
+_HEADS = {kind: replace(schema, copies_ids=False, masking=None) for kind, schema in LABEL_KINDS.items()}
+
+
+def schema_of_head(facts: ModelFacts) -> Schema:
+    """The labels that a model's head takes. A head never has labels made for it."""
+    return _HEADS.get(facts.labels or "") or Schema()
+
+
+def label_column(names: Any) -> str | None:
+    return next((name for name in LABEL_COLUMNS if name in names), None)
+
+
+def is_model_input(name: str, known: Schema, setup: Setup) -> bool:
+    """Whether a column is among a batch's keys, or is needed to make them."""
+    column = known.columns.get(name) or STANDARD.columns.get(name)
+    is_needed = name in (*LABEL_COLUMNS, "seq_lengths") or (column is not None and column.role != "bookkeeping")
+    return is_needed or name in (setup.facts.inputs or setup.vocabulary.tokenizer.model_input_names)
+
+
+def schema_of_table(table: pa.Table, known: Schema, order: Array | None = None) -> Schema:
+    """A schema for all the columns of a table, judged by all its rows or those in `order`. No token is read."""
+    rows = slice(None) if order is None else order
+    tokens, columns = list_lengths(table["input_ids"])[rows], {}
+    for name, kind in zip(table.column_names, table.schema.types, strict=True):
+        lengths = list_lengths(table[name])[rows] if is_list(kind) else None
+        fits = lengths is not None and np.array_equal(lengths, tokens)
+        is_vector = lengths is not None and pa.types.is_floating(kind.value_type) and _are_equal(lengths)
+        is_alias = name in LABEL_COLUMNS[1:]
+        columns[name] = _column(
+            name, known, is_list=fits if is_alias else lengths is not None, fits=fits, is_vector=is_vector
+        )
+    return known.with_columns(**columns)
+
+
+def schema_of_batch(rows: Mapping[str, Any], known: Schema, setup: Setup, pad_values: Mapping[str, float]) -> Schema:
+    """A schema for exactly these columns, of which `labels` holds the labels."""
+    ids, labels, inputs = rows["input_ids"], rows.get("labels"), setup.facts.inputs
+    are_lists = isinstance(labels, Ragged)
+    is_vector = isinstance(labels, Ragged) and labels.values.dtype.kind == "f" and _are_equal(labels.lengths)
+    if are_lists and known.loss is None:
+        head = schema_of_head(setup.facts)
+        if head.loss and not (is_vector and head.names_per("target_token")):  # An encoder-decoder may classify.
+            known = replace(known.with_columns(**head.columns), loss=head.loss)
+
+    columns = {}
+    for name, values in rows.items():
+        is_ragged = isinstance(values, Ragged)
+        fits = values is ids or (is_ragged and values.has_rows_of(ids))
+        column = _column(name, known, is_list=is_ragged, fits=fits, is_vector=is_vector)
+        if name == "token_type_ids" and inputs and name not in inputs:
+            column = _TOKEN_EXTRA if fits else _ROW_EXTRA
+        elif name != "labels" and name in (*LABEL_COLUMNS, "seq_lengths"):
+            column = _ROW_EXTRA
+        elif column.role == "bookkeeping" and (name in pad_values or is_model_input(name, known, setup)):
+            column = Column("input", fill=pad_values.get(name, 0))
+        elif name in pad_values:
+            column = replace(column, fill=pad_values[name])
+        columns[name] = column
+    return Schema(columns, known.loss, target_policy=known.target_policy)
+
+
+def _column(name: str, known: Schema, *, is_list: bool, fits: bool, is_vector: bool) -> Column:
+    """What is declared, or else the best guess. `fits` says that each row's list is as long as its ids."""
+    column = known.columns.get("labels" if name in LABEL_COLUMNS else name) or STANDARD.columns.get(name)
+    if name in LABEL_COLUMNS and (column is None or not is_list):
+        return _ROW_LABELS if not is_list or known.choices or (is_vector and not fits) else _TOKEN_LABELS
+    if column is None:
+        return _TOKEN_EXTRA if fits else _ROW_EXTRA
+    is_stale = column.role == "bookkeeping" and column.per == "token" and not fits  # The ids were changed since.
+    return _ROW_EXTRA if is_stale else column
+
+
+def _are_equal(lengths: Array) -> bool:
+    return len(lengths) > 0 and lengths.min() == lengths.max()
+
+
+def loss_of_batch(ids: Ragged, labels: Ragged, setup: Setup) -> Literal["tokens", "next_tokens"]:
+    """What undeclared labels, one for each token, are: tags or next-token targets. Often both pad alike."""
+    lengths = ids.lengths
+    is_padded = lengths < padded_width(int(lengths.max(initial=0)), setup.policy.padding, setup.max_length)
+    are_floats = labels.values.dtype.kind == "f"
+    if are_floats and len(labels) > 1 and _are_equal(lengths) and is_padded.any():
+        raise _ask("a vector for each row, or one for each token", "classification", "token_classification")
+    # Only the first label of a row with padding before it is treated differently by a causal model.
+    firsts = labels.values[labels.starts[is_padded]]
+    if setup.side == "right" or are_floats or labels.values.ndim > 1 or (firsts == IGNORE).all():
+        return "tokens"
+    if np.array_equal(labels.values, ids.values):
+        return "next_tokens"
+    raise _ask("next-token targets or tags, which left padding treats differently", "causal_lm", "token_classification")
+
+
+def _ask(doubt: str, *kinds: str) -> HfpadError:
+    options = " or ".join(f"Collator(tok, task={kind!r})" for kind in kinds)
+    return HfpadError(f"The labels could be {doubt}. Say which: {options}.")
+
+
+def is_for_causal_model(ids: Ragged, labels: Ragged | None, declared: Schema, setup: Setup) -> bool:
+    """Whether rows are for a causal language model. In doubt they are not, since padding is right for any model."""
+    head = schema_of_head(setup.facts)
+    if declared.loss or head.loss:
+        head_decides = declared.loss is None or (labels is None and declared.masking is None)
+        return declared.loss == "next_tokens" or (head_decides and head.loss == "next_tokens")
+    is_decoder = setup.facts.is_decoder
+    if is_decoder is None:
+        is_decoder = setup.vocabulary.tokenizer.cls_token is None
+    return is_decoder and (labels is None or bool(np.all((labels.values == ids.values) | (labels.values == IGNORE))))
+
+
+def packed_per(sizes: Array, ids: Ragged, sequences: Ragged, declared: Column | None) -> str:
+    """What lists of these sizes in packed rows have a value for: each `"token"`, each `"sequence"`, or the `"row"`."""
+    fitting = {"token": np.array_equal(sizes, ids.lengths), "sequence": np.array_equal(sizes, sequences.lengths)}
+    order = ("sequence",) if declared and declared.per == "row" else ("token", "sequence")
+    return next((per for per in order if fitting[per]), "row")

@@ -1,0 +1,107 @@
+"""Batches from a stream, which has no length and can only be read from its start."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from hfpad.collating.masking import MaskSeed
+from hfpad.data.record import find_record
+from hfpad.encoding.batch import Batch
+from hfpad.errors import HfpadError, RowError, warn
+from hfpad.loading.batching import Batching
+from hfpad.loading.indexed import Collate, collate_batch
+
+
+class StreamSource(torch.utils.data.IterableDataset[Any]):
+    """Batches a stream, a buffer at a time.
+
+    Every rank reads the whole stream and takes its share of each buffer, so all of them stop at the same step.
+    """
+
+    def __init__(self, stream: Any, collate: Collate, batching: Batching, buffer_size: int) -> None:
+        if batching.world_size > 1:
+            _check_same_on_all_ranks(stream)
+        if "example_index" in (getattr(stream, "column_names", None) or ()) and find_record(stream) is None:
+            warn(
+                "This stream holds prepared rows but not their record, which to_iterable_dataset and exports drop. "
+                "So its tokenizer cannot be verified, and its task is unknown unless you pass task=. "
+                "To keep the record, make the stream first and then call tok.prepare on it."
+            )
+        self.stream = stream
+        self._collate = collate
+        self._batching = batching
+        step = (batching.batch_size or 1) * batching.world_size
+        self._buffer_size = max(buffer_size // step, 1) * step if batching.by_length else step
+        self._epoch = torch.tensor(0).share_memory_()  # so that persistent workers see it change
+
+    @property
+    def epoch(self) -> int:
+        return int(self._epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch.fill_(epoch)
+
+    def __iter__(self) -> Iterator[Batch]:
+        epoch = self.epoch
+        if self._batching.shuffle and hasattr(self.stream, "set_epoch"):
+            self.stream.set_epoch(epoch)
+        rows, first = iter(self.stream), 0
+        while buffer := list(islice(rows, self._buffer_size)):
+            yield from self._batches(buffer, first, epoch)
+            first += len(buffer)
+
+    def _batches(self, buffer: list[Any], first: int, epoch: int) -> Iterator[Batch]:
+        try:
+            sampler = self._batching.sampler(buffer)
+            sampler.set_epoch(epoch << 48 | first)  # another shuffle for each buffer
+            planned = list(sampler)
+        except RowError as error:
+            raise error.renumbered(range(first, first + len(buffer))) from None
+        worker = torch.utils.data.get_worker_info()  # Each numbers its own part of the stream from 0.
+        seed = self._batching.seed + (worker.id << 32 if worker else 0)
+        checksum = _checksum(buffer[0]) ^ 2 * _checksum(buffer[-1])
+        for indices in planned:
+            chosen = indices or [0]
+            mask_seed = MaskSeed(seed, epoch, [first + index for index in chosen])
+            batch = collate_batch(self._collate, [buffer[index] for index in chosen], mask_seed, is_filler=not indices)
+            batch.buffer_checksum = checksum
+            yield batch
+
+
+def _checksum(row: Any) -> int:
+    ids = row.get("input_ids") if isinstance(row, Mapping) else None
+    return zlib.crc32(ascii(ids.tolist() if hasattr(ids, "tolist") else ids).encode())  # type: ignore[union-attr]
+
+
+def _check_same_on_all_ranks(stream: Any) -> None:
+    """Refuse a stream of `datasets` that shows in its settings that each rank would read other rows."""
+    if getattr(getattr(stream, "_distributed", None), "world_size", 1) > 1:
+        raise HfpadError(
+            "This stream went through split_dataset_by_node, and sharing it among the ranks again would lose rows. "
+            "Pass the whole stream: each rank takes its share."
+        )
+    steps = [getattr(stream, "_ex_iterable", None)]
+    for step in steps:
+        if _is_unseeded(getattr(step, "generator", None)):
+            raise HfpadError(
+                "This stream is shuffled or interleaved without a seed, so each rank would read another order, and "
+                "rows would be repeated and missed. Pass a seed, as in stream.shuffle(seed=42)."
+            )
+        steps += [*filter(None, [getattr(step, "ex_iterable", None)]), *getattr(step, "ex_iterables", ())]
+
+
+def _is_unseeded(generator: Any) -> bool:
+    """Whether NumPy seeded this generator from the system, which gives it 128 bits."""
+    bits = getattr(generator, "bit_generator", None)
+    if not isinstance(bits, np.random.PCG64):
+        return False
+    seed: Any = bits.seed_seq
+    # Before NumPy 2, a copy forgets its seed. The increment shows whether this one is the true one.
+    is_true_seed = np.random.PCG64(seed).state["state"]["inc"] == bits.state["state"]["inc"]
+    return is_true_seed and isinstance(seed.entropy, int) and seed.entropy.bit_length() > 64

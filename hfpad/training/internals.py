@@ -1,0 +1,64 @@
+"""Everything that hfpad uses of transformers' Trainer and of accelerate that is not their public API."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import datasets
+import transformers
+
+from hfpad.errors import HfpadError
+
+_NEEDED = (
+    "_get_collator_with_removed_columns",
+    "_get_train_sampler",
+    "_remove_unused_columns",
+    "_train_batch_size",
+    "gather_function",
+)
+
+
+def check(trainer: Any) -> None:
+    """Refuse a release of transformers that has lost one of the names used here."""
+    for name in _NEEDED:
+        _read(trainer, name)
+
+
+def _read(trainer: Any, name: str) -> Any:
+    if not hasattr(trainer, name):
+        raise HfpadError(
+            f"The Trainer of transformers {transformers.__version__} has no {name}, which hfpad's Trainers need. "
+            "Upgrade hfpad, or install an earlier transformers."
+        )
+    return getattr(trainer, name)
+
+
+def train_batch_size(trainer: Any) -> int:
+    """The batch size in force, which `auto_find_batch_size` lowers."""
+    return trainer._train_batch_size
+
+
+def has_own_sampler(trainer: Any) -> bool:
+    return type(trainer)._get_train_sampler is not transformers.Trainer._get_train_sampler
+
+
+def without_unused_columns(trainer: Any, dataset: Any, collate: Any) -> tuple[Any, Any]:
+    """A dataset and a collator that leave out what `remove_unused_columns` would."""
+    if isinstance(dataset, datasets.Dataset):
+        return trainer._remove_unused_columns(dataset), collate
+    return dataset, trainer._get_collator_with_removed_columns(collate)
+
+
+def loss_divisor(trainer: Any) -> int:
+    """What `training_step` divides a loss by, in releases before 5.19, where it cannot be told not to."""
+    return _read(trainer, "current_gradient_accumulation_steps")
+
+
+def gathering_with(gather: Any) -> dict[str, Any]:
+    """The attributes that make the evaluation loop gather its outputs with this function."""
+    return {"gather_function": gather}
+
+
+def allow_wrapping(model: Any) -> None:
+    """Evaluating marks a model as prepared. accelerate would then not wrap it in DDP for training."""
+    model._is_accelerate_prepared = False

@@ -1,0 +1,186 @@
+"""Labels as a contract: in every dataset that a Trainer sees, a name has the id that the model gives it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+
+from hfpad.arrays.convert import flatten
+from hfpad.data.foreign_rows import label_column
+from hfpad.data.record import find_record
+from hfpad.errors import HfpadError, count, show, warn
+from hfpad.loading.gather import is_stored
+from hfpad.loading.indexed import Collate
+from hfpad.modeling.classifier import Classifier
+from hfpad.schema import IGNORE
+from hfpad.tasks.label_names import distinct_values
+
+_log_once = cache(logging.getLogger("hfpad").warning)
+
+
+class LabelContract:
+    """The classes of one model. The training set names those that the model does not.
+
+    Args:
+        has_own_loss: Whether the loss is the user's, which may take labels that do not fit the model's head.
+    """
+
+    def __init__(self, model: Any, *, has_own_loss: bool) -> None:
+        self._head = Classifier.of(model)
+        self._is_strict = self._head is not None and self._head.has_stock_loss and not has_own_loss
+        self.names: list[str | None] = [] if self._head is None else self._head.names
+
+    def relabel(self, dataset: Any, collate: Collate, *, is_training: bool = False) -> Collate:
+        """Check a dataset's labels, and return a collator that gives them as the model needs them."""
+        names = _names_of(dataset)
+        if self._head is None and not names:
+            return collate
+        labels, ids = _distinct_labels(dataset), None
+        if names and (is_training or self.names):
+            known = labels.tolist() if labels is not None and labels.ndim == 1 else None
+            used = set(range(len(names))).intersection(known or range(len(names)))
+            ids = self._line_up(names, used, is_training)
+            is_moved = any(ids[number] != number for number in used)
+            if not (self._may_move(dataset, names) if is_moved else not known and len(names) < len(self.names)):
+                ids = None  # They are the model's, and multi-hot vectors are as long as it needs.
+        relabelled = Relabelled(collate, ids, len(self.names), self._head if self._is_strict else None)
+        if labels is not None and ids is None:
+            return collate if relabelled.convert(labels) is labels else relabelled
+        return relabelled if ids or self._is_strict else collate
+
+    def _line_up(self, names: Sequence[str], used: set[int], is_training: bool) -> list[int]:
+        """For each name, the model's id; -1 for one that it lacks, and that no row uses.
+
+        1. A name that the model has keeps the model's id.
+        2. The others take the classes that have no name yet.
+        3. If there are too few of those, but the dataset has as many classes as the model, it is taken to call them
+           something else, with a warning. Anything else is refused.
+        """
+        ids = _places_in(self.names, names)
+        if min(ids) < 0 and is_training and len(names) != len(self.names) and not self._is_strict:
+            self._head, self.names = None, [None] * len(names)  # The model's outputs are not these classes.
+            ids = [-1] * len(names)
+        if min(ids) < 0 and list(names) == list(map(str, range(len(names)))):  # These are ids, not names.
+            if max(used, default=0) >= len(self.names):
+                raise self._mismatch(names)
+            return list(range(len(names)))
+
+        needed = range(len(names)) if is_training and len(names) <= len(self.names) else sorted(used)
+        missing = [number for number in needed if ids[number] < 0]
+        free = [place for place, name in enumerate(self.names) if name is None]
+        may_name = is_training or max(ids) >= 0
+        if len(missing) > len(free):
+            if len(names) != len(self.names) or (not is_training and max(ids) >= 0):
+                raise self._mismatch(names)
+            outcome = "The model takes the dataset's names" if is_training else "Their ids are taken to mean the same"
+            warn(f"The dataset's labels are {show(names)}, and the model's {show(self.names)}. {outcome}.")
+            free = [place for place in range(len(self.names)) if place not in ids]
+        for number in sorted(missing, key=lambda number: number not in free):  # Where it can, a name keeps its id.
+            ids[number] = free.pop(free.index(number) if number in free else 0)
+            if may_name:
+                self.names[ids[number]] = names[number]
+        if self._head is not None and missing and may_name:
+            self._head.set_names(self.names)
+        return ids
+
+    def _may_move(self, dataset: Any, names: Sequence[str]) -> bool:
+        """Whether a dataset's ids are hfpad's. A script may have mapped its own, and left the `ClassLabel` stale."""
+        if find_record(dataset) is None and "example_index" not in dataset.features:
+            warn(
+                f"The dataset's ClassLabel lists {show(names)}, and the model {show(self.names)}. The ids are used as "
+                "they are. Unless they are the model's already, use tok.prepare or align_labels_with_mapping."
+            )
+            return False
+        _log_once(f"hfpad: labels and predictions have the model's ids, {show(self.names)}")
+        return True
+
+    def _mismatch(self, names: Sequence[str]) -> HfpadError:
+        own = show(self.names) if any(self.names) else f"num_labels={len(self.names)}"
+        return HfpadError(
+            f"A dataset has {count(len(names), 'label')}, {show(names)}, which do not fit the model's {own}. "
+            "Prepare all splits in one call, and load the model with num_labels=len(Record.of(prepared).label_names), "
+            "and with ignore_mismatched_sizes=True if it has another head."
+        )
+
+
+@dataclass(frozen=True)
+class Relabelled:
+    """A collator whose labels are checked against a head, and turned into the model's ids.
+
+    Attributes:
+        ids: For each of the dataset's ids, the model's; None if they are the same.
+        head: None if the labels need not fit it.
+    """
+
+    collate: Collate
+    ids: Sequence[int] | None
+    classes: int
+    head: Classifier | None
+
+    def __call__(self, rows: Any) -> Any:
+        batch: Any = self.collate(rows)
+        if torch.is_tensor(batch.get("labels")):
+            batch["labels"] = self.convert(batch["labels"])
+        return batch
+
+    def convert(self, labels: torch.Tensor) -> torch.Tensor:
+        if self.ids is not None:
+            ids = torch.tensor(self.ids)
+            if labels.is_floating_point():  # multi-hot vectors
+                labels = labels.new_zeros(len(labels), self.classes).index_copy(1, ids, labels)
+            else:
+                labels = torch.where(labels == IGNORE, IGNORE, ids[labels.clamp(min=0)])
+        return labels if self.head is None else self.head.checked(labels)
+
+
+class NamedPredictions(np.ndarray[Any, Any]):
+    """Logits or label ids that are numbered otherwise than their dataset's labels, with the model's `label_names`."""
+
+    label_names: Sequence[str | None] | None = None
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.label_names = getattr(source, "label_names", None)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if array.ndim == 0 else super().__array_wrap__(array, context)
+
+
+def _places_in(own: Sequence[str | None], names: Sequence[str]) -> list[int]:
+    """Each name's place among the model's, or -1. Case does not count, unless it tells two names apart."""
+    named = [name for name in own if name is not None]
+    fold = str.casefold if all(len({n.casefold() for n in each}) == len(each) for each in (named, names)) else str
+    places = {fold(name): place for place, name in enumerate(own) if name is not None}
+    return [places.get(fold(name), -1) for name in names]
+
+
+def _names_of(dataset: Any) -> Sequence[str] | None:
+    """A dataset's label names: its record's, or else those of its `ClassLabel`. None if it has no labels."""
+    features = getattr(dataset, "features", None)
+    feature: Any = features and features.get(label_column(features))
+    if features and feature is None:
+        return None
+    while hasattr(feature, "feature"):
+        feature = feature.feature
+    record = find_record(dataset)
+    return (record and record.label_names) or (feature.names if isinstance(feature, datasets.ClassLabel) else None)
+
+
+def _distinct_labels(dataset: Any) -> torch.Tensor | None:
+    """The distinct labels of a stored dataset, or one vector as a batch if its labels are vectors of floats."""
+    column = label_column(dataset.column_names) if is_stored(dataset) and len(dataset) else None
+    if column is None:
+        return None
+    first = flatten([[dataset.with_format(None)[0][column]]])
+    if first.dtype.kind not in "biuf":
+        return None
+    packed = "seq_lengths" in dataset.column_names
+    if first.dtype.kind == "f" and first.ndim > 1 + packed:
+        return torch.from_numpy(first.reshape(-1, first.shape[-1])[:1])
+    return torch.tensor(sorted(distinct_values(column, [dataset])))

@@ -1,0 +1,99 @@
+"""Prepared rows that were joined, split or renamed afterwards give the right result, or are refused."""
+
+import datasets
+import numpy as np
+import pytest
+from datasets import Dataset, concatenate_datasets
+
+import hfpad
+from hfpad import HfpadError, Ledger, Packing, Policy, Record, Windows, make_loader, pack, tasks
+from tests.support import LONG, TEXTS, tiny, tok
+from tests.training.jobs import arguments
+
+DATA = Dataset.from_dict({"text": TEXTS})
+
+
+def without_record(rows):
+    return Dataset.from_dict(rows.to_dict())
+
+
+@pytest.mark.parametrize("form", [lambda rows: rows, without_record], ids=["with records", "without"])
+@pytest.mark.parametrize("other", ["a b", "c d e"])
+def test_decoders_refuse_joined_rows(form, other):
+    sources = [
+        Dataset.from_dict({"tokens": [text.split()], "context": [text], "question": ["Who?"]})
+        for text in ("a b", other)
+    ]
+    tagged, asked = (
+        form(concatenate_datasets([tok().prepare(source, task) for source in sources]))
+        for task in (tasks.TokenClassification(tags=None), tasks.QuestionAnswering())
+    )
+    with pytest.raises(HfpadError, match="join several prepared datasets"):
+        hfpad.decode_tags(tagged, np.zeros((2, 9, 2)))
+    with pytest.raises(HfpadError, match="join several prepared datasets"):
+        hfpad.decode_answers(asked, concatenate_datasets(sources), *np.zeros((2, 2, 9)))
+
+
+def test_decode_answers_takes_all_of_barts_outputs(tmp_path):
+    model, tokenizer = tiny("bart", "ForQuestionAnswering", Policy.for_qa(16, 2))
+    examples = Dataset.from_dict({"question": ["Who?"] * 2, "context": [LONG, "Me"]})
+    prepared = tokenizer.prepare(examples, tasks.QuestionAnswering())
+    predictions = hfpad.Trainer(model, arguments(tmp_path), processing_class=tokenizer).predict(prepared).predictions
+    assert len(predictions) > 2
+    assert hfpad.decode_answers(prepared, examples, *predictions) == hfpad.decode_answers(
+        prepared, examples, *predictions[:2]
+    )
+
+
+def test_counts_are_right_or_refused():
+    prepared = tok("gpt2").prepare(DATA, tasks.CausalLM())
+    packed = pack(prepared, 16)
+    for count, rows in [(Ledger.of, prepared), (Ledger.of, packed), (Packing.of, packed)]:
+        with pytest.raises(HfpadError, match=r"joins several|no such counts"):
+            count(concatenate_datasets([rows, rows]))
+        splits = rows.train_test_split(0.5, seed=0)
+        assert count(splits) == count(concatenate_datasets(list(splits.values()))) == count(rows)
+        assert count(rows.select([0] * 9)) == count(rows)
+    assert Record.of(concatenate_datasets([prepared, prepared])).ledger is None
+    assert (
+        Packing.of(pack(datasets.DatasetDict(a=without_record(prepared), b=without_record(prepared)), 16)).sequences
+        == 8
+    )
+
+
+@pytest.mark.parametrize(
+    ("policy", "task"),
+    [(Policy(), tasks.Completion("text", completion="text")), (Policy(4, windows=Windows(2)), tasks.CausalLM())],
+    ids=["a prompt", "the overlap of windows"],
+)
+def test_context_is_never_trained_for_want_of_labels(policy, task):
+    renamed = tok("gpt2", policy).prepare(DATA, task).rename_column("labels", "target")
+    for use in (lambda: list(make_loader(renamed, tok("gpt2"), batch_size=2)), lambda: pack(renamed, 64)):
+        with pytest.raises(HfpadError, match="schema has the column 'labels'"):
+            use()
+
+
+def test_a_label_vector_that_is_as_long_as_its_row_stays_whole():
+    rows = Dataset.from_dict({"text": ["a", "b"], "y": [["x"], ["y", "z"]]})
+    prepared = tok().prepare(rows, tasks.Classification(label="y"))
+    assert prepared["length"][:] == [3, 3]
+    packed = pack(prepared, 8, shuffle=False)
+    assert packed["labels"][0] == prepared["labels"][:]
+    assert next(iter(make_loader(packed, tok(), batch_size=1)))["labels"].tolist() == prepared["labels"][:]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda data: tok().prepare(data, tasks.Classification()),
+        lambda data: hfpad.length_report(data, tok(), tasks.Classification()),
+    ],
+)
+def test_blocks_are_bounded_by_size_as_well_as_by_rows(use, monkeypatch):
+    sizes, rows = [], tasks.Classification.rows
+    monkeypatch.setattr("hfpad.data.mapper.BLOCK_BYTES", 1000)
+    monkeypatch.setattr(
+        tasks.Classification, "rows", lambda *args: sizes.append(len("".join(args[1]["text"]))) or rows(*args)
+    )
+    use(Dataset.from_dict({"text": ["a"] * 50 + [LONG * 3] * 50}).shuffle(seed=0))
+    assert 500 < max(sizes) <= 1000 + len(LONG * 3)
