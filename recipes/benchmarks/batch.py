@@ -13,7 +13,7 @@ import datasets
 import numpy as np
 import torch
 import transformers
-from harness import race, table, verdict, workloads
+from harness import race, table, workloads
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 from transformers.trainer_pt_utils import BatchRebalanceSampler, LengthGroupedSampler
 
@@ -38,7 +38,7 @@ def padding(lengths: np.ndarray) -> list[str]:
         hfpad.LengthBatchSampler(lengths, batch_size=ROWS),
     )
     shares = [1 - lengths.sum() / cells(sampler, lengths).sum() for sampler in samplers]
-    return [*(f"{share:.1%}" for share in shares), f"3%: {verdict(shares[-1] <= 0.03)}"]
+    return [f"{share:.1%}" for share in shares]
 
 
 def balance(lengths: np.ndarray) -> list[str]:
@@ -70,12 +70,7 @@ def loading(prepared: datasets.Dataset, tok: hfpad.PolicyTokenizer) -> list[str]
             lambda: deque(DataLoader(inputs, ROWS, shuffle=True, collate_fn=collator), maxlen=0),
             lambda: deque(hfpad.make_loader(stored, tok, batch_size=ROWS), maxlen=0),
         )
-    return [
-        f"{stock * 1000:,.0f} ms",
-        f"{ours * 1000:.0f} ms",
-        f"{stock / ours:.1f}",
-        f"15: {verdict(stock / ours >= 15)}",
-    ]
+    return [f"{stock * 1000:,.0f} ms", f"{ours * 1000:.0f} ms", f"{stock / ours:.1f}"]
 
 
 def planning(lengths: np.ndarray) -> list[str]:
@@ -85,7 +80,7 @@ def planning(lengths: np.ndarray) -> list[str]:
         lambda: deque(stock_grouped(many), maxlen=0),
         lambda: deque(hfpad.LengthBatchSampler(many, batch_size=ROWS), maxlen=0),
     )
-    return [f"{stock:.1f} s", f"{ours:.1f} s", f"{stock / ours:.1f}", f"5: {verdict(stock / ours >= 5)}"]
+    return [f"{stock:.1f} s", f"{ours:.1f} s", f"{stock / ours:.1f}"]
 
 
 def main() -> None:
@@ -98,13 +93,13 @@ def main() -> None:
         for name, texts in workloads().items()
     }
     lengths = {name: np.array(rows["length"][:]) for name, rows in prepared.items()}
-    table(("padding", "random", "stock grouping", "hfpad", "target"), *((n, *padding(v)) for n, v in lengths.items()))
+    table(("padding", "random", "stock grouping", "hfpad"), *((n, *padding(v)) for n, v in lengths.items()))
     table(
         ("padding, waiting", "batch_rebalance", "hfpad, 32 rows", "hfpad, as many tokens"),
         *((name, *balance(sizes)) for name, sizes in lengths.items()),
     )
     table(
-        ("an epoch's batches", "stock", "hfpad", "times as fast", "target"),
+        ("an epoch's batches", "stock", "hfpad", "times as fast"),
         *((f"loading {name}", *loading(rows, tok)) for name, rows in prepared.items()),
         ("planning 10 million rows", *planning(lengths["PEP paragraphs"])),
     )

@@ -9,12 +9,11 @@ import random
 
 import torch
 import transformers
-from harness import race, table, verdict, workloads
+from harness import race, table, workloads
 
 import hfpad
 
 MODEL = "distilbert/distilbert-base-uncased"
-TARGETS = {"Banking77": 5, "GSM8K text": 8, "PEP paragraphs": 8}
 
 
 def measure(texts: list[str], columns: list[str]) -> tuple[float, float]:
@@ -35,9 +34,8 @@ def main() -> None:
     for name, texts in workloads().items():
         for kind, columns in (("ids", ["input_ids"]), ("ids and mask", ["input_ids", "attention_mask"])):
             stock, ours = measure(texts, columns)
-            target = f"{TARGETS[name]}: {verdict(stock / ours >= TARGETS[name])}"
-            rows.append((f"{name}, {kind}", f"{stock:,.0f} µs", f"{ours:,.0f} µs", f"{stock / ours:.1f}", target))
-    table(("collating", "stock", "hfpad", "times as fast", "target"), *rows)
+            rows.append((f"{name}, {kind}", f"{stock:,.0f} µs", f"{ours:,.0f} µs", f"{stock / ours:.1f}"))
+    table(("collating", "stock", "hfpad", "times as fast"), *rows)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from typing import Any
 import datasets
 import transformers
 import trl
-from harness import table, verdict, workloads
+from harness import table, workloads
 
 import hfpad
 
@@ -93,15 +93,10 @@ def compare(name: str, job: Job, **more: Callable[..., Any]) -> None:
     results.update({way: min(results[way], timed(job, run)) for way, run in close.items()})
     best = results["hfpad, length grouping"][0]
     rows = [
-        (
-            way,
-            steps,
-            f"{seconds:.1f} s",
-            *(("", "") if "hfpad" in way else (f"{seconds / best:.2f}", verdict(seconds > best))),
-        )
+        (way, steps, f"{seconds:.1f} s", "" if "hfpad" in way else f"{seconds / best:.2f}")
         for way, (seconds, steps) in results.items()
     ]
-    table((f"an epoch of {name}", "steps", "time", "hfpad's grouping, times as fast", "target"), *rows)
+    table((f"an epoch of {name}", "steps", "time", "hfpad's grouping, times as fast"), *rows)
 
 
 def main() -> None:

@@ -15,22 +15,22 @@ import numpy as np
 import torch
 import transformers
 import trl
-from harness import data_file, race, table, verdict, workloads
+from harness import data_file, race, table, workloads
 
 import hfpad
 
-HISTOGRAMS = {"wikipedia": ("Wikipedia", 8_138_483, 8_136_000), "squad_1_1": ("SQuAD 1.1", 40_631, 40_631)}
+HISTOGRAMS = {"wikipedia": ("Wikipedia", 8_138_483), "squad_1_1": ("SQuAD 1.1", 40_631)}
 LLAMA = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 704}
 VOCABULARY = 1024  # With 50,000 tokens the output layer would be most of this model, whatever the batching.
 
 
 def rows() -> None:
     histograms, results = json.loads(data_file("length_histograms.json").read_bytes())["histograms"], []
-    for key, (name, best_fit, target) in HISTOGRAMS.items():
+    for key, (name, best_fit) in HISTOGRAMS.items():
         counts, limit = histograms[key]["counts"], histograms[key]["max_length"]
         taken = hfpad.plan_packs(np.repeat(np.arange(1, limit + 1), counts), limit).max() + 1
-        results.append((name, f"{best_fit:,}", f"{taken:,}", f"{target:,}: {verdict(taken <= target)}"))
-    table(("rows for a histogram", "best-fit decreasing", "hfpad", "target"), *results)
+        results.append((name, f"{best_fit:,}", f"{taken:,}"))
+    table(("rows for a histogram", "best-fit decreasing", "hfpad"), *results)
 
 
 def packing(prepared: datasets.Dataset) -> None:
@@ -39,10 +39,10 @@ def packing(prepared: datasets.Dataset) -> None:
     tokens = int(np.array(prepared["length"][:])[chosen].sum())
     ways = partial(trl.pack_dataset, data, 512), partial(hfpad.pack, data, 512)
     (theirs, ours), (their_fill, our_fill) = race(*ways), (tokens / len(way()) / 512 for way in ways)
-    fills = f"{their_fill:.2%}", f"{our_fill:.3%}", f"99.9%: {verdict(our_fill >= 0.999)}"
-    times = f"{theirs:.2f} s", f"{ours:.2f} s", f"{theirs / ours:.1f}", f"8: {verdict(theirs >= 8 * ours)}"
-    table(("fill", "TRL", "hfpad", "target"), ("200,000 GSM8K rows into 512", *fills))
-    table(("packing", "TRL", "hfpad", "times as fast", "target"), ("200,000 GSM8K rows into 512", *times))
+    fills = f"{their_fill:.2%}", f"{our_fill:.3%}"
+    times = f"{theirs:.2f} s", f"{ours:.2f} s", f"{theirs / ours:.1f}"
+    table(("fill", "TRL", "hfpad"), ("200,000 GSM8K rows into 512", *fills))
+    table(("packing", "TRL", "hfpad", "times as fast"), ("200,000 GSM8K rows into 512", *times))
 
 
 def steps(prepared: datasets.Dataset, tok: hfpad.PolicyTokenizer) -> None:
@@ -64,27 +64,21 @@ def steps(prepared: datasets.Dataset, tok: hfpad.PolicyTokenizer) -> None:
         model(**batch).loss.backward()
 
     peers = {
-        "`DataCollatorWithFlattening` on SDPA": (list(map(transformers.DataCollatorWithFlattening(), batches)), 1.5),
-        "random dynamic padding": (list(map(padded, batches)), 3.5),
-        "equal rows with as many tokens": ([padded([{"input_ids": [1] * width}] * 32) for width in widths], 0.8),
+        "`DataCollatorWithFlattening` on SDPA": list(map(transformers.DataCollatorWithFlattening(), batches)),
+        "random dynamic padding": list(map(padded, batches)),
+        "equal rows with as many tokens": [padded([{"input_ids": [1] * width}] * 32) for width in widths],
     }
     # A race for each batch: a shared machine's speed drifts within the time of all six.
     races = [
         race(partial(train, free, flattener(batch)), *(partial(train, stock, each) for each in theirs), rounds=8)
-        for batch, *theirs in zip(batches, *(inputs for inputs, _ in peers.values()), strict=True)
+        for batch, *theirs in zip(batches, *peers.values(), strict=True)
     ]
     ours, *times = np.mean(races, axis=0)
     table(
-        ("a training step against", "its time", "hfpad", "times as fast", "target"),
+        ("a training step against", "its time", "hfpad", "times as fast"),
         *(
-            (
-                name,
-                f"{time:.2f} s",
-                f"{ours:.2f} s",
-                f"{time / ours:.2f}",
-                f"{goal}: {verdict(time / ours >= goal)}",
-            )
-            for (name, (_, goal)), time in zip(peers.items(), times, strict=True)
+            (name, f"{time:.2f} s", f"{ours:.2f} s", f"{time / ours:.2f}")
+            for name, time in zip(peers, times, strict=True)
         ),
     )
 

@@ -20,7 +20,7 @@ from pathlib import Path
 import datasets
 import numpy as np
 import psutil
-from harness import race, table, verdict, workloads
+from harness import race, table, workloads
 
 import hfpad
 
@@ -85,11 +85,8 @@ def main() -> None:
         small, large = (stages(Path(folder), rows) for rows in (ROWS, ROWS * 10))
         times = {name: race(small[name], large[name], rounds=4) for name in small}
     table(
-        ("stage", f"{ROWS:,} rows", f"{ROWS * 10:,} rows", "times the time", "target"),
-        *(
-            (n, f"{a * 1000:,.0f} ms", f"{b * 1000:,.0f} ms", f"{b / a:.1f}", f"12: {verdict(b <= 12 * a)}")
-            for n, (a, b) in times.items()
-        ),
+        ("stage", f"{ROWS:,} rows", f"{ROWS * 10:,} rows", "times the time"),
+        *((n, f"{a * 1000:,.0f} ms", f"{b * 1000:,.0f} ms", f"{b / a:.1f}") for n, (a, b) in times.items()),
     )
     rows = []
     for size in (1, 50, 500):

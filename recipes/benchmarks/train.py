@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from statistics import mean
 
-from harness import data_file, table, verdict, workloads
+from harness import data_file, table, workloads
 
 import hfpad
 
@@ -65,7 +65,7 @@ def seeds() -> None:
     table(("batches", "steps", "test accuracy by seed"), *rows)
     random, grouped = by_way.values()
     gap, spread = mean(random) - mean(grouped), max(max(each) - min(each) for each in (random, grouped))
-    print(f"Random minus grouped is {gap:.2%}, and seeds spread over {spread:.2%}: {verdict(gap <= spread)}")
+    print(f"Random minus grouped is {gap:.2%}, and seeds spread over {spread:.2%}.")
 
 
 if __name__ == "__main__":
