@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import copy
 import hashlib
-import json
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from itertools import count
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from hfpad.arrays.ragged import Array
-from hfpad.encoding.engines.base import Engine, Tokens
+from hfpad.encoding.engines.base import BackendError, Engine, Tokens
 from hfpad.encoding.engines.checked import CheckedEngine
 from hfpad.encoding.engines.fast import FAST_ENGINES
 from hfpad.encoding.engines.long_texts import tokenize_in_pieces
@@ -97,8 +99,7 @@ class Vocabulary:
         ids = dict(self.tokenizer.get_vocab())
         if ids.get(_NEW_PAD_TOKEN) == max(ids.values()):  # After saving and loading, only its id shows this.
             del ids[_NEW_PAD_TOKEN]
-        pieces = json.dumps(sorted(ids.items()))
-        return {"name": self.tokenizer.name_or_path, "vocabulary": hashlib.sha256(pieces.encode()).hexdigest()}
+        return {"name": self.tokenizer.name_or_path, "vocabulary": _digest(ids)}
 
     @cached_property
     def controls(self) -> dict[str, int]:
@@ -134,11 +135,20 @@ class Vocabulary:
             raise HfpadError("This tokenizer has no mask token. Add one with add_special_tokens before you wrap it.")
         return self.tokenizer.mask_token_id
 
+    def expect(self, characters: int) -> None:
+        """Say that a job of about this size is starting, so that the engine can be chosen before its first row."""
+        if isinstance(self.engine, CheckedEngine):
+            self.engine.expect(characters)
+
     def tokenize(self, texts: Sequence[str], *, escape: bool, spans: bool = False, words: bool = False) -> Tokens:
         """Tokenize valid texts, each distinct one once."""
         check_sizes(texts)
         distinct = dict(zip(dict.fromkeys(texts), count()))
-        tokens = tokenize_in_pieces(self.engine, list(distinct), escape=escape, spans=spans, words=words)
+        tokenize = partial(tokenize_in_pieces, self.engine, escape=escape, spans=spans, words=words)
+        try:
+            tokens = tokenize(list(distinct))
+        except BackendError as error:
+            raise _blame(error, texts, tokenize) from error
         if len(distinct) < len(texts):
             tokens = tokens.take(np.array([distinct[text] for text in texts]))
         if escape:
@@ -152,6 +162,28 @@ class Vocabulary:
             token = self.tokenizer.convert_ids_to_tokens(int(tokens.ids.values[leaked][0]))
             problem = f"holds {show(token)}, which this tokenizer can only read as a control token. Take it out."
             raise RowError(np.unique(tokens.ids.row_numbers()[leaked]), problem)
+
+
+def _digest(ids: dict[str, int]) -> str:
+    """The SHA-256 of `json.dumps(sorted(ids.items()))`, which stored records hold, in half the time."""
+    entries = np.array([f"[{encode_basestring_ascii(piece)}, {number}]" for piece, number in ids.items()], object)
+    order = pc.sort_indices(pa.array(list(ids))).to_numpy()
+    return hashlib.sha256(f"[{', '.join(entries[order].tolist())}]".encode()).hexdigest()
+
+
+def _blame(error: Exception, texts: Sequence[str], tokenize: Callable[[list[str]], Tokens]) -> HfpadError:
+    """An error that names the texts on which the backend fails when it gets them alone."""
+    failures = {}
+    for text in dict.fromkeys(texts):
+        try:
+            tokenize([text])
+        except BackendError as failure:
+            failures[text] = str(failure)
+    if not failures:
+        return HfpadError(f"The tokenizers library failed on a batch, but on none of its texts alone: {error}")
+    text, reason = next(iter(failures.items()))
+    rows = [row for row, text in enumerate(texts) if text in failures]
+    return RowError(rows, f"holds {show(text)}, on which the tokenizers library fails ({reason}). Change that text.")
 
 
 def _engine(tokenizer: Any, choice: str | None) -> Engine:

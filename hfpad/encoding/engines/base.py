@@ -66,6 +66,10 @@ class Engine(Protocol):
         """Tokenize valid texts. With `escape`, a control token in a text is read as ordinary characters."""
 
 
+class BackendError(RuntimeError):
+    """The `tokenizers` library failed on a batch, by an error or a panic."""
+
+
 class RustPanicError(RuntimeError):
     """A panic in a Rust extension, as an ordinary exception."""
 

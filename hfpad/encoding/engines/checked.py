@@ -14,6 +14,7 @@ from hfpad.encoding.engines.base import RustPanicError, Tokens, catching_panics
 from hfpad.encoding.engines.fast import FAST_ENGINES, FastEngine, ToIds
 from hfpad.encoding.engines.rust import RustEngine
 from hfpad.encoding.engines.unsafe_text import unsafe_rows
+from hfpad.encoding.engines.verdicts import Verdict
 from hfpad.errors import EngineError, HfpadError, show, warn
 
 LOAD_AFTER_CHARS = 500_000
@@ -72,6 +73,11 @@ class CheckedEngine:
     @property
     def context_chars(self) -> int | None:
         return self._backend.context_chars
+
+    def expect(self, characters: int) -> None:
+        """Say that a job of about this size is starting, so that a large one starts with the fast engine."""
+        if characters >= LOAD_AFTER_CHARS:
+            self._characters = characters
 
     def retire(self) -> None:
         """Stop using the fast engine."""
@@ -139,17 +145,23 @@ class CheckedEngine:
             raise HfpadError(f"engine={fast.name!r} needs {fast.name} {fast.version}. Install hfpad[fast].")
         if not fast.supports(self._backend.config):
             raise HfpadError(f"{fast.name} is not known to be exact for this kind of tokenizer. Use engine='auto'.")
-        probes = _probe_texts(self._backend)
+        verdict = Verdict(self.fingerprint)
+        passed = verdict.read()
+        if passed is False and self.choice == "auto":  # A named engine is probed again, to show what it misreads.
+            raise HfpadError(f"{fast.name} failed its probe before.")
+        probes = [] if passed else _probe_texts(self._backend)
         try:
             with catching_panics():
-                to_ids = fast.load(self._backend.spec())
+                to_ids = fast.load(self._backend.json_for_ids())
                 ids = to_ids(probes)
-        except Exception as error:
+            expected = self._backend.tokenize(probes, escape=False).ids
+        except Exception as error:  # This may be a full disk, so it is not remembered.
             raise HfpadError(f"{fast.name} cannot read this tokenizer: {error}. Use engine='auto'.") from error
-        expected = self._backend.tokenize(probes, escape=False).ids
-        for row in np.flatnonzero(~(self._has_control_token(ids) & self._backend.splits_special_tokens)).tolist():
-            if not np.array_equal(ids[row], expected[row]):
-                raise HfpadError(f"{fast.name} gives wrong ids for {show(probes[row])}. Use engine='auto'.")
+        compared = np.flatnonzero(~(self._has_control_token(ids) & self._backend.splits_special_tokens)).tolist()
+        wrong = [probes[row] for row in compared if not np.array_equal(ids[row], expected[row])]
+        verdict.write(passed=not wrong)
+        if wrong:
+            raise HfpadError(f"{fast.name} gives wrong ids for {show(wrong[0])}. Use engine='auto'.")
         return to_ids
 
     def _mismatch_error(self, text: str) -> EngineError:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.metadata
-import json
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,12 +25,13 @@ class FastEngine:
     Attributes:
         version: The one release that was compared with the backend.
         supports: Whether a `tokenizer.json` is of a kind for which that comparison found no difference.
+        load: Builds the engine from the text of a `tokenizer.json`.
     """
 
     name: str
     version: str
     supports: Callable[[Spec], bool]
-    load: Callable[[Spec], ToIds]
+    load: Callable[[str], ToIds]
 
     @cached_property
     def is_installed(self) -> bool:
@@ -41,10 +41,10 @@ class FastEngine:
             return False
 
 
-def _load_fastokens(spec: Spec) -> ToIds:
+def _load_fastokens(tokenizer_json: str) -> ToIds:
     import fastokens
 
-    tokenizer = fastokens.Tokenizer.from_json_str(_ids_only(spec))
+    tokenizer = fastokens.Tokenizer.from_json_str(tokenizer_json)
 
     def to_ids(texts: Sequence[str]) -> Ragged:
         values, offsets = tokenizer.encode_batch_flat(list(texts))
@@ -53,12 +53,12 @@ def _load_fastokens(spec: Spec) -> ToIds:
     return to_ids
 
 
-def _load_tokie(spec: Spec) -> ToIds:
+def _load_tokie(tokenizer_json: str) -> ToIds:
     import tokie
 
     with tempfile.TemporaryDirectory() as folder:  # It reads only files.
         path = Path(folder, "tokenizer.json")
-        path.write_text(_ids_only(spec), encoding="utf-8")
+        path.write_text(tokenizer_json, encoding="utf-8")
         tokenizer = tokie.Tokenizer.from_json(str(path))
 
     def to_ids(texts: Sequence[str]) -> Ragged:
@@ -66,10 +66,6 @@ def _load_tokie(spec: Spec) -> ToIds:
         return Ragged.from_lengths(flatten(rows).astype(np.int32), [len(row) for row in rows])
 
     return to_ids
-
-
-def _ids_only(spec: Spec) -> str:
-    return json.dumps({**spec, "post_processor": None, "decoder": None})
 
 
 FAST_ENGINES = {

@@ -1,13 +1,7 @@
-"""The engine for fast tokenizers, and the only module that touches `tokenizers`.
-
-It works on private copies of the backend, because the backend's truncation and padding are mutable state that every
-call to the transformers tokenizer rewrites. hfpad uses neither: `tokenizers` 0.23.1 and 0.23.2 lose overflow windows,
-and truncating a pair there takes quadratic memory.
-"""
+"""The engine for fast tokenizers, which runs the `tokenizers` library."""
 
 from __future__ import annotations
 
-import base64
 import hashlib
 import json
 import random
@@ -22,8 +16,11 @@ import tokenizers
 from hfpad.arrays.convert import flatten
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.encoding.engines import safe_tokenizers
+from hfpad.encoding.engines.backends import Backends, ids_of, run
 from hfpad.encoding.engines.base import Tokens
 from hfpad.encoding.engines.offsets import cover_composed_characters, recount_spans, undo_trimming_of_prefix_spaces
+
+_MODEL_KEY = ',"model":'
 
 
 class RustEngine:
@@ -36,6 +33,7 @@ class RustEngine:
         backend.no_truncation()
         backend.no_padding()
         self._json: str = backend.to_str()
+        vars(self)["_model"] = backend.model  # Only an unpickled engine has to load it.
         self._controls = sorted(tokenizer.all_special_tokens)
         self.splits_special_tokens = bool(tokenizer.split_special_tokens)
 
@@ -47,15 +45,22 @@ class RustEngine:
     def fingerprint(self) -> str:
         return hashlib.sha256(f"{self._json}{self._controls}{self.splits_special_tokens}".encode()).hexdigest()
 
-    def spec(self) -> dict[str, Any]:
-        """The tokenizer's `tokenizer.json`."""
-        return json.loads(self._json)
-
     @cached_property
     def config(self) -> safe_tokenizers.Spec:
-        """The `tokenizer.json` without its vocabulary and merges."""
-        spec = self.spec()
-        return {**spec, "model": {key: value for key, value in spec["model"].items() if key not in ("vocab", "merges")}}
+        """The `tokenizer.json` without its vocabulary and merges, which take long to parse."""
+        stop = self._json.index(',"vocab":', self._model_start)
+        return json.loads(self._json[:stop] + "}}")
+
+    def json_for_ids(self) -> str:
+        """The `tokenizer.json` without the post-processor and the decoder, which a fast engine may not know."""
+        stages = {**self.config, "post_processor": None, "decoder": None}
+        del stages["model"]
+        return json.dumps(stages)[:-1] + _MODEL_KEY + self._json[self._model_start :]
+
+    @property
+    def _model_start(self) -> int:
+        # `tokenizers` writes the model last, with its settings before its vocabulary. Quotes in strings are escaped.
+        return self._json.index(_MODEL_KEY + '{"type":') + len(_MODEL_KEY)
 
     @cached_property
     def context_chars(self) -> int | None:
@@ -69,16 +74,17 @@ class RustEngine:
 
     def random_words(self, count: int) -> list[str]:
         """The text of some pieces of the vocabulary, the same ones every time."""
-        ids = random.Random(0).choices(range(self._parsing_backend.get_vocab_size(with_added_tokens=False)), k=count)
-        return [self._parsing_backend.decode([number]) for number in ids]
+        backend = self._parsing.with_offsets
+        ids = random.Random(0).choices(range(backend.get_vocab_size(with_added_tokens=False)), k=count)
+        return [backend.decode([number]) for number in ids]
 
     def tokenize(self, texts: Sequence[str], *, escape: bool, spans: bool = False, words: bool = False) -> Tokens:
-        backend = self._escaping_backend if escape else self._parsing_backend
-        encode = backend.encode_batch if spans or words else backend.encode_batch_fast
-        encodings = encode(texts, add_special_tokens=False)
-        rows = [encoding.ids for encoding in encodings]
-        ids = Ragged.from_lengths(flatten(rows).astype(np.int32), [len(row) for row in rows])
-
+        backends = self._escaping if escape else self._parsing
+        if not (spans or words):
+            return Tokens(backends.to_ids(texts))
+        backend = backends.with_offsets
+        encodings = run(backend.encode_batch, texts)
+        ids = ids_of(encodings)
         numbers = flatten([encoding.word_ids for encoding in encodings]).astype(np.int32) if words else None
         return Tokens(ids, self._spans(backend, texts, encodings, ids) if spans else None, numbers)
 
@@ -98,8 +104,8 @@ class RustEngine:
     @cached_property
     def missing_bytes(self) -> bytes:
         """The bytes for which a byte-level vocabulary has no token, not even an unknown one."""
-        model = self._parsing_backend.model
-        if "ByteLevel" not in repr(self._parsing_backend.pre_tokenizer) or getattr(model, "unk_token", "") is not None:
+        model = self._model
+        if '"ByteLevel"' not in json.dumps(self.config["pre_tokenizer"]) or getattr(model, "unk_token", "") is not None:
             return b""
         # The alphabet spells a printable byte as itself, and the others, in order, from U+0100 up.
         alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
@@ -107,62 +113,14 @@ class RustEngine:
         return bytes(byte for byte, letter in zip(order, alphabet, strict=True) if model.token_to_id(letter) is None)
 
     @cached_property
-    def _parsing_backend(self) -> Any:
-        return _build(self._json, self.config, split_special_tokens=self.splits_special_tokens)
+    def _model(self) -> Any:
+        return tokenizers.Tokenizer.from_str(self._json).model
 
     @cached_property
-    def _escaping_backend(self) -> Any:
-        spec = self.spec()
-        _hide_controls(spec, self._controls)
-        return _build(json.dumps(spec), self.config, split_special_tokens=True)
+    def _parsing(self) -> Backends:
+        return Backends(self.config, self._model, self.splits_special_tokens)
 
-
-def _build(spec: str, config: safe_tokenizers.Spec, *, split_special_tokens: bool) -> Any:
-    normalizer = _with_correct_offsets(config["normalizer"])
-    # Under this scheme the ids depend on the offsets, so correcting those would change the ids.
-    if normalizer != config["normalizer"] and '"prepend_scheme": "first"' not in json.dumps(config["pre_tokenizer"]):
-        spec = json.dumps({**json.loads(spec), "normalizer": normalizer})
-    backend = tokenizers.Tokenizer.from_str(spec)
-    backend.encode_special_tokens = split_special_tokens
-    if isinstance(backend.post_processor, tokenizers.processors.TemplateProcessing):
-        backend.post_processor = None  # With no special tokens to add, it would only copy each encoding.
-    return backend
-
-
-def _with_correct_offsets(normalizer: dict[str, Any] | None) -> dict[str, Any] | None:
-    """Delete control characters before SentencePiece's normalizer can.
-
-    Its offsets shift when it deletes one from the start of a text, or after a character that it expanded. Those
-    that might keep two characters from combining are left to it, so the ids stay the same.
-    """
-    if normalizer and normalizer["type"] == "Sequence":
-        return {**normalizer, "normalizers": [_with_correct_offsets(step) for step in normalizer["normalizers"]]}
-    if not normalizer or normalizer["type"] != "Precompiled" or not normalizer["precompiled_charsmap"]:
-        return normalizer
-    normalize = tokenizers.normalizers.Precompiled(base64.b64decode(normalizer["precompiled_charsmap"])).normalize_str
-    deleted = "".join(rf"\x{{{code:x}}}" for code in range(0xA0) if not normalize(chr(code)))
-    pattern = rf"\A[{deleted}]+|[{deleted}]++(?![^ -~\p{{Lu}}\p{{Ll}}\p{{Han}}\p{{N}}\p{{P}}])"
-    strip = {"type": "Replace", "pattern": {"Regex": pattern}, "content": ""}
-    return {"type": "Sequence", "normalizers": [strip, normalizer]} if deleted else normalizer
-
-
-def _hide_controls(spec: dict[str, Any], names: Sequence[str]) -> None:
-    """Change `spec` in place, so that no text produces a control token.
-
-    Not matching them as added tokens is not enough: a SentencePiece vocabulary also holds `</s>` as an ordinary
-    piece. They are renamed to start with a space, which these models never see, and keep their ids and scores.
-    """
-    model = spec["model"]
-    controls = {*names, *(token["content"] for token in spec["added_tokens"] if token["special"])}
-    # BPE reaches a token only through merges, which name it; and the unknown token is found by its name.
-    hidden = set() if model["type"] == "BPE" else controls - {model.get("unk_token")}
-
-    def rename(piece: str) -> str:
-        return f" {piece}" if piece in hidden else piece
-
-    for token in spec["added_tokens"]:
-        token.update(special=token["content"] in controls, content=rename(token["content"]))
-    if isinstance(model["vocab"], dict):
-        model["vocab"] = {rename(piece): number for piece, number in model["vocab"].items()}
-    else:
-        model["vocab"] = [[rename(piece), score] for piece, score in model["vocab"]]
+    @cached_property
+    def _escaping(self) -> Backends:
+        special = (token["content"] for token in self.config["added_tokens"] if token["special"])
+        return self._parsing.escaping({*self._controls, *special}, self._json)

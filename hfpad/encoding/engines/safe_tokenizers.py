@@ -64,6 +64,23 @@ def is_bert_wordpiece(spec: Spec) -> bool:
     )
 
 
+def has_independent_words(spec: Spec) -> bool:
+    """Whether this is a Unigram tokenizer whose ids for a text are those of its words, joined."""
+    steps = _steps(spec["pre_tokenizer"])
+    return (
+        spec["model"]["type"] == "Unigram"
+        and [step["type"] for step in _steps(spec["normalizer"])] in ([], ["Precompiled"])
+        and [step["type"] for step in steps] == ["WhitespaceSplit", "Metaspace"]
+        and steps[1]["prepend_scheme"] != "first"
+        and all(map(_stays_within_a_word, spec["added_tokens"]))
+    )
+
+
+def _stays_within_a_word(token: Spec) -> bool:
+    """An added token spans a space if it holds one, strips those after it, or is normalized into one."""
+    return not token["rstrip"] and bool(re.fullmatch("[!-~]+" if token["normalized"] else r"\S+", token["content"]))
+
+
 def _is_plain_added_token(token: Spec) -> bool:
     """`tokie` misreads added tokens that are `single_word`, one character long, or changed by more than lowercasing."""
     return not token["single_word"] and bool(re.fullmatch("[!-~]{2,}", token["content"]))

@@ -1,4 +1,4 @@
-"""Compare the fast engines with the stock tokenizers on every code point, random texts and long texts.
+"""Compare the fast engines and the word cache with stock tokenizers: on every code point, random and long texts.
 
     make sweep-engines [ONLY="kind or name ..."]
 
@@ -10,6 +10,7 @@ import sys
 from hfpad.encoding.engines.unsafe_text import is_stable
 from tests.encoding.engines.tokenizer_cases import (
     KINDS,
+    UNIGRAM_KINDS,
     added_token_differences,
     differences,
     long_texts,
@@ -17,9 +18,9 @@ from tests.encoding.engines.tokenizer_cases import (
     random_texts,
     small_batch_differences,
 )
-from tests.support import stock
+from tests.support import NAMES, stock
 
-REAL = ("gpt2", "roberta", "modernbert", "smollm", "bert")
+REAL = ("gpt2", "roberta", "modernbert", "smollm", "bert", "xlmr", "t5")
 BLOCK = 5000
 
 
@@ -33,12 +34,12 @@ def corpus(tokenizer):
 
 
 def main(chosen):
-    results = list(added_token_differences(5000, seed=1))
+    results = [*added_token_differences(5000, seed=1), *added_token_differences(1000, seed=1, unigram=True)]
     misread = [added for added, wrong in results if wrong]
     print(f"sets of added tokens: {len(misread)} of {len(results):,} differ", *misread[:3], flush=True)
     is_exact = not misread
-    for name in chosen or [*KINDS, *REAL]:
-        tokenizer = of_kind(name) if name in KINDS else stock(name)
+    for name in chosen or [*KINDS, *UNIGRAM_KINDS, *REAL]:
+        tokenizer = stock(name) if name in NAMES else of_kind(name)
         texts = corpus(tokenizer)
         wrong = [text for at in range(0, len(texts), BLOCK) for text in differences(tokenizer, texts[at : at + BLOCK])]
         wrong += small_batch_differences(tokenizer, long_texts(tokenizer) + random_texts(tokenizer, 200, seed=3))

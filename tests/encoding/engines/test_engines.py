@@ -16,7 +16,9 @@ from tokenizers import AddedToken, normalizers
 
 from hfpad import EngineError, HfpadError, HfpadWarning, Ledger, Policy, PolicyTokenizer, tasks
 from hfpad.encoding.engines import checked as checked_engine
+from hfpad.encoding.engines import verdicts
 from hfpad.encoding.engines.fast import FAST_ENGINES
+from hfpad.encoding.engines.rust import RustEngine
 from hfpad.encoding.engines.unsafe_text import MAX_BYTES, unsafe_rows
 from tests.encoding.engines.tokenizer_cases import (
     KINDS,
@@ -228,6 +230,37 @@ def test_the_probe_tries_the_users_added_tokens(faulty):
     assert PolicyTokenizer(tokenizer).engine == "tokenizers"
     with pytest.raises(HfpadError, match="tokie gives wrong ids for '<chai>"):
         PolicyTokenizer(tokenizer, engine="tokie")
+
+
+@pytest.fixture
+def probes(monkeypatch):
+    """Grows by one each time that an engine is probed."""
+    seen, probe_texts = [], checked_engine._probe_texts
+    monkeypatch.setattr(checked_engine, "_probe_texts", lambda backend: seen.append(1) or probe_texts(backend))
+    return seen
+
+
+def engine_of(tokenizer):
+    return checked_engine.CheckedEngine(RustEngine(tokenizer), "auto").name
+
+
+def test_a_verdict_holds_for_one_tokenizer_and_one_release(probes, monkeypatch):
+    assert [engine_of(stock("bert")), engine_of(stock("bert")), len(probes)] == ["tokie", "tokie", 1]
+    other = copy.deepcopy(stock("bert"))
+    other.add_tokens(["<chai>"])
+    assert (engine_of(other), len(probes)) == ("tokie", 2)
+    monkeypatch.setattr(verdicts, "__version__", "99")
+    assert (engine_of(other), len(probes)) == ("tokie", 3)
+
+
+def test_a_failed_probe_is_remembered(probes, faulty):
+    faulty("camelCase")
+    assert [engine_of(stock("bert")), engine_of(stock("bert")), len(probes)] == ["tokenizers", "tokenizers", 1]
+
+
+def test_with_a_cache_that_cannot_be_used_the_probe_runs_again(probes):
+    datasets.config.HF_DATASETS_CACHE.write_text("a file, where a folder should be")
+    assert [engine_of(stock("bert")), engine_of(stock("bert")), len(probes)] == ["tokie", "tokie", 2]
 
 
 def trapped_splits(folder):

@@ -83,6 +83,7 @@ def test_a_leading_control_character_shifts_nothing(name, start):
 
 def test_sentencepiece_ids_survive_the_mended_normalizer():
     texts = [f"{chr(code)}{tail}" for code in range(0xA1) for tail in ("", "a b", "\u0301", " \x01")]
+    texts += [f"{head}\x01{tail}" for head in "e\r¯ｶ\u1112\u0600" for tail in "\u0301\nﾞ\u1161ﬁ"]
     assert [
         row[: sum(mask)] for row, mask in zip(*tok("t5")(texts, return_tensors=None).values(), strict=True)
     ] == stock("t5")(texts)["input_ids"]
@@ -93,5 +94,6 @@ def test_a_byte_that_the_vocabulary_lacks_shifts_nothing():
 
 
 @pytest.mark.parametrize("name", ["xlmr", "t5"])
-def test_an_expanded_character_before_a_control_character_is_covered(name):
-    assert slices(name, "¯\x1fa")[0] == "¯"
+@pytest.mark.parametrize("after", ["a", "¸a", "\u0301", "ไทย", "😀"])
+def test_an_expanded_character_before_a_control_character_is_covered(name, after):
+    assert slices(name, f"¯\x1f{after}")[0] == "¯"

@@ -16,11 +16,13 @@ import tokenizers
 import transformers
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
+from hfpad.encoding.engines.backends import Backends
 from hfpad.encoding.engines.checked import CheckedEngine
 from hfpad.encoding.engines.fast import FAST_ENGINES
 from hfpad.encoding.engines.rust import RustEngine
-from hfpad.encoding.engines.safe_tokenizers import WORD_PATTERNS
+from hfpad.encoding.engines.safe_tokenizers import WORD_PATTERNS, has_independent_words
 from hfpad.encoding.engines.unsafe_text import MAX_BYTES, is_stable
+from tests.support import stock
 
 
 def _bpe(pattern=None, normalizer=None, *, add_prefix_space=False, ignore_merges=False, alphabet=None):
@@ -48,6 +50,25 @@ def _wordpiece(*, lowercase, codes=None):
     return backend
 
 
+def _unigram(*, normalized, scheme="always"):
+    """Its pieces span spaces and word marks too, so a word boundary in the wrong place changes the ids."""
+    draw, characters = random.Random(0), [chr(code) for code in [*range(0x3500), *range(0xA000, 0xAD00)]]
+    pairs = map("".join, product([*map(chr, range(0x20, 0x7F)), *"▁\u0301é中"], repeat=2))
+    backend = tokenizers.Tokenizer(
+        models.Unigram([(piece, -draw.uniform(1, 9)) for piece in ["<unk>", *characters, *pairs]], 0)
+    )
+    backend.normalizer = stock("t5").backend_tokenizer.normalizer if normalized else None
+    steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
+    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    return backend
+
+
+UNIGRAM_KINDS = {
+    "unigram, SentencePiece's normalizer": lambda: _unigram(normalized=True),
+    "unigram, no normalizer or prefix": lambda: _unigram(normalized=False, scheme="never"),
+}
+"""These get no fast engine, but the word cache."""
+
 KINDS = {
     "gpt2 pattern": _bpe,
     "gpt2 pattern, NFC, prefix space": lambda: _bpe(None, normalizers.NFC(), add_prefix_space=True),
@@ -69,7 +90,7 @@ _COMMON = [
 @cache
 def of_kind(kind):
     """A transformers tokenizer of this kind."""
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=KINDS[kind](), pad_token="<pad>")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object={**KINDS, **UNIGRAM_KINDS}[kind](), pad_token="<pad>")
 
 
 @cache
@@ -115,21 +136,27 @@ def small_batch_differences(tokenizer, texts):
 
 
 def differences(tokenizer, texts, *, escape=False):
-    """The texts on which hfpad, with its fast engine, disagrees with the transformers tokenizer."""
+    """The texts on which hfpad, with its fast engine or its word cache, disagrees with the transformers tokenizer."""
     engine = _engine(tokenizer)
-    assert engine.name in FAST_ENGINES
+    name = engine.name
+    assert name in FAST_ENGINES or has_independent_words(_backend(tokenizer).config)
     ours = engine.tokenize(texts, escape=escape).ids.tolist()
-    assert engine.name in FAST_ENGINES, "It panicked."
+    assert engine.name == name, "It panicked."
     theirs = tokenizer(texts, add_special_tokens=False, split_special_tokens=escape, verbose=False)["input_ids"]
     return [text for text, row, true in zip(texts, ours, theirs, strict=True) if row != true]
 
 
 @cache
+def _backend(tokenizer):
+    return RustEngine(tokenizer)
+
+
+@cache
 def _engine(tokenizer):
-    return CheckedEngine(RustEngine(tokenizer), "auto")
+    return CheckedEngine(_backend(tokenizer), "auto")
 
 
-def added_token_differences(rounds, seed=0):
+def added_token_differences(rounds, seed=0, *, unigram=False):
     """Give small tokenizers added tokens that overlap, with any flags. Yields, for each that a fast engine would take,
     those tokens and the texts that it gets wrong. There is no probe here, so the kinds alone must be right."""
     draw, letters = random.Random(seed), "aaabbBc<>1_ é中"
@@ -139,14 +166,22 @@ def added_token_differences(rounds, seed=0):
         _bpe(WORD_PATTERNS["llama3"], ignore_merges=True, alphabet="ab"),
         *(_wordpiece(lowercase=lowercase, codes=sorted(map(ord, set(letters + "ACe")))) for lowercase in (False, True)),
     ]
+    if unigram:
+        pieces = ["<unk>", "▁", *letters, *map("".join, product(f"{letters}▁", repeat=2))]
+        small = [make() for make in UNIGRAM_KINDS.values()]
+        for backend in small:
+            backend.model = models.Unigram([(piece, -draw.uniform(1, 9)) for piece in dict.fromkeys(pieces)], 0)
     for _ in range(rounds):
         backend = copy.deepcopy(draw.choice(small))
         contents = sorted({"".join(draw.choices(letters, k=draw.randint(1, 3))) for _ in range(draw.randint(1, 4))})
         added = [AddedToken(content, **{flag: draw.random() < 0.3 for flag in FLAGS}) for content in contents]
         backend.add_tokens(added)
         spec = json.loads(backend.to_str())
-        for engine in (engine for engine in FAST_ENGINES.values() if engine.supports(spec)):
+        engines = [engine.load(backend.to_str()) for engine in FAST_ENGINES.values() if engine.supports(spec)]
+        if has_independent_words(spec):
+            engines.append(Backends(spec, backend.model, split_special_tokens=False).to_ids)
+        for to_ids in engines:
             parts = [*contents * 3, *map(str.swapcase, contents), *letters, *" \n\xa0\u0301"]
             texts = ["".join(draw.choices(parts, k=draw.randint(1, 6))) for _ in range(200)]
-            rows = zip(texts, engine.load(spec)(texts).tolist(), backend.encode_batch_fast(texts), strict=True)
+            rows = zip(texts, to_ids(texts).tolist(), backend.encode_batch_fast(texts), strict=True)
             yield added, [text for text, row, true in rows if row != true.ids]
