@@ -1,6 +1,4 @@
-"""`prepare` against stock preprocessing, on one core. It takes about three minutes.
-
-The targets are for a tokenizer that is loaded. The first call also pays for loading, and is shown beside them.
+"""`prepare` against stock preprocessing, on one core. It takes about six minutes.
 
 python recipes/benchmarks/prepare.py
 """
@@ -12,6 +10,7 @@ import os
 import random
 import resource
 import sys
+import tempfile
 import time
 import zlib
 from collections.abc import Callable
@@ -20,14 +19,15 @@ from functools import partial
 from typing import Any
 
 import datasets
+import numpy as np
 import transformers
-from harness import data_file, race, table, verdict, workloads
+from harness import data_file, race, table, workloads
 
 import hfpad
 from hfpad import Policy, PolicyTokenizer, Windows, tasks
 
 BPE, WORDPIECE = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased"
-FAST_TARGETS = {BPE: 8, WORDPIECE: 5}
+FIRST_CALL_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", WORDPIECE, "FacebookAI/xlm-roberta-base")
 MAX_LENGTH, STRIDE = 512, 128
 DOCUMENT_SIZE = 20_000_000
 
@@ -41,8 +41,29 @@ def assert_same(ours: datasets.Dataset, theirs: datasets.Dataset, column: str = 
     assert ours.data[column].to_pylist() == theirs.data[column].to_pylist(), column
 
 
-def plain_texts(model: str, texts: list[str]) -> tuple[str, list[float]]:
-    """The engine, and the seconds of: stock, the backend, hfpad with the extra and without, and its first call."""
+def checksum(prepared: datasets.Dataset) -> int:
+    ids = prepared.data["input_ids"].combine_chunks()
+    return zlib.crc32(ids.flatten().to_numpy().astype("int64"), zlib.crc32(ids.value_lengths().to_numpy()))
+
+
+def first_call(model: str, is_ours: bool) -> tuple[float, float, int, str]:
+    """In a new process with an empty cache: the seconds to load and to tokenize, the ids' checksum, and the engine."""
+    dataset = datasets.Dataset.from_dict({"text": workloads()["PEP paragraphs"]})
+    with tempfile.TemporaryDirectory() as datasets.config.HF_DATASETS_CACHE:
+        started = time.perf_counter()
+        if is_ours:
+            tok = PolicyTokenizer.from_pretrained(model, Policy(MAX_LENGTH))
+            loaded = time.perf_counter()
+            prepared = tok.prepare(dataset, tasks.Classification())
+        else:
+            tok = transformers.AutoTokenizer.from_pretrained(model)
+            loaded = time.perf_counter()
+            prepared = stock_map(dataset, lambda block: tok(block["text"], truncation=True, max_length=MAX_LENGTH))
+        return loaded - started, time.perf_counter() - loaded, checksum(prepared), tok.engine if is_ours else ""
+
+
+def later_calls(model: str, texts: list[str]) -> list[float]:
+    """The seconds of stock, of the backend alone, and of hfpad without the extra and with it."""
     dataset, stock = datasets.Dataset.from_dict({"text": texts}), transformers.AutoTokenizer.from_pretrained(model)
     fast, plain = (PolicyTokenizer(stock, Policy(MAX_LENGTH), engine=engine) for engine in ("auto", "tokenizers"))
     backend = transformers.AutoTokenizer.from_pretrained(model).backend_tokenizer
@@ -57,9 +78,8 @@ def plain_texts(model: str, texts: list[str]) -> tuple[str, list[float]]:
             backend.encode_batch_fast(texts[start : start + 1000])
 
     with_extra, without = (partial(tok.prepare, dataset, tasks.Classification()) for tok in (fast, plain))
-    first = race(with_extra, rounds=1)
     assert_same(with_extra(), mapped())
-    return fast.engine, [*race(mapped, backend_alone, with_extra, without, rounds=3), *first]
+    return race(mapped, backend_alone, without, with_extra, rounds=3)
 
 
 def stock_qa_features(tokenizer: Any, block: dict[str, Any]) -> Any:
@@ -106,8 +126,7 @@ def one_document(engine: str | None) -> tuple[float, float, int]:
         windows = stock_map(dataset, lambda block: stock(block["text"], **options))
     seconds = time.perf_counter() - started
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    ids = windows.data["input_ids"].combine_chunks().flatten().to_numpy()
-    return seconds, peak / 1e6, zlib.crc32(ids.astype("int64"))
+    return seconds, peak / 1e6, checksum(windows)
 
 
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -115,51 +134,51 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
+def report_first_calls() -> None:
+    calls, loads = [], []
+    for model in FIRST_CALL_MODELS:
+        runs = [[in_new_process(first_call, model, is_ours) for is_ours in (False, True)] for _ in range(3)]
+        assert len({run[2] for pair in runs for run in pair}) == 1
+        (stock_load, stock), (load, ours) = np.min([[run[:2] for run in pair] for pair in runs], axis=0)
+        name, engine = model.split("/")[-1], runs[0][1][3]
+        calls.append((name, engine, f"{stock:.2f} s", f"{ours:.2f} s", f"{stock / ours:.1f}"))
+        loads.append((name, f"{stock_load:.2f} s", f"{load:.2f} s"))
+    table(("first `prepare` in a process", "engine", "stock map", "hfpad[fast]", "times as fast"), *calls)
+    table(("`from_pretrained` before it", "stock", "hfpad"), *loads)
+
+
 def report_document() -> None:
     stock, *ours = (in_new_process(one_document, engine) for engine in (None, "tokenizers", "auto"))
-    rows = [("stock", f"{stock[0]:.1f} s", f"{stock[1]:,.0f} MB", "", "", "")]
-    for name, (seconds, peak, checksum) in zip(("hfpad", "hfpad[fast]"), ours, strict=True):
-        assert checksum == stock[2]
-        target = f"a third, and no slower: {verdict(peak <= stock[1] / 3 and seconds <= stock[0])}"
+    rows = [("stock", f"{stock[0]:.1f} s", f"{stock[1]:,.0f} MB", "", "")]
+    for name, (seconds, peak, ids) in zip(("hfpad", "hfpad[fast]"), ours, strict=True):
+        assert ids == stock[2]
         ratios = f"{stock[0] / seconds:.1f}", f"{peak / stock[1]:.2f}"
-        rows.append((name, f"{seconds:.1f} s", f"{peak:,.0f} MB", *ratios, target))
-    table(("20 MB into windows", "time", "peak of the process", "times as fast", "share of memory", "target"), *rows)
+        rows.append((name, f"{seconds:.1f} s", f"{peak:,.0f} MB", *ratios))
+    table(("20 MB into windows", "time", "peak of the process", "times as fast", "share of memory"), *rows)
 
 
-def report_plain_texts() -> None:
-    texts, fast_rows, plain_rows = workloads(), [], []
-    for model, target in FAST_TARGETS.items():
+def report_later_calls() -> None:
+    texts, rows = workloads(), []
+    for model in (BPE, WORDPIECE):
         for name in ("PEP paragraphs", "GSM8K text"):
-            engine, (stock, backend, fast, plain, first) = plain_texts(model, texts[name])
-            job = f"{model.split('/')[-1]}, {name}"
-            ratio, times = stock / fast, (f"{seconds:.2f} s" for seconds in (stock, first, fast))
-            fast_rows.append((job, engine, *times, f"{ratio:.1f}", f"{target}: {verdict(ratio >= target)}"))
-            ratio, times = plain / backend, (f"{seconds:.2f} s" for seconds in (stock, backend, plain))
-            plain_rows.append((job, *times, f"{ratio:.2f}", f"1.25: {verdict(ratio <= 1.25)}"))
-    table(
-        ("`prepare` with the extra", "engine", "stock map", "first call", "later", "times as fast", "target"),
-        *fast_rows,
-    )
-    table(("without it", "stock map", "encode_batch_fast", "hfpad", "times the backend's time", "target"), *plain_rows)
+            times = later_calls(model, texts[name])
+            job, ratio = f"{model.split('/')[-1]}, {name}", times[0] / times[-1]
+            rows.append((job, *(f"{seconds:.2f} s" for seconds in times), f"{ratio:.1f}"))
+    table(("later calls", "stock map", "encode_batch_fast", "hfpad", "hfpad[fast]", "times as fast"), *rows)
 
 
 def report_qa() -> None:
     stock, ours = qa_features()
-    row = (
-        "XQuAD English",
-        f"{stock:.2f} s",
-        f"{ours:.2f} s",
-        f"{stock / ours:.1f}",
-        f"4: {verdict(stock >= 4 * ours)}",
-    )
-    table(("QA features", "stock map", "hfpad", "times as fast", "target"), row)
+    row = ("XQuAD English", f"{stock:.2f} s", f"{ours:.2f} s", f"{stock / ours:.1f}")
+    table(("QA features", "stock map", "hfpad", "times as fast"), row)
 
 
 def main() -> None:
     if hasattr(os, "sched_setaffinity"):  # Each engine has its own setting for threads, or none.
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    report_document()  # First, because a new process inherits this one's peak.
-    report_plain_texts()
+    report_first_calls()
+    report_document()  # Before any work in this process, because a new process inherits its peak.
+    report_later_calls()
     report_qa()
 
 
