@@ -84,10 +84,14 @@ class Mapper:
         kept = {name: as_python(block[name]) for name in self.keep_columns}
         return {**made, **{name: [values[i] for i in used[rows.source]] for name, values in kept.items()}}
 
+    def text_bytes(self, table: pa.Table, order: Array | None = None) -> Array:
+        """For each of a table's rows, in this order, the size of the text that the task reads."""
+        sizes = np.sum([text_sizes(table[name]) for name in self.task.columns], axis=0)
+        return sizes if order is None else sizes[order]
+
     def block_rows(self, table: pa.Table, order: Array | None = None) -> int:
         """How many of a table's rows to map at a time, so that no block holds much more text than `BLOCK_BYTES`."""
-        sizes = np.sum([text_sizes(table[name]) for name in self.task.columns], axis=0)
-        sizes, rows = sizes if order is None else sizes[order], BLOCK_ROWS
+        sizes, rows = self.text_bytes(table, order), BLOCK_ROWS
         most = BLOCK_BYTES + sizes.max(initial=0)
         while len(sizes) and np.add.reduceat(sizes, np.arange(0, len(sizes), rows)).max() > most:
             rows //= 2

@@ -139,11 +139,12 @@ def _map_dataset(dataset: datasets.Dataset, mapper: Mapper, key: str, num_proc: 
     if not len(dataset):
         empty = datasets.Dataset(features.arrow_schema.empty_table(), split=dataset.split)
         return empty, Ledger(), []
+    table, order = dataset.data.table, row_order(dataset)
     mapped = dataset.with_format("arrow").map(
         _map_with_costs,
-        fn_kwargs={"mapper": mapper},
+        fn_kwargs={"mapper": mapper, "job_size": int(mapper.text_bytes(table, order).sum()) // (num_proc or 1)},
         batched=True,
-        batch_size=mapper.block_rows(dataset.data.table, row_order(dataset)),
+        batch_size=mapper.block_rows(table, order),
         with_indices=True,
         features=datasets.Features({**features, **dict.fromkeys(_COST_COLUMNS.values(), datasets.Value("int32"))}),
         num_proc=None if num_proc == 1 else num_proc,
@@ -157,7 +158,8 @@ def _map_dataset(dataset: datasets.Dataset, mapper: Mapper, key: str, num_proc: 
     return prepared, costs.ledger(len(mapped), len(skipped)), skipped
 
 
-def _map_with_costs(block: pa.Table, indices: Sequence[int], mapper: Mapper) -> pa.Table:
+def _map_with_costs(block: pa.Table, indices: Sequence[int], mapper: Mapper, job_size: int) -> pa.Table:
+    mapper.encoder.vocabulary.expect(job_size)  # Here, because each worker process chooses its own engine.
     rows, used = mapper.rows(block, indices)
     table = mapper.table(block, indices, rows, used)
     for name, column in _COST_COLUMNS.items():

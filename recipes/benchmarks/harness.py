@@ -59,10 +59,6 @@ def race(*runs: Callable[[], object], rounds: int = 5) -> list[float]:
     return best
 
 
-def verdict(is_met: bool) -> str:
-    return "met" if is_met else "MISSED"
-
-
 def table(*rows: tuple[object, ...]) -> None:
     """Print a Markdown table whose first row is the header."""
     for row in (rows[0], ("---",) * len(rows[0]), *rows[1:]):

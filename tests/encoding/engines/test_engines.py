@@ -213,6 +213,21 @@ def test_only_a_large_job_loads_the_engine_and_no_cache_key_changes(monkeypatch)
     assert Hasher.hash(auto.mapper(TASK)) == key
 
 
+def test_a_large_dataset_gets_the_fast_engine_from_its_first_row(monkeypatch):
+    seen, real = [], FAST_ENGINES["tokie"]
+
+    def load(spec):
+        to_ids = real.load(spec)
+        return lambda texts: seen.extend(texts) or to_ids(texts)
+
+    monkeypatch.setitem(FAST_ENGINES, "tokie", replace(real, load=load))
+    auto, source = PolicyTokenizer(stock("bert")), dataset_of([f"{number} {LONG * 3}" for number in range(3000)])
+    auto.prepare(source.shuffle(seed=0).select(range(100)), TASK)
+    assert seen == []
+    auto.prepare(source, TASK)
+    assert set(source["text"]) <= set(seen)
+
+
 def test_the_choice_survives_pickling_and_another_policy():
     for engine in ("tokie", "tokenizers"):
         assert pickle.loads(pickle.dumps(forced("bert", engine))).with_policy(Policy(8)).engine == engine
