@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,81 @@ import numpy as np
 import torch
 from accelerate.utils import gather_object, recursively_apply
 
+from hfpad.loading.loader import Loader
+from hfpad.schema import IGNORE
+from hfpad.training import internals
 from hfpad.training.labels import NamedPredictions
+from hfpad.training.losses import weight_of
+from hfpad.training.trainer_base import TrainerBase, overriding
+
+
+class EvaluationMixin(TrainerBase):
+    """Makes the evaluation loss a mean over targets, and keeps predictions in the dataset's order."""
+
+    compute_metrics: Any
+    _evaluation: Evaluation | None = None
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        options = {"prediction_loss_only": prediction_loss_only, "ignore_keys": ignore_keys}
+        if not isinstance(dataloader, Loader):
+            return super().evaluation_loop(dataloader, description, **options, metric_key_prefix=metric_key_prefix)
+
+        steps = None if dataloader.batch_sampler is None else len(dataloader)
+        evaluation, started = Evaluation(self.accelerator, steps, dataloader.label_names), time.perf_counter()
+        metrics = self.compute_metrics and evaluation.metrics(
+            self.compute_metrics, "loss" in self.args.include_for_metrics
+        )
+        with overriding(
+            self, _evaluation=evaluation, compute_metrics=metrics, **internals.gathering_with(evaluation.gather)
+        ):
+            output = super().evaluation_loop(dataloader, description, **options, metric_key_prefix=metric_key_prefix)
+        for meter in self._meters.values():
+            meter.started += time.perf_counter() - started
+
+        if evaluation.loss is not None:
+            output.metrics[f"{metric_key_prefix}_loss"] = evaluation.loss
+        predictions, labels = evaluation.in_order((output.predictions, output.label_ids))
+        return output._replace(predictions=predictions, label_ids=labels, num_samples=evaluation.rows)
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        weight, indices = weight_of(inputs, self._head), getattr(inputs, "indices", None)
+        count = None
+        if self._loss_scales_itself:  # With this count it gives the batch's mean. The Trainer multiplies by the ranks.
+            ranks = self.args.world_size if self.args.average_tokens_across_devices else 1
+            count = torch.tensor(max(weight, 1) * ranks, device=self.args.device)
+        compute_loss = self.compute_loss
+
+        def mean_loss(*args: Any, **kwargs: Any) -> Any:
+            return compute_loss(*args, **{**kwargs, "num_items_in_batch": count})
+
+        with overriding(self, compute_loss=mean_loss):
+            loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
+        logits = _without_padded_spans(logits, inputs.get("attention_mask")) if self._answers_questions else logits
+        if self._evaluation is None or indices is None:
+            return loss, logits, labels
+        self._evaluation.add(indices, None if loss is None else float(loss), weight)
+        return None, logits, labels
+
+    @property
+    def _answers_questions(self) -> bool:
+        return "start_positions" in self.label_names
+
+
+def _without_padded_spans(logits: Any, mask: torch.Tensor | None) -> Any:
+    """Start and end logits that no argmax can take to the padding."""
+    if mask is None or not isinstance(logits, tuple):
+        return logits
+    spans = [
+        part.masked_fill(mask.to(part.device) == 0, IGNORE) if part.shape == mask.shape else part for part in logits[:2]
+    ]
+    return (*spans, *logits[2:])
 
 
 class Evaluation:

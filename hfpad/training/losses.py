@@ -2,12 +2,110 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+import transformers
+from accelerate.utils import gather_object
 
+from hfpad.errors import HfpadError, warn
+from hfpad.modeling.facts import find_model
 from hfpad.schema import IGNORE, Schema
+from hfpad.training import internals
+from hfpad.training.progress import Meter, size_of
+from hfpad.training.trainer_base import TrainerBase, overriding
+
+_NO_BATCH = {"input_ids": torch.zeros(0, 0, dtype=torch.int64)}
+
+
+class LossMixin(TrainerBase):
+    """Makes a step's loss a mean over its targets, however they were split among micro-batches and ranks."""
+
+    _step_weight = 0
+    _has_compared_streams = False
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
+        """Take a step's batches, and count their targets over all ranks.
+
+        The model is not told the count, since not every head divides by it.
+        """
+        samples, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
+        sizes = [(weight_of(batch, self._head), *size_of(batch, skips_padding=self._is_free)) for batch in samples]
+        counts = torch.tensor([(0, 0, 0), *sizes]).sum(0)
+        if self.args.world_size > 1:
+            counts = self.accelerator.reduce(counts.to(device), "sum")
+            self._compare_streams(samples)
+        self._step_weight, real, cells = counts.tolist()
+        for meter in self._meters.values():
+            meter.real, meter.cells = meter.real + real, meter.cells + cells
+        ranks = 1 if self.args.average_tokens_across_devices else self.args.world_size
+        count = torch.tensor(max(self._step_weight, 1), device=device) / ranks if self._loss_scales_itself else None
+        # Where a stream ends in the middle of a step, older releases do not take it, and carry its gradients over.
+        missing = num_batches - len(samples) if samples and self._has_own_loader else 0
+        return [_NO_BATCH] * missing + samples, count
+
+    def _compare_streams(self, samples: list[Any]) -> None:
+        if not self._has_compared_streams:
+            self._has_compared_streams = True
+            if len(set(gather_object([getattr(batch, "buffer_checksum", None) for batch in samples[:1]]))) > 1:
+                warn(
+                    "The ranks read different rows from this stream. Each takes only its share of what it reads, so "
+                    "rows are missed. Give every rank the whole stream, and seed whatever is random in it."
+                )
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        """Weight a micro-batch's mean loss by its share of the step's targets."""
+        if inputs is _NO_BATCH:
+            return torch.zeros((), device=self.args.device)
+        weight, compute_loss = weight_of(inputs, self._head), self.compute_loss
+        factor, flags = 1.0, {}
+        if weight and not self._loss_scales_itself:
+            factor = weight / max(self._step_weight, weight) * self.args.world_size  # Ranks' gradients are averaged.
+            if hasattr(transformers.Trainer, "loss_is_scaled_for_ga"):
+                flags = {"loss_is_scaled_for_ga": True}
+            elif self.is_in_train:
+                factor *= internals.loss_divisor(self)
+
+        def weighted(*args: Any, **kwargs: Any) -> torch.Tensor:
+            loss = compute_loss(*args, **kwargs)
+            return loss * factor if weight else loss.nan_to_num() * 0  # A mean over no targets is NaN.
+
+        with overriding(self, compute_loss=weighted, **flags):
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        labels = inputs.get("labels")
+        if self.label_smoother is not None and torch.is_tensor(labels) and labels.is_floating_point():
+            raise HfpadError("label_smoothing_factor needs class ids, and these labels are floats. Set it to 0.")
+        shift = getattr(find_model(self.model), "prepare_decoder_input_ids_from_labels", None)
+        takes_labels_away = self.label_smoother is not None or self.compute_loss_func is not None
+        if takes_labels_away and shift and labels is not None and "decoder_input_ids" not in inputs:
+            inputs["decoder_input_ids"] = shift(labels)
+        is_span_task = "start_positions" in inputs and num_items_in_batch is None
+        try:
+            result = super().compute_loss(
+                model, inputs, return_outputs=return_outputs or is_span_task, num_items_in_batch=num_items_in_batch
+            )
+        except ValueError as error:
+            if labels is None and "did not return a loss" in str(error):
+                raise HfpadError(
+                    f"The batch has no labels, only {list(inputs)}. Give the task its label column; or for a language "
+                    "model's rows that have no record, pass task= to the Trainer, such as task=tasks.MaskedLM()."
+                ) from error
+            raise
+        loss, output = result if return_outputs or is_span_task else (result, None)
+        if is_span_task and output is not None and has_spans(output, inputs):
+            loss = span_loss(output, inputs)
+        return (loss, output) if return_outputs else loss
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        for key in self._meters.keys() & logs.keys():
+            logs.update(self._meters[key].logs())
+            self._meters[key] = Meter()
+        super().log(logs, *args, **kwargs)
 
 
 def weight_of(batch: Mapping[str, Any], head: Schema) -> int:
