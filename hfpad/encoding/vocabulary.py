@@ -20,7 +20,7 @@ from hfpad.encoding.engines.checked import CheckedEngine
 from hfpad.encoding.engines.fast import FAST_ENGINES
 from hfpad.encoding.engines.long_texts import tokenize_in_pieces
 from hfpad.encoding.engines.python import PythonEngine
-from hfpad.encoding.engines.rust import RustEngine
+from hfpad.encoding.engines.rust import RustEngine, ids_by_piece
 from hfpad.encoding.template import Template
 from hfpad.encoding.texts import check_sizes
 from hfpad.errors import HfpadError, RowError, check_choice, show
@@ -96,7 +96,7 @@ class Vocabulary:
     @cached_property
     def identity(self) -> dict[str, str]:
         """The tokenizer's name, and a digest of what each id means. No row holds a pad token that hfpad added."""
-        ids = dict(self.tokenizer.get_vocab())
+        ids = ids_by_piece(self.tokenizer)
         if ids.get(_NEW_PAD_TOKEN) == max(ids.values()):  # After saving and loading, only its id shows this.
             del ids[_NEW_PAD_TOKEN]
         return {"name": self.tokenizer.name_or_path, "vocabulary": _digest(ids)}

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import tokenizers
+import transformers
 
 from hfpad.arrays.convert import flatten
 from hfpad.arrays.ragged import Array, Ragged
@@ -124,3 +125,14 @@ class RustEngine:
     def _escaping(self) -> Backends:
         special = (token["content"] for token in self.config["added_tokens"] if token["special"])
         return self._parsing.escaping({*self._controls, *special}, self._json)
+
+
+def ids_by_piece(tokenizer: Any) -> dict[str, int]:
+    """`tokenizer.get_vocab()`, as a new dict. A Unigram vocabulary is large, and far quicker to read in id order."""
+    is_stock = type(tokenizer).get_vocab is transformers.PreTrainedTokenizerFast.get_vocab
+    if not is_stock or not isinstance(model := tokenizer.backend_tokenizer.model, tokenizers.models.Unigram):
+        return dict(tokenizer.get_vocab())
+    backend = tokenizer.backend_tokenizer
+    ids = {model.id_to_token(number): number for number in range(backend.get_vocab_size(with_added_tokens=False))}
+    ids.update((token.content, number) for number, token in backend.get_added_tokens_decoder().items())
+    return ids

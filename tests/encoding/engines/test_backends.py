@@ -13,7 +13,7 @@ import transformers
 from tokenizers import AddedToken, models, pre_tokenizers
 
 from hfpad import HfpadError, Ledger, PolicyTokenizer, tasks
-from hfpad.encoding.engines.rust import RustEngine
+from hfpad.encoding.engines.rust import RustEngine, ids_by_piece
 from hfpad.encoding.vocabulary import Vocabulary
 from hfpad.policies import PadToken
 from tests.support import LONG, SHORT, stock
@@ -52,6 +52,14 @@ def test_the_digest_is_that_of_the_sorted_vocabulary():
     tokenizer = word_level([*WORDS, '"', "\\", "a b", "a!", "\n", "\0", "é", "\uffff", "😀", ""])
     expected = hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
     assert Vocabulary(tokenizer, PadToken()).identity["vocabulary"] == expected
+
+
+def test_a_unigram_vocabulary_is_read_as_stock_reads_it():
+    backend = tokenizers.Tokenizer(models.Unigram([(piece, -1.0) for piece in ["<unk>", "a", "b", "a", "c"]], 0))
+    repeating = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>")
+    repeating.add_tokens(["b", "new"])
+    for tokenizer in (repeating, stock("t5")):
+        assert ids_by_piece(tokenizer) == tokenizer.get_vocab()
 
 
 def panicking():
