@@ -10,6 +10,12 @@ from typing import Any
 from hfpad.errors import HfpadError, count, name_rows, warn
 from hfpad.formats import is_joined, read_records
 
+CHAT_FIELDS = (
+    *("content", "reasoning_content", "thinking", "reasoning", "reasoning in <think> tags", "tool_plan", "refusal"),
+    *("tool_calls", "tools", "system message", "developer message", "user message", "tool message", "ipython message"),
+)
+"""What a chat template may leave out. Beside a row, a set of these is stored as bits, so add only at the end."""
+
 
 @dataclass(frozen=True)
 class Ledger:
@@ -25,6 +31,8 @@ class Ledger:
         tokens_in: Tokens before any cut.
         tokens_dropped: Tokens that are in no row.
         answers_lost: Questions whose answer lies whole in no row, and so are labelled as having none.
+        fields_left_out: Parts of conversations that the chat template did not write, such as a reply's reasoning.
+        field_names: What those parts were.
     """
 
     rows_in: int = 0
@@ -34,6 +42,11 @@ class Ledger:
     tokens_in: int = 0
     tokens_dropped: int = 0
     answers_lost: int = 0
+    fields_left_out: int = 0
+    field_names: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "field_names", tuple(sorted(set(self.field_names))))
 
     def __add__(self, other: Ledger) -> Ledger:
         return Ledger(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
@@ -71,6 +84,10 @@ class Ledger:
             )
         if self.answers_lost:
             losses.append(f"{count(self.answers_lost, 'answer')} in no window, and so labelled as no answer")
+        if self.fields_left_out:
+            losses.append(
+                f"{count(self.fields_left_out, 'field')} left out by the chat template ({', '.join(self.field_names)})"
+            )
         if self.rows_skipped:
             losses.append(f"{count(self.rows_skipped, 'row')} skipped")
         return losses
@@ -91,6 +108,11 @@ def warn_of_losses(ledger: Ledger, remedy: str, *, skipped: Sequence[int] = (), 
         sentences.append(remedy)
     if ledger.answers_lost:
         sentences.append("An answer needs a window that holds it whole: use windows, and raise the stride.")
+    if ledger.fields_left_out:
+        sentences.append(
+            "To keep such a field, use a template that writes it, turn it on with template_kwargs, "
+            "or move it into a message's content."
+        )
     if ledger.rows_skipped:
         which = f" ({name_rows(skipped)})" if len(skipped) else ""
         sentences.append(f"To see why a row was skipped{which}, pass on_invalid='error'.")

@@ -1,103 +1,160 @@
-"""Conversations to ids that fit, in which no message can forge a control token."""
+"""Conversations to rows that fit: the way into this room."""
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Any, Literal
 
-import numpy as np
-
-from hfpad.arrays.ragged import Array, Ragged
-from hfpad.chat.messages import Message, shortenings
-from hfpad.chat.rendering import Rendered, Renderer
+from hfpad.chat.messages import Message
+from hfpad.chat.rendering import Conversation
+from hfpad.chat.shortening import shortened, width, windows
+from hfpad.chat.template import ChatTemplate
+from hfpad.chat.tokens import ChatRow, ChatTokenizer
+from hfpad.chat.transcripts import Transcribed, Transcript, for_reading, for_training
 from hfpad.encoding.encoder import Encoder
-from hfpad.encoding.engines.base import Tokens
 from hfpad.errors import HfpadError
 
+Purpose = Literal["train", "prompt", "read"]
 
-@dataclass(frozen=True, eq=False)
-class Conversation:
-    """What is left of a conversation.
+
+@dataclass(frozen=True)
+class Example:
+    """A conversation as it was read.
 
     Attributes:
-        tokens: Of `rendered.text`, as one row, with spans if it is for training.
-        tokens_in: How many it had before any turn was left out.
+        trained: For each message, whether the loss is on it. Empty unless the conversation is for training.
+        options: Its `template_kwargs`.
     """
 
     messages: Sequence[Message]
-    rendered: Rendered
-    tokens: Tokens
+    trained: Sequence[bool] = ()
+    tools: Any = None
+    options: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class EncodedChat:
+    """The rows of one conversation, and what they cost.
+
+    Attributes:
+        tokens_in: How many tokens its rows have with no limit.
+        left_out: How often the template left out each field.
+    """
+
+    template: ChatTemplate
+    chat: Conversation
+    rows: Sequence[ChatRow]
     tokens_in: int
+    tokens_dropped: int
+    left_out: Counter[str]
 
 
 class ChatEncoder:
     """Renders, tokenizes and shortens conversations.
 
     Args:
-        is_prompt: End with the assistant's header, for generation.
+        purpose: To `"train"` on the replies, to `"prompt"` for the next one, or to `"read"` the whole and classify it.
     """
 
-    def __init__(self, encoder: Encoder, *, is_prompt: bool) -> None:
+    def __init__(self, encoder: Encoder, purpose: Purpose) -> None:
         self._encoder = encoder
-        self._vocabulary = encoder.vocabulary
-        self._is_prompt = is_prompt
-        self.render = Renderer(encoder.vocabulary)
+        self._purpose = purpose
+        self._tokenize = ChatTokenizer(encoder.vocabulary)
+        self._templates: dict[str, ChatTemplate] = {}
 
-    def __call__(self, messages: Sequence[Message], tools: Any = None) -> Conversation:
-        """The longest valid part of a conversation that fits."""
-        whole, limit = self._encode(messages, tools), self._encoder.max_length
-        if limit is None or whole.tokens_in <= limit:
+    def template(self, options: Mapping[str, Any] | None = None) -> ChatTemplate:
+        key = json.dumps(options or {}, default=repr)
+        if key not in self._templates:
+            vocabulary = self._encoder.vocabulary
+            self._templates[key] = ChatTemplate(vocabulary.tokenizer, vocabulary.controls, options)
+        return self._templates[key]
+
+    def check(self, options: Mapping[str, Any] | None) -> None:
+        """Raise what no conversation could mend, so that it is never taken for a bad row and skipped."""
+        template = self.template(options)
+        if self._purpose == "train" and not self._encoder.vocabulary.engine.has_offsets:
+            self._encoder.tokenize([], spans=True)  # raises
+        if self._purpose == "train" and options is not None:
+            template.framing  # noqa: B018
+
+    def whole(self, examples: Sequence[Example]) -> list[EncodedChat | HfpadError]:
+        """Each conversation with no limit, or the reason why it cannot be used."""
+        drafts = [self._draft(example) for example in examples]
+        valid = [draft for draft in drafts if not isinstance(draft, HfpadError)]
+        rows = iter(self._tokenize([(row, chat.escape) for _, chat, made in valid for row in made.rows]))
+        return [
+            draft if isinstance(draft, HfpadError) else self._encoded(*draft, [*islice(rows, len(draft[2].rows))])
+            for draft in drafts
+        ]
+
+    def fit(self, whole: EncodedChat | HfpadError) -> EncodedChat:
+        """A result of `whole` under the policy."""
+        if isinstance(whole, HfpadError):
+            raise whole
+        limit, policy = self._encoder.max_length, self._encoder.policy
+        if limit is None or width(whole.rows) <= limit:
             return whole
-        truncation = self._encoder.policy.truncation
-        if truncation.strategy == "error":
+        if policy.truncation.strategy == "error":
             raise HfpadError(
-                f"has {whole.tokens_in:,} tokens, over max_length={limit}, and the policy forbids cutting."
+                f"has {width(whole.rows):,} tokens, over max_length={limit}, and the policy forbids cutting."
             )
+        encode = partial(self._rows, whole.template)
+        if policy.windows:
+            measure = partial(self._lengths, whole.template)
+            rows, dropped = windows(whole.chat, encode, measure, limit, policy.windows.stride)
+            return replace(whole, rows=rows, tokens_dropped=min(dropped, whole.tokens_in))
+        # A prompt's latest turn is the one to answer, so it is never the one to go.
+        side = "left" if self._purpose == "prompt" and policy.truncation.side == "right" else policy.truncation.side
+        kept = shortened(whole.chat, whole.rows, encode, limit, side)
+        return replace(whole, rows=kept, tokens_dropped=max(whole.tokens_in - sum(map(len, kept)), 0))
 
-        def without(gap: tuple[int, int]) -> Conversation:
-            return self._encode([*messages[: gap[0]], *messages[gap[1] :]], tools)
-
-        gaps = shortenings(messages, truncation.side, is_prompt=self._is_prompt)
-        fitting = bisect_left(gaps, True, key=lambda gap: without(gap).tokens_in > limit)
-        if not fitting:
-            needed = (without(gaps[0]) if gaps else whole).tokens_in
-            raise HfpadError(
-                f"needs {needed:,} tokens for a single exchange, which is never cut. Raise max_length (now {limit})."
-            )
-        kept = without(gaps[fitting - 1])
-        return Conversation(kept.messages, kept.rendered, kept.tokens, whole.tokens_in)
-
-    def _encode(self, messages: Sequence[Message], tools: Any) -> Conversation:
-        rendered = self.render(messages, tools, is_prompt=self._is_prompt)
-        tokens = self._vocabulary.tokenize([rendered.text], escape=False, spans=not self._is_prompt)
-        ids, controls = tokens.ids.values, self._vocabulary.controls
-        expected = [controls[rendered.text[start:stop]] for start, stop in rendered.controls]
-        if ids[self._vocabulary.is_control[ids]].tolist() != expected and self._is_forged(ids, expected, rendered):
-            tokens = self._around_controls(rendered, expected)
-        return Conversation(messages, rendered, tokens, len(tokens.ids.values))
-
-    def _is_forged(self, ids: Array, expected: list[int], rendered: Rendered) -> bool:
-        """Whether more than unknown characters made the control tokens differ from the template's."""
-        tokenizer = self._vocabulary.tokenizer
-        if tokenizer.unk_token is None or tokenizer.unk_token in rendered.text:
-            return True
-        return ids[self._vocabulary.is_control[ids] & (ids != tokenizer.unk_token_id)].tolist() != expected
-
-    def _around_controls(self, rendered: Rendered, control_ids: list[int]) -> Tokens:
-        """Tokenize what lies between the template's control tokens as plain text."""
-        bounds = np.array([0, *(edge for span in rendered.controls for edge in span), len(rendered.text)])
-        texts = [rendered.text[start:stop] for start, stop in pairwise(bounds)][::2]
+    def _draft(self, example: Example) -> tuple[ChatTemplate, Conversation, Transcribed] | HfpadError:
         try:
-            between = self._vocabulary.tokenize(texts, escape=True, spans=not self._is_prompt)
+            template = self.template(example.options)
+            chat = template.conversation(example.messages, example.trained, example.tools)
+            return template, chat, self._transcribe(template, chat)
         except HfpadError as error:
-            raise HfpadError(getattr(error, "problem", str(error))) from None
-        seams, spans = between.ids.offsets[1:-1], between.spans
-        ids = np.insert(between.ids.values, seams, control_ids)
-        if spans is not None:
-            spans = np.insert(
-                spans + bounds[::2][between.ids.row_numbers(), None], seams, bounds[1:-1].reshape(-1, 2), 0
-            )
-        return Tokens(Ragged.from_lengths(ids, [len(ids)]), spans)
+            return error
+
+    def _transcribe(self, template: ChatTemplate, chat: Conversation) -> Transcribed:
+        if self._purpose == "train":
+            return for_training(template, chat)
+        return for_reading(template, chat, is_prompt=self._purpose == "prompt")
+
+    def _encoded(
+        self, template: ChatTemplate, chat: Conversation, made: Transcribed, results: Sequence[ChatRow | HfpadError]
+    ) -> EncodedChat | HfpadError:
+        rows = [row for row in results if isinstance(row, ChatRow)]
+        if len(rows) < len(results):
+            return next(error for error in results if isinstance(error, HfpadError))
+        if self._purpose == "train" and not any(row.is_target[1:].any() for row in rows):
+            return HfpadError(f"has no token to train on: {_why_no_target(chat, made.left_out)}")
+        return EncodedChat(template, chat, rows, sum(map(len, rows)), 0, made.left_out)
+
+    def _rows(self, template: ChatTemplate, chat: Conversation) -> list[ChatRow]:
+        return _raising(self._tokenize([(row, chat.escape) for row in self._transcribe(template, chat).rows]))
+
+    def _lengths(self, template: ChatTemplate, chats: Sequence[Conversation]) -> list[int]:
+        texts = [(Transcript(template.render.text(chat)), chat.escape) for chat in chats]
+        return [len(row) for row in _raising(self._tokenize(texts))]
+
+
+def _raising(results: Sequence[ChatRow | HfpadError]) -> list[ChatRow]:
+    for result in results:
+        if isinstance(result, HfpadError):
+            raise result
+    return [result for result in results if isinstance(result, ChatRow)]
+
+
+def _why_no_target(chat: Conversation, left_out: Counter[str]) -> str:
+    if not any(message["role"] == "assistant" for message in chat.messages):
+        return "the assistant says nothing in it."
+    if not any(chat.trained):
+        return "every reply has a weight of 0, or train set to false."
+    names = " and ".join(name for name in left_out if name != "tools" and not name.endswith(" message"))
+    return f"its replies have only {names or 'empty fields'}, and the chat template leaves them out."

@@ -1,25 +1,45 @@
-"""Reading a conversation, and shortening it by whole turns."""
+"""Reading conversations in the shapes that people store them in, into transformers' form."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hfpad.encoding.texts import is_text
 from hfpad.errors import HfpadError, show, suggest
 
 Message = dict[str, Any]
 
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+"""Where templates look for a reply's reasoning."""
+
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
+_OTHER_ROLES = {
+    "human": "user",
+    **dict.fromkeys(["gpt", "model", "function_call", "tool_call"], "assistant"),
+    **dict.fromkeys(["observation", "function", "function_response", "tool_response"], "tool"),
+}
+
+
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) > 0 and all(isinstance(item, Mapping) for item in value)
 
 
 def read_messages(value: Any) -> list[Message]:
-    """A conversation in transformers' form, from that or from ShareGPT's `from` and `value`."""
-    if not isinstance(value, list | tuple) or not value or not all(isinstance(item, Mapping) for item in value):
+    """A conversation from OpenAI's form, old or new, or from ShareGPT's `from` and `value`."""
+    if not is_conversation(value):
         raise HfpadError(f"is {show(value)}, not a list of messages such as {{'role': 'user', 'content': 'Hi'}}.")
-    return [_read_message(number, without_nulls(item)) for number, item in enumerate(value)]
+    return [_read_message(number, _present(item)) for number, item in enumerate(value)]
+
+
+def read_turns(value: Any, role: str) -> list[Message]:
+    """Messages, from a list of them, from one, or from text that `role` says."""
+    if isinstance(value, str):
+        if not value.strip():
+            raise HfpadError("is empty.")
+        return [{"role": role, "content": value}]
+    return read_messages([value] if isinstance(value, Mapping) else value)
 
 
 def _read_message(number: int, message: Message) -> Message:
@@ -27,48 +47,115 @@ def _read_message(number: int, message: Message) -> Message:
         message["role"] = message.pop("from")
         if "value" in message:
             message["content"] = message.pop("value")
-    role = message.get("role")
-    role = _SHAREGPT_ROLES.get(role, role) if isinstance(role, str) else role
+    given = message.get("role")
+    message["role"] = role = _OTHER_ROLES.get(given, given) if isinstance(given, str) else given
     if role not in _ROLES:
         raise HfpadError(f"has the unknown role {show(role)} in message {number}. {suggest(role, _ROLES)}")
-    if not message.get("tool_calls"):
-        message.pop("tool_calls", None)
-    if "content" not in message and "tool_calls" not in message:
+
+    calls = [message.pop(key, None) for key in ("tool_calls", "function_call")]
+    if given in ("function_call", "tool_call") and not any(calls):
+        calls = [message.pop("content", None)]
+    if made := [_read_call(number, call) for listed in calls for call in _listed(from_json(listed))]:
+        message["tool_calls"] = made
+    if not message.keys() & {"content", "tool_calls", "refusal", *REASONING_KEYS}:
         raise HfpadError(f"has no content in message {number}.")
-    if not is_text(json.dumps(message, ensure_ascii=False, default=str)):
-        raise HfpadError(f"has a lone surrogate in message {number}, which is not valid Unicode.")
-    return {"content": "", **message, "role": role}
+
+    content = message.get("content", "")
+    if is_conversation(content) and all("type" in part or "text" in part for part in content):
+        _read_parts(message)
+    elif not isinstance(content, str) and role not in ("tool", "ipython"):
+        raise HfpadError(f"has the content {show(content)} in message {number}. Give a string or a list of parts.")
+    if reasoning := next((message[key] for key in REASONING_KEYS if message.get(key)), None):
+        if not isinstance(reasoning, str):
+            raise HfpadError(f"has the reasoning {show(reasoning)} in message {number}. Give a string.")
+        message.update({key: message.get(key) or reasoning for key in REASONING_KEYS})
+    return message
+
+
+def _read_parts(message: Message) -> None:
+    """Give text parts their usual form, and move parts of reasoning to the message's own key."""
+    parts, thoughts = [], []
+    for part in map(_present, message["content"]):
+        kind = part.get("type", "text")
+        if kind in REASONING_KEYS and isinstance(thought := part.get(kind, part.get("text")), str):
+            thoughts.append(thought)
+        else:
+            parts.append({**part, "type": "text"} if kind in ("text", "input_text", "output_text") else part)
+    message["content"] = parts or ""
+    if thoughts:
+        message["reasoning_content"] = "\n".join(filter(None, [message.get("reasoning_content"), *thoughts]))
+
+
+def _read_call(number: int, call: Any) -> Message:
+    """A call as `{"type": "function", "function": {"name": ..., "arguments": ...}}`, with its arguments parsed."""
+    call = _present(call) if isinstance(call, Mapping) else {"function": call}
+    if "function" not in call:
+        call = {"function": call, **({"id": call.pop("id")} if "id" in call else {})}
+    function = call["function"]
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise HfpadError(
+            f"has the tool call {show(function)} in message {number}. Write {{'name': ..., 'arguments': {{...}}}}."
+        )
+    function = _present(function)
+    key = "parameters" if "arguments" not in function and "parameters" in function else "arguments"
+    arguments = from_json(function.get(key)) or {}
+    function = {name: value for name, value in function.items() if name == "arguments" or name != key}
+    return {"type": "function", **call, "function": {**function, "arguments": arguments}}
+
+
+def read_choice(number: int, message: Message) -> bool | None:
+    """Whether a message asks to be trained, by its `weight` or `train`. None if it has neither."""
+    choices = {key: message[key] for key in ("weight", "train") if key in message}
+    for key, value in choices.items():
+        if value not in (0, 1):
+            raise HfpadError(
+                f"has {key}={show(value)} in message {number}. A message is trained or it is not: give 1 or 0."
+            )
+    return all(choices.values()) if choices else None
 
 
 def read_tools(value: Any) -> list[Any] | None:
     """Tool schemas, from a list or from its JSON."""
-    try:
-        tools = json.loads(value) if isinstance(value, str) and value else value
-    except ValueError:
-        tools = value
-    if tools and not isinstance(tools, list | tuple):
+    tools = from_json(value)
+    if isinstance(tools, list | tuple):
+        tools = [from_json(tool) for tool in tools]
+        if all(isinstance(tool, Mapping) for tool in tools):
+            return tools or None
+    if tools:
         raise HfpadError(f"is {show(value)}, not a list of tool schemas.")
-    return without_nulls(tools) if tools else None
+    return None
 
 
-def without_nulls(value: Any) -> Any:
-    """Arrow gives each dict of a column the keys of all the others, as None, and templates would print them."""
-    if isinstance(value, Mapping):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list | tuple) else value
+def read_options(value: Any) -> dict[str, Any] | None:
+    """Variables for a template, from a dict or from its JSON."""
+    options = from_json(value)
+    if options and not isinstance(options, Mapping):
+        raise HfpadError(f"is {show(value)}, not a dict such as {{'enable_thinking': False}}.")
+    return _present(options) if options else None
 
 
-def shortenings(messages: Sequence[Message], side: str, *, is_prompt: bool) -> list[tuple[int, int]]:
-    """Ways to leave out whole turns that keep a conversation valid, shortest first, as the range to leave out.
+def from_json(value: Any) -> Any:
+    """The data that a string spells, if it is JSON. Anything else stays as it is."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
 
-    The system turn always stays. Cutting right ends it at an earlier reply. Cutting left starts it at a later user
-    turn, and cutting the middle does that but keeps the first exchange too.
-    """
+
+def is_text_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def exchange_starts(messages: Sequence[Message]) -> list[int]:
+    """Where each exchange begins: a user's turn, with all that follows up to the next. The system turn is in none."""
     roles = [message["role"] for message in messages]
-    if side == "right":
-        return [(number + 1, len(roles)) for number, role in enumerate(roles[:-1]) if role == "assistant"]
-    opening = next((number for number, role in enumerate(roles) if role not in ("system", "developer")), 0)
-    last = len(roles) if is_prompt else max((n for n, role in enumerate(roles) if role == "assistant"), default=0)
-    starts = [n for n in range(opening + 1, last) if roles[n] == "user" and roles[n - 1] != "user"]
-    gaps = [(opening, start) for start in reversed(starts)]
-    return gaps[:1] + [(starts[0], start) for start in reversed(starts[1:])] if side == "middle" else gaps
+    first = next((number for number, role in enumerate(roles) if role not in ("system", "developer")), 0)
+    return [first, *(n for n in range(first + 1, len(roles)) if roles[n] == "user" and roles[n - 1] != "user")]
+
+
+def _present(item: Mapping[str, Any]) -> Message:
+    return {key: value for key, value in item.items() if value is not None}
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value] if value else []

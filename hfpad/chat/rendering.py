@@ -1,113 +1,132 @@
 """Rendering a conversation, and learning where everything landed, without knowing the template.
 
-The conversation is rendered a second time with marks in it: one at the end of each message's text, and one inside
-anything in a message that reads like a control token. Taking the marks out must give the first text again. If it
-does, they show where each message ends, and the control tokens that are left whole are the template's own.
+Two kinds of mark do this. Both are private-use characters that the conversation does not hold.
+
+- An *escape* goes inside anything in a message that reads like a control token, and stays there until the text is
+  tokenized. The control tokens that are left whole are therefore the template's own.
+- A *pin* goes at the end of each field of each message, in a second rendering. Where it comes out is where the field
+  ends, and if it does not come out, the template left the field out.
 """
 
 from __future__ import annotations
 
+import inspect
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jinja2
 
+from hfpad.chat.fields import Field, with_fields
 from hfpad.chat.messages import Message
-from hfpad.encoding.vocabulary import Vocabulary
-from hfpad.errors import HfpadError
+from hfpad.errors import HfpadError, show
 
 
 @dataclass(frozen=True)
-class Rendered:
-    """A conversation as text.
+class Conversation:
+    """All that a template is given, escaped.
 
     Attributes:
-        ends: For each message that has text, where that ends, white space aside.
-        controls: Where the template's own control tokens are.
+        trained: For each message, whether the loss is on it.
+        options: More variables for the template.
+        escape, pin: The characters of the two marks.
+    """
+
+    messages: Sequence[Message]
+    trained: Sequence[bool] = ()
+    tools: Any = None
+    options: Mapping[str, Any] | None = None
+    escape: str = "\ue000"
+    pin: str = "\ue001"
+
+    def take(self, numbers: Iterable[int]) -> Conversation:
+        """The conversation with only these messages."""
+        numbers = list(numbers)
+        trained = [self.trained[number] for number in numbers] if self.trained else ()
+        return replace(self, messages=[self.messages[number] for number in numbers], trained=trained)
+
+
+@dataclass(frozen=True)
+class Pinned:
+    """A rendering with pins, which have been taken out again.
+
+    Attributes:
+        text: The plain rendering, unless the pins changed what the template did.
+        ends: For each message, where each field that was written ends, white space aside, by the field's number.
     """
 
     text: str
-    ends: Mapping[int, int]
-    controls: Sequence[tuple[int, int]]
+    ends: Sequence[Mapping[int, int]]
+
+    def end_of(self, message: int) -> int:
+        """Where the last field of a message ends, or 0 if none was written."""
+        return max(self.ends[message].values(), default=0)
 
 
 class Renderer:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._tokenizer = vocabulary.tokenizer
-        if not self._tokenizer.chat_template:
+    """Calls a tokenizer's chat template."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        if not tokenizer.chat_template:
             raise HfpadError(
                 "This tokenizer has no chat template. Use an instruction-tuned model's tokenizer, "
                 "or set chat_template before you wrap it."
             )
-        self._control = re.compile(
-            "|".join(map(re.escape, sorted(vocabulary.controls, key=len, reverse=True))) or "(?!)"
-        )
+        self._tokenizer = tokenizer
+        self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "conversations"}
 
-    def is_control(self, text: str) -> bool:
-        return self._control.fullmatch(text) is not None
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        """Refuse the keys that `apply_chat_template` would act on itself, such as `chat_template` and `tokenize`."""
+        for key in options:
+            if not isinstance(key, str) or key in self._reserved - {"documents"}:
+                hint = "Pass tools as tools." if key == "tools" else "Take it out."
+                raise HfpadError(f"template_kwargs has {show(key)}, which is no variable for a template. {hint}")
 
-    def plain(self, messages: Sequence[Message], tools: Any = None, *, is_prompt: bool = False) -> str:
+    def plain(self, messages: Sequence[Message], tools: Any = None, *, is_prompt: bool = False, **options: Any) -> str:
         """What `apply_chat_template` makes. A prompt ends with the assistant's header."""
         try:
             return self._tokenizer.apply_chat_template(
-                list(messages), tools=tools, tokenize=False, add_generation_prompt=is_prompt
+                list(messages), tools=tools, tokenize=False, add_generation_prompt=is_prompt, **options
             )
-        except (jinja2.TemplateError, TypeError) as error:
-            raise HfpadError(f"is refused by the chat template: {error}") from None
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
+            raise HfpadError(f"is refused by the chat template, which cannot express it: {error}") from None
 
-    def __call__(self, messages: Sequence[Message], tools: Any = None, *, is_prompt: bool = False) -> Rendered:
-        text = self.plain(messages, tools, is_prompt=is_prompt)
-        stem = "Hfpad0mark"
-        while stem in text:
-            stem += "Q"
-        split = self._split_controls([messages, tools], f"{stem}Z")
-        marked = [_with_end_mark(message, f"{stem}{number}Z") for number, message in enumerate(split[0])]
-        # Text alternates with the numbers in the marks.
-        parts = re.split(rf"{stem}(\d*)Z", self.plain(marked, split[1], is_prompt=is_prompt))
-        if "".join(parts[::2]) != text:
-            raise HfpadError("cannot be masked reliably: the chat template rewrites the text of its messages.")
+    def text(self, chat: Conversation, count: int | None = None, *, is_prompt: bool = False) -> str:
+        """The first `count` messages, or all."""
+        text = self.plain(chat.messages[:count], chat.tools, is_prompt=is_prompt, **(chat.options or {}))
+        for mark in (chat.escape, chat.pin):  # `tojson` and `repr` may spell a mark out.
+            text = text.replace(ascii(mark)[1:-1], mark)
+        return text
 
-        ends, controls, place = {}, [], 0
-        for part, number in zip(parts[::2], [*parts[1::2], ""], strict=True):
-            controls += [(place + match.start(), place + match.end()) for match in self._control.finditer(part)]
+    def pinned(self, chat: Conversation, count: int | None = None, *, is_prompt: bool = False) -> Pinned:
+        """The same, with the place of each field. A template that refuses the pins gives no text and no places."""
+        owners: list[tuple[int, int]] = []
+
+        def with_pins(number: int, message: Message) -> Message:
+            first = len(owners)
+
+            def pin(field: Field) -> str:
+                owners.append((number, len(owners) - first))
+                kept = field.text.rstrip()  # The pin goes before white space, which the template may trim.
+                return f"{kept}{chat.pin}{len(owners) - 1}{chat.pin}{field.text[len(kept) :]}"
+
+            return with_fields(message, pin)
+
+        messages = [with_pins(*numbered) for numbered in enumerate(chat.messages[:count])]
+        ends: list[dict[int, int]] = [{} for _ in messages]
+        try:
+            text = self.text(replace(chat, messages=messages), is_prompt=is_prompt)
+        except HfpadError:
+            return Pinned("", ends)
+        parts, place = re.split(rf"{chat.pin}(\d+){chat.pin}", text), 0
+        for part, pin in zip(parts[::2], parts[1::2], strict=False):
             place += len(part)
-            if number:
-                ends[int(number)] = place
-        if missing := [n for n, message in enumerate(marked) if n not in ends and text_of(message).strip()]:
-            raise HfpadError(
-                f"cannot be masked reliably: the chat template leaves out or rewrites message {missing[0]}."
-            )
-        return Rendered(text, ends, controls)
-
-    def _split_controls(self, value: Any, mark: str) -> Any:
-        """Put a mark after the first character of every control token in some nested data."""
-        if isinstance(value, str):
-            return self._control.sub(lambda match: match[0][0] + mark + match[0][1:], value)
-        if isinstance(value, Mapping):
-            return {self._split_controls(key, mark): self._split_controls(item, mark) for key, item in value.items()}
-        return [self._split_controls(item, mark) for item in value] if isinstance(value, list | tuple) else value
+            number, field = owners[int(pin)]
+            ends[number].setdefault(field, place)  # A tool's name may come again, in the header of its result.
+        return Pinned("".join(parts[::2]), ends)
 
 
-def text_of(message: Message) -> str:
-    """A message's text, whether its content is a string or a list of parts."""
-    content = message["content"]
-    if isinstance(content, list):
-        return "".join(part["text"] for part in content if _is_text_part(part))
-    return content if isinstance(content, str) else ""
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
-
-
-def _with_end_mark(message: Message, mark: str) -> Message:
-    def marked(text: str) -> str:
-        kept = text.rstrip()  # The mark goes before white space, which the template may trim.
-        return kept + mark + text[len(kept) :] if kept else text
-
-    content = message["content"]
-    if isinstance(content, list):
-        content = [{**part, "text": marked(part["text"])} if _is_text_part(part) else part for part in content]
-    return {**message, "content": marked(content) if isinstance(content, str) else content}
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for the longest of some texts."""
+    return re.compile("|".join(map(re.escape, sorted(filter(None, texts), key=len, reverse=True))) or "(?!)")

@@ -1,121 +1,161 @@
-"""Finding the assistant's turns in a rendered conversation: from after the header through the end-of-turn token."""
+"""One reply, exactly as the model will see it: its generation prompt, and then its text through the stop token."""
 
 from __future__ import annotations
 
-import contextlib
-import re
-from collections.abc import Mapping, Sequence
-from os.path import commonprefix
-from typing import Any
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
-from hfpad.chat.messages import Message
-from hfpad.chat.rendering import Rendered, Renderer, text_of
-from hfpad.errors import HfpadError
-
-_PROBE = [{"role": role, "content": f"Text{number}"} for number, role in enumerate(["user", "assistant"] * 2)]
+from hfpad.chat.fields import INLINE_REASONING, THINK_TAGS, Field, fields_of
+from hfpad.chat.framing import Ending
+from hfpad.chat.messages import REASONING_KEYS
+from hfpad.chat.rendering import Conversation, Pinned
+from hfpad.chat.template import ChatTemplate
+from hfpad.errors import HfpadError, show
 
 
-class ReplyFinder:
-    """Learns a template's header and end of turn from a probe, and then needs one pass over a conversation.
+@dataclass(frozen=True)
+class Reply:
+    """A reply, which is `text[start:stop]`, after its prompt.
 
-    Every search starts after the text of the message before, so nothing that a user wrote is taken for either.
+    Attributes:
+        text: May run on beyond the reply.
+        left_out: The names of the fields that the template did not write.
+        is_lost: Whether it wrote nothing of them at all.
     """
 
-    def __init__(self, render: Renderer) -> None:
-        self._render = render
-        try:
-            probe = render(_PROBE)
-            asked, unasked = (render.plain(_PROBE[:1], is_prompt=flag).partition("Text0")[2] for flag in (True, False))
-        except HfpadError as error:
-            raise HfpadError(f"A plain conversation of two exchanges {error}") from None
-        starts = [probe.ends[number] - len("Text0") for number in range(len(_PROBE))]
-
-        # The header is what a generation prompt adds and a finished turn has too. If it adds nothing, as in Mistral's
-        # template, the header is all that lies between question and reply.
-        between = probe.text[probe.ends[0] : starts[1]]
-        added = commonprefix([asked, between])[len(commonprefix([unasked, between])) :]
-        self._header = added or between.rstrip(" ")
-
-        def controls(start: int, stop: int) -> list[str]:
-            return [probe.text[a:b] for a, b in probe.controls if start <= a < stop]
-
-        self._endings = set(controls(probe.ends[3], len(probe.text))[:1])
-        if self._endings:  # An earlier turn may end in another token than the last, but not in the user's header.
-            self._endings |= set(controls(probe.ends[1], starts[2])[:1]) - set(controls(0, starts[0])[-1:])
-        else:
-            self._endings = {probe.text[probe.ends[3] :].strip()} - {""}
-        self._has_call_ending = False
-
-    def __call__(self, messages: Sequence[Message], tools: Any, rendered: Rendered) -> list[tuple[int, int]]:
-        """The characters of each of the assistant's turns."""
-        text, ranges, place = rendered.text, [], 0
-        own_controls = dict(rendered.controls)
-        limits = _limits(messages, rendered)
-        for number, message in enumerate(messages):
-            end = rendered.ends.get(number)
-            if message["role"] != "assistant":
-                # Some templates move the system text to a later turn.
-                place = end if end is not None and place <= end <= limits[number] else place
-                continue
-            start = self._start(messages, number, tools, text, place, limits[number] if end is None else end)
-            stop = self._stop(message, text, start if end is None else end, limits[number], own_controls)
-            _check_whole(message, number, text[start:stop])
-            ranges += [(start, stop)] if start < stop else []
-            place = stop
-        return ranges
-
-    def _start(self, messages: Sequence[Message], number: int, tools: Any, text: str, low: int, high: int) -> int:
-        content = text_of(messages[number]).strip()
-        latest = high - len(content) if text.endswith(content, 0, high) else high
-        if self._header and (found := text.find(self._header, low, latest)) >= 0:
-            return found + len(self._header)
-        if content and latest < high:
-            return latest
-        # A tool call with no header before it. This is exact but not linear, and rare.
-        before = self._render.plain(messages[:number], tools, is_prompt=True) if number else ""
-        if not number or not text.startswith(before):
-            raise HfpadError(f"cannot be masked reliably: the chat template hides where message {number} begins.")
-        return len(before)
-
-    def _stop(self, message: Message, text: str, low: int, high: int, own_controls: Mapping[int, int]) -> int:
-        if "tool_calls" in message and not self._has_call_ending:
-            self._learn_call_ending(message)
-        for match in re.compile("|".join(map(re.escape, sorted(self._endings))) or "(?!)").finditer(text, low, high):
-            if match.start() in own_controls or not self._render.is_control(match[0]):
-                return match.end()
-        if "tool_calls" in message:
-            raise HfpadError("cannot be masked reliably: the chat template does not show where a tool call ends.")
-        return low
-
-    def _learn_call_ending(self, message: Message) -> None:
-        """A tool call may have an end-of-turn token of its own."""
-        self._has_call_ending = True
-        with contextlib.suppress(HfpadError):
-            alone = self._render([_PROBE[0], message])
-            self._endings |= {
-                alone.text[start:stop] for start, stop in alone.controls[-1:] if not alone.text[stop:].strip()
-            }
+    text: str
+    start: int
+    stop: int
+    ending: Ending
+    left_out: tuple[str, ...] = ()
+    is_lost: bool = False
 
 
-def _limits(messages: Sequence[Message], rendered: Rendered) -> list[int]:
-    """For each message, where the text of the next one that has any begins."""
-    limits, limit = [], len(rendered.text)
-    for number in reversed(range(len(messages))):
-        limits.append(limit)
-        if (end := rendered.ends.get(number)) is not None and end <= limit:
-            content = text_of(messages[number]).strip()
-            limit = end - len(content) if rendered.text.endswith(content, 0, end) else end
-    return limits[::-1]
+def render_reply(template: ChatTemplate, chat: Conversation, number: int, whole: Pinned) -> Reply:
+    """Render the conversation up to a reply twice: as its prompt, and with the reply as the last turn.
+
+    Args:
+        whole: The whole conversation. A field that it holds needs no further rendering to be found.
+    """
+    fields = fields_of(chat.messages[number])
+    try:
+        reply = _after_its_prompt(template, chat, number)
+    except HfpadError:
+        if any(message["role"] == "user" for message in chat.messages[:number]):
+            raise
+        # A greeting, under a template that has no prompt until a user has spoken.
+        return Reply("", 0, 0, template.framing.text_ending, tuple(field.name for field in fields), is_lost=True)
+
+    found = _fields_written(template, chat, number, whole)
+    missing = [field for place, field in enumerate(fields) if place not in found or not _holds(reply, field)]
+    thoughts = [field for field in missing if field.name == INLINE_REASONING]
+    if thoughts and not _has_closed_thinking(reply):
+        # The template strips think tags even from the last turn, which the model does have to write.
+        unstripped = _after_its_prompt(template, _with_hidden_tags(chat, number), number)
+        if all(_holds(unstripped, field) for field in thoughts):
+            reply, missing = unstripped, [field for field in missing if field not in thoughts]
+    openings = (Field(field.name, field.text.strip()[:10]) for field in fields)
+    is_lost = len(missing) == len(fields) > 0 and not any(_holds(reply, opening) for opening in openings)
+    return replace(reply, left_out=tuple(field.name for field in missing), is_lost=is_lost)
 
 
-def _check_whole(message: Message, number: int, turn: str) -> None:
-    """Refuse a turn that lost some of what the assistant said, such as its reasoning or its tool calls."""
-    if "".join(text_of(message).split()) not in "".join(turn.split()):
-        raise HfpadError(
-            f"cannot be masked reliably: the chat template rewrites message {number}, as some do with the reasoning "
-            "of earlier turns. Train on one reply a row, or use a template that keeps it."
+def _fields_written(template: ChatTemplate, chat: Conversation, number: int, whole: Pinned) -> Collection[int]:
+    """The fields that a reply may have as the last turn. Only pins can tell two fields apart that have one text."""
+    every = range(len(fields_of(chat.messages[number])))
+    if len(every) == 1 or len(whole.ends[number]) == len(every):
+        return every
+    pinned = template.render.pinned(chat, number + 1)
+    found = pinned.ends[number].keys()
+    have_pins_interfered = len(found) < len(every) and pinned.text != template.render.text(chat, number + 1)
+    return every if have_pins_interfered else found
+
+
+def _holds(reply: Reply, field: Field) -> bool:
+    """Whether a field's text is in a reply, or begins in its prompt and ends in the reply."""
+    start, stop = reply.start, reply.stop - len(reply.ending.stop)
+    return field.is_in(reply.text[start:stop]) or field.text in reply.text[max(start - len(field.text) + 1, 0) : stop]
+
+
+def _has_closed_thinking(reply: Reply) -> bool:
+    return reply.text[: reply.start].rstrip().endswith(THINK_TAGS[1])
+
+
+def _with_hidden_tags(chat: Conversation, number: int) -> Conversation:
+    message = chat.messages[number]
+    if not isinstance(message["content"], str):
+        return chat
+    hidden = {**message, "content": message["content"].replace("think>", f"think{chat.pin}>")}
+    return replace(chat, messages=[*chat.messages[:number], hidden])
+
+
+def _after_its_prompt(template: ChatTemplate, chat: Conversation, number: int) -> Reply:
+    framing, message = template.framing, chat.messages[number]
+    ending = framing.call_ending if "tool_calls" in message else framing.text_ending
+    finished = template.render.text(chat, number + 1).replace(chat.pin, "")
+    prompt = template.render.text(chat, number, is_prompt=True) if number else _opening(template, chat, finished)
+    if finished.startswith(prompt + framing.implied_header):
+        prompt += framing.implied_header
+    if finished.startswith(prompt):
+        said = finished[len(prompt) :]
+    else:
+        prompt, said = _reconciled(template, chat, number, prompt, finished)
+    text = prompt + ending.finish(said)
+    return Reply(text, len(prompt), len(text), ending)
+
+
+def _opening(template: ChatTemplate, chat: Conversation, finished: str) -> str:
+    """The prompt of a reply that opens its conversation. No template renders a conversation without messages."""
+    pinned, fields = template.render.pinned(chat, 1), fields_of(chat.messages[0])
+    first = min((end - len(fields[field].text.strip()) for field, end in pinned.ends[0].items()), default=len(finished))
+    header = template.framing.header
+    found = finished.rfind(header, 0, first) if header else -1
+    return finished[: found + len(header) if found >= 0 else first]
+
+
+def _reconciled(template: ChatTemplate, chat: Conversation, number: int, prompt: str, finished: str) -> tuple[str, str]:
+    """The prompt and the reply, where the finished conversation does not begin with the prompt.
+
+    The prompt stays, since the model will see it. The reply is what the finished turn has from where the two part:
+
+        prompt     <|assistant|><think>
+        finished   <|assistant|></think>Hello.
+        trained    <|assistant|><think></think>Hello.
+    """
+    framing = template.framing
+    tail, turn = framing.prompt_tail, ""
+    if prompt.endswith(tail) and finished.startswith(prompt[: len(prompt) - len(tail)]):
+        turn = finished[len(prompt) - len(tail) :]
+    else:
+        tail, turn = _after_last_message(template, chat, number, prompt, finished)
+    shared = framing.shared_length(tail, turn)
+    extra, said = tail[shared:], turn[shared:]
+
+    names = {field.name for field in fields_of(chat.messages[number])}
+    if extra.strip() and extra.strip() in said and names & {*REASONING_KEYS, INLINE_REASONING}:
+        template.warn_once(
+            f"The generation prompt ends in {show(extra)}, which leaves no room for reasoning, yet a reply has some. "
+            "It is trained as the template writes it. Turn thinking on with template_kwargs, here and when you "
+            "generate; for many templates that is {'enable_thinking': True}."
         )
-    calls = message.get("tool_calls", ())
-    names = [call.get("function", call).get("name", "") for call in calls if isinstance(call, Mapping)]
-    if not all(name in turn for name in names):
-        raise HfpadError(f"has tool calls in message {number}, and the chat template leaves them out.")
+        return prompt[: len(prompt) - len(extra)], said
+    if prompt.rstrip().endswith(THINK_TAGS[0]) and THINK_TAGS[1] not in said:
+        template.warn_once(
+            "The generation prompt opens <think>, and a reply never closes it, so the model learns to answer inside "
+            "the block. Begin each reply's content with <think>...</think>, or turn thinking off with template_kwargs."
+        )
+    return prompt, said
+
+
+def _after_last_message(
+    template: ChatTemplate, chat: Conversation, number: int, prompt: str, finished: str
+) -> tuple[str, str]:
+    """What each rendering has after the message before the reply, where their histories differ too."""
+    asked = template.render.pinned(chat, number, is_prompt=True)
+    answered = template.render.pinned(chat, number + 1)
+    last = max((n for n in range(number) if asked.ends[n] and answered.ends[n]), key=asked.end_of, default=None)
+    if last is None:
+        return prompt, finished
+    tail = asked.text[asked.end_of(last) :]
+    if not prompt.endswith(tail) or not finished.startswith(answered.text[: answered.end_of(last)]):
+        raise HfpadError(f"cannot be masked reliably: the chat template hides where message {number} begins.")
+    return tail, finished[answered.end_of(last) :]

@@ -21,6 +21,7 @@ from hfpad.files.column_names import find_column, name_key, text_column
 from hfpad.files.sources import read_dataset
 from hfpad.policies import Policy
 from hfpad.tasks.base import Task
+from hfpad.tasks.examples import list_columns
 from hfpad.tokenizer import PolicyTokenizer
 
 _SIGNS = (  # Tasks whose columns have names of their own, which settle the matter; and whether the first holds lists.
@@ -29,8 +30,17 @@ _SIGNS = (  # Tasks whose columns have names of their own, which settle the matt
     (tasks.Completion(), False),
     (tasks.Chat(), True),
     (tasks.Chat("conversations"), True),
+    (tasks.Chat("conversation"), True),
+    (tasks.Chat("prompt", completion="completion"), True),
+    (tasks.Chat("instruction", input="input", completion="output"), False),
+    (tasks.Chat("instruction", completion="output"), False),
     (tasks.TokenClassification(), True),
     (tasks.TokenClassification(tags=None), True),
+)
+_RATED_CHATS = (  # With a label, a conversation is there to be classified, as by a reward model.
+    (tasks.Classification("messages"), True),
+    (tasks.Classification("conversations"), True),
+    (tasks.Classification("prompt", text_pair="completion"), True),
 )
 
 
@@ -74,7 +84,8 @@ def _tokenizer(name: str, policy: Policy | None, task: Task, max_length: int | N
 
 def _task(dataset: datasets.Dataset, given: Task | None, flags: Mapping[str, Any]) -> Task:
     """The task, with the flags' columns in place of its own, and each as the dataset spells it."""
-    task: Any = given or _guess(dataset, flags["text"])
+    task: Any = given or _guess(dataset, flags["text"], flags["label"])
+    task = task if flags["text"] else task.for_columns(list_columns(dataset))
     columns = {field: getattr(task, field) for field in task.column_fields}
     first, *others = columns
     if flags["text"] is None and columns[first] == "text" and "text" not in map(name_key, dataset.column_names):
@@ -86,6 +97,7 @@ def _task(dataset: datasets.Dataset, given: Task | None, flags: Mapping[str, Any
                 raise HfpadError(f"The task {task.name} takes no --{flag}.")
             columns[fields[0]] = flags[flag]
     task = replace(task, **{field: column and find_column(dataset, column) for field, column in columns.items()})
+    task = task.for_columns(list_columns(dataset))
     if given is None:
         unused = [column for column in dataset.column_names if column not in task.columns]
         also = f", and leaving out {show(unused)}; see --task, --pair and --label" if unused else ""
@@ -93,14 +105,17 @@ def _task(dataset: datasets.Dataset, given: Task | None, flags: Mapping[str, Any
     return task
 
 
-def _guess(dataset: datasets.Dataset, text: str | None) -> Task:
+def _guess(dataset: datasets.Dataset, text: str | None, label: str | None) -> Task:
     if text is not None:
         kind = dataset.data[find_column(dataset, text)].type
         if not is_list(kind):
             return tasks.Classification(text)
-        return tasks.Chat(text) if pa.types.is_struct(kind.value_type) else tasks.TokenClassification(text, tags=None)
+        is_chat = pa.types.is_struct(kind.value_type) or isinstance(kind.value_type, pa.BaseExtensionType)
+        if is_chat:
+            return tasks.Chat(text) if label is None else tasks.Classification(text)
+        return tasks.TokenClassification(text, tags=None)
     kinds = {name_key(field.name): field.type for field in dataset.data.schema}
-    for task, reads_lists in _SIGNS:
+    for task, reads_lists in _SIGNS if label is None else (*_RATED_CHATS, *_SIGNS):
         if set(task.columns) <= kinds.keys() and is_list(kinds[task.columns[0]]) == reads_lists:
             return task
     for name in kinds.keys() & {"messages", "conversations", "tokens"}:

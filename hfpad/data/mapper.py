@@ -18,7 +18,7 @@ from hfpad.errors import HfpadError, RowError, check_choice, show
 from hfpad.ledger import Ledger, Tally
 from hfpad.settings import limit_in_force, under_limits
 from hfpad.tasks.base import Rows, Task
-from hfpad.tasks.examples import Examples, as_python, check_columns
+from hfpad.tasks.examples import Examples, as_python, check_columns, list_columns
 
 OnInvalid = Literal["error", "skip"]
 
@@ -58,6 +58,15 @@ class Mapper:
     def for_task(self, task: Task) -> Mapper:
         return Mapper(self.encoder.setup, task, self.on_invalid, self.keep_columns)
 
+    def for_source(self, source: Any) -> Mapper:
+        """This mapper, with the columns that its task finds in a dataset or a block."""
+        task = self.task.for_columns(list_columns(source))
+        if task is self.task:
+            return self
+        mapper = self.for_task(task)
+        mapper._limits = self._limits
+        return mapper
+
     @property
     def ledger(self) -> Ledger:
         """The totals of the blocks that were mapped in this process."""
@@ -73,7 +82,7 @@ class Mapper:
         if indices is None or isinstance(indices, int):
             raise HfpadError("A mapper needs the rows' numbers. Call map with batched=True and with_indices=True.")
         block = getattr(block, "pa_table", block)  # what `Dataset.map` passes is a lazy view of a table
-        rows, used = self.rows(block, indices)
+        rows, used = self.for_source(block).rows(block, indices)
         skipped = np.delete(indices, used).tolist()
         self._tally.add(
             rows.costs.ledger(len(rows.source), len(skipped)), self.task.remedy(self.encoder), skipped=skipped
@@ -100,7 +109,10 @@ class Mapper:
     def rows(self, block: pa.Table | Mapping[str, Any], indices: Sequence[int]) -> tuple[Rows, Array]:
         """Run the task. Returns its rows, and the places in the block of the examples that were not skipped."""
         check_columns(self.keep_columns, block.column_names if isinstance(block, pa.Table) else block)
-        examples = Examples.of(block, self.task.columns)
+        return self.run(Examples.of(block, self.task.columns), indices)
+
+    def run(self, examples: Examples, indices: Sequence[int]) -> tuple[Rows, Array]:
+        """`rows`, for a block that has been read."""
         used = np.arange(len(examples))
         while True:
             try:
@@ -119,7 +131,8 @@ class Mapper:
 
     def features(self, source: datasets.Features) -> datasets.Features:
         """The features of the output, which are those of the output for no rows."""
-        empty = datasets.Features({name: source[name] for name in self.columns}).arrow_schema.empty_table()
+        read = datasets.Features({name: source[name] for name in self.columns})
+        empty = pa.Table.from_batches([], read.arrow_schema)  # `empty_table` fails on JSON inside a list.
         features = datasets.Features.from_arrow_schema(self.table(empty, [], *self.rows(empty, [])).schema)
         features.update({name: source[name] for name in self.keep_columns})
         names = self.task.schema().label_names

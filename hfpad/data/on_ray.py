@@ -17,14 +17,14 @@ from hfpad.data.ray_blocks import dataset_of, ordered_blocks, results_of, run
 from hfpad.data.record import write_record
 from hfpad.ledger import Ledger, warn_of_losses
 from hfpad.tasks.base import Task
-from hfpad.tasks.examples import check_columns
+from hfpad.tasks.examples import check_columns, list_columns
 
 
 def prepare_on_ray(source: Any, mapper: Mapper) -> Any:
     import ray
 
     blocks, firsts = ordered_blocks(source)
-    task = _agreed(results_of(run(_settle, block, mapper.task, mapper.columns) for block in blocks))
+    task = _agreed(results_of(run(_settle, block, mapper.task, mapper.keep_columns) for block in blocks))
     encoder, shared = mapper.encoder, ray.put(mapper.for_task(task))
     runs = [run(_map, block, shared, first, results=2) for block, first in zip(blocks, firsts, strict=True)]
     ledger = sum(results_of(counts for counts, _ in runs), Ledger())
@@ -50,8 +50,9 @@ def _agreed(tasks: Sequence[Task]) -> Task:
     return task
 
 
-def _settle(block: pa.Table, task: Task, columns: Sequence[str]) -> Task:
-    check_columns(columns, block.column_names)
+def _settle(block: pa.Table, task: Task, kept: Sequence[str]) -> Task:
+    task = task.for_columns(list_columns(block))
+    check_columns([*task.columns, *kept], block.column_names)
     return task.settled([datasets.Dataset(block, fingerprint="block")])
 
 

@@ -22,7 +22,7 @@ from hfpad.encoding.engines.checked import CheckedEngine
 from hfpad.errors import EngineError, HfpadError, RowError, check_int, show, warn
 from hfpad.ledger import Ledger, warn_of_losses
 from hfpad.tasks.base import Task
-from hfpad.tasks.examples import check_columns
+from hfpad.tasks.examples import check_columns, list_columns
 
 # The costs are written beside the rows and summed afterwards. That is what keeps the ledger right
 # when the work was done by other processes, or long ago and cached.
@@ -39,12 +39,14 @@ def prepare(dataset: Any, mapper: Mapper, num_proc: int | None) -> Any:
     splits = dict(dataset) if isinstance(dataset, Mapping) else {"": dataset}
     for name, split in splits.items():
         try:
-            _check_source(split, mapper)
+            _check_source(split, mapper.for_source(split))
         except HfpadError as error:
             raise HfpadError(f"In split {name!r}: {error}" if name else str(error)) from None
     encoder, task = mapper.encoder, mapper.task.settled(list(splits.values()))
+    found = {name: task.for_columns(list_columns(split)) for name, split in splits.items()}
+    task = next(iter(found.values()), task)
 
-    mappers = {name: mapper.for_task(task.for_split(split)) for name, split in splits.items()}
+    mappers = {name: mapper.for_task(found[name].for_split(split)) for name, split in splits.items()}
     stored = {name: (split, mappers[name]) for name, split in splits.items() if isinstance(split, datasets.Dataset)}
     mapped = _map_exactly(stored, encoder.vocabulary.engine, num_proc)
 
@@ -95,13 +97,15 @@ def _map_stream(stream: datasets.IterableDataset, mapper: Mapper) -> datasets.It
     features = stream.features and mapper.features(stream.features)
     source = stream.with_format(None)
     if stream.column_names is None:
-        source = source.map(_checked_block, batched=True, fn_kwargs={"columns": mapper.columns})
+        source = source.map(_checked_block, batched=True, fn_kwargs={"mapper": mapper})
     source = source.select_columns(mapper.columns)
     return source.map(mapper, batched=True, with_indices=True, remove_columns=mapper.columns, features=features)
 
 
-def _checked_block(block: dict[str, Any], columns: Sequence[str]) -> dict[str, Any]:
-    check_columns(columns, block)
+def _checked_block(block: dict[str, Any], mapper: Mapper) -> dict[str, Any]:
+    check_columns(mapper.columns, block)
+    if missed := [name for name in mapper.for_source(block).columns if name not in mapper.columns]:
+        warn(f"This stream does not declare its columns, so {show(missed)} went unused. Name them in the task.")
     return block
 
 
@@ -137,7 +141,7 @@ def _delete_cached(source: datasets.Dataset, key: str) -> None:
 def _map_dataset(dataset: datasets.Dataset, mapper: Mapper, key: str, num_proc: int | None) -> _Mapped:
     features = mapper.features(dataset.features)
     if not len(dataset):
-        empty = datasets.Dataset(features.arrow_schema.empty_table(), split=dataset.split)
+        empty = datasets.Dataset(pa.Table.from_batches([], features.arrow_schema), split=dataset.split)
         return empty, Ledger(), []
     table, order = dataset.data.table, row_order(dataset)
     mapped = dataset.with_format("arrow").map(

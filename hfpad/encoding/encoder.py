@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -13,19 +13,32 @@ from hfpad.encoding.engines.base import Tokens
 from hfpad.encoding.setup import Setup
 from hfpad.encoding.template import Layout, Template
 from hfpad.errors import RowError
-from hfpad.ledger import Ledger
+from hfpad.ledger import CHAT_FIELDS, Ledger
 from hfpad.planning.cuts import CutPlan, best_window_bounds, plan_cuts
 
 
 @dataclass(frozen=True, eq=False)
 class Costs:
-    """What became of each example: the ledger, before it is summed."""
+    """What became of each example: the ledger, before it is summed.
+
+    Attributes:
+        fields_left_out: How many fields a chat template left out. By default none.
+        field_bits: Which of `CHAT_FIELDS` those were, a bit for each.
+    """
 
     tokens_in: Array
     tokens_dropped: Array
     answers_lost: Array
+    fields_left_out: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    field_bits: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+
+    def __post_init__(self) -> None:
+        for name in ("fields_left_out", "field_bits"):
+            if not len(getattr(self, name)):
+                object.__setattr__(self, name, np.zeros_like(self.tokens_in))
 
     def ledger(self, rows_out: int, rows_skipped: int = 0) -> Ledger:
+        bits = int(np.bitwise_or.reduce(self.field_bits.astype(np.int64)))
         return Ledger(
             rows_in=len(self.tokens_in) + rows_skipped,
             rows_out=rows_out,
@@ -34,6 +47,8 @@ class Costs:
             tokens_in=int(self.tokens_in.sum()),
             tokens_dropped=int(self.tokens_dropped.sum()),
             answers_lost=int(self.answers_lost.sum()),
+            fields_left_out=int(self.fields_left_out.sum()),
+            field_names=[name for bit, name in enumerate(CHAT_FIELDS) if bits >> bit & 1] if bits else (),
         )
 
 

@@ -7,17 +7,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from hfpad.chat.conversations import ChatEncoder
-from hfpad.chat.messages import read_messages
-from hfpad.encoding.encoder import Encoder
+from hfpad.chat.stopping import with_stop_ids
 from hfpad.encoding.texts import as_list
 from hfpad.errors import HfpadError, check_int
 from hfpad.inference.runner import Runner, setup_for
 from hfpad.modeling.facts import unwrap
 from hfpad.policies import Policy
-from hfpad.tasks.base import Rows
-from hfpad.tasks.chat import conversation_rows
-from hfpad.tasks.examples import Examples
+from hfpad.tasks.prompts import prompt_rows
 
 DEFAULT_NEW_TOKENS = 128
 
@@ -30,6 +26,8 @@ def generate(
     batch_size: int | None = None,
     max_tokens: int | None = None,
     progress: bool = True,
+    tools: Any = None,
+    template_kwargs: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> Any:
     """For each prompt, its continuation alone; a list of them if `num_return_sequences` is over 1.
@@ -39,6 +37,7 @@ def generate(
 
     Args:
         max_tokens: The most that a batch may hold, new tokens included.
+        tools, template_kwargs: For the chat template of every conversation.
         **kwargs: For `model.generate`.
     """
     inner = unwrap(model)
@@ -72,7 +71,7 @@ def generate(
     options = {"pad_token_id": setup.pad_id, **kwargs, "return_dict_in_generate": False}
 
     def work(block: list[Any]) -> list[Any]:
-        rows = _prompt_rows(block, runner.encoder)
+        rows = prompt_rows(block, runner.encoder, is_decoder=is_decoder, tools=tools, template_kwargs=template_kwargs)
         results: list[Any] = [None] * len(block)
         for chosen, cells, inputs in runner.batches(rows, new_tokens=new_tokens, unpadded=sees_padding):
             if penalises_padding:  # Pad with a token that is in the prompt anyway.
@@ -88,23 +87,10 @@ def generate(
     remedy = f"Prompts may have {setup.max_length} tokens. Shorten them, raise max_length, or lower max_new_tokens."
     listed = as_list(prompts, "prompts")
     is_one_chat = bool(listed) and isinstance(listed[0], Mapping)
+    if listed and isinstance(listed[0], Mapping | list | tuple) and "eos_token_id" not in kwargs:
+        options["eos_token_id"] = with_stop_ids(setting("eos_token_id"), setup.vocabulary.tokenizer)
     results = list(runner.map(work, [listed] if is_one_chat else listed, lambda prompt: len(str(prompt)), remedy))
     return results[0] if is_one_chat or isinstance(prompts, str) else results
-
-
-def _prompt_rows(prompts: list[Any], encoder: Encoder) -> Rows:
-    examples = Examples({"prompts": prompts})
-    if not isinstance(prompts[0], list | tuple):
-        return Rows.of(encoder.encode(encoder.tokenize(examples.texts("prompts"))))
-    # The latest turn is the one to answer, so it is never the one to go.
-    truncation = encoder.policy.truncation
-    policy = (
-        replace(encoder.policy, truncation=replace(truncation, side="left"))
-        if truncation.side == "right"
-        else encoder.policy
-    )
-    encode = ChatEncoder(Encoder(encoder.setup.with_policy(policy)), is_prompt=True)
-    return conversation_rows(examples.parse("prompts", lambda prompt: encode(read_messages(prompt))), {})
 
 
 def _for_encoder(policy: Policy, model_limit: int | None) -> Policy:

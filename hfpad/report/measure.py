@@ -53,8 +53,11 @@ def length_report(
     """
     own = setup_of(tok, "length_report")
     check_int("batch_size", batch_size)
-    dataset = _source(dataset, tok.mapper(task))
-    task = task.settled([dataset]).for_split(dataset)
+    mapper = tok.mapper(task).for_source(
+        next(iter(dataset.values()), None) if isinstance(dataset, Mapping) else dataset
+    )
+    dataset = _source(dataset, mapper)
+    task = mapper.task.settled([dataset]).for_split(dataset)
     schema = task.schema()
 
     whole = outcomes.run_whole(dataset, task, own)
@@ -63,7 +66,7 @@ def length_report(
     # What a task cuts at any limit, such as a long question, belongs to its row's length, unless it is a decoder's.
     always_cut = whole.tokens_dropped * (not schema.names_per("target_token"))
     has_targets = bool(whole.targets.any())
-    lengths = whole.widths + always_cut
+    lengths = whole.widths + always_cut[np.searchsorted(whole.examples, whole.source)]
     best = own.with_policy(_recommended(own, task, int(whole.widths.max())))
     others = _other_limits(own, lengths)
     outcome, best_outcome, *other_outcomes = outcomes.run_limited(dataset, task, [own, best, *others], whole)

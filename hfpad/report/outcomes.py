@@ -20,6 +20,7 @@ from hfpad.errors import RowError
 from hfpad.ledger import Ledger
 from hfpad.schema import IGNORE, Schema
 from hfpad.tasks.base import Rows, Task
+from hfpad.tasks.examples import Examples
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,8 @@ class Outcome:
     tokens_in: Array
     tokens_dropped: Array
     answers_lost: Array
+    fields_left_out: Array
+    field_bits: Array
 
     @classmethod
     def of(cls, rows: Rows, examples: Array, schema: Schema) -> Outcome:
@@ -61,12 +64,19 @@ class Outcome:
         rows, examples = np.argsort(source, kind="stable"), np.argsort(others[0])
         return cls(source[rows], widths[rows], *(values[examples] for values in others))
 
+    @property
+    def longest(self) -> Array:
+        """For each example, the width of its widest row."""
+        return np.maximum.reduceat(self.widths, np.searchsorted(self.source, self.examples))
+
     def within(self, limit: int) -> Outcome:
-        """The examples that fit. Each must be one row."""
-        return Outcome(*(getattr(self, field.name)[self.widths <= limit] for field in fields(self)))
+        """The examples whose rows all fit."""
+        fits = self.longest <= limit
+        rows = fits[np.searchsorted(self.examples, self.source)]
+        return Outcome(self.source[rows], self.widths[rows], *(getattr(self, f.name)[fits] for f in fields(self)[2:]))
 
     def ledger(self, rows_in: int) -> Ledger:
-        costs = Costs(self.tokens_in, self.tokens_dropped, self.answers_lost)
+        costs = Costs(*(getattr(self, field.name) for field in fields(Costs)))
         return costs.ledger(len(self.source), rows_in - len(self.examples))
 
 
@@ -79,20 +89,21 @@ def run_whole(dataset: datasets.Dataset, task: Task, setup: Setup) -> Outcome:
     """Every example, with no limit."""
     mapper = Mapper(setup.unlimited(), task, "skip", ())
     blocks = _blocks(dataset, mapper, np.arange(len(dataset)), "Measuring")
-    return Outcome.joined([_run(mapper, block, numbers) for block, numbers in blocks])
+    return Outcome.joined([_run(mapper, Examples.of(block, task.columns), numbers) for block, numbers in blocks])
 
 
 def run_limited(dataset: datasets.Dataset, task: Task, setups: Sequence[Setup], whole: Outcome) -> list[Outcome]:
     """Every example under each setup. Only those over its limit are run, since a limit changes no other."""
     limits = [setup.max_length or int(whole.widths.max()) for setup in setups]
-    parts, too_long = [[whole.within(limit)] for limit in limits], whole.examples[whole.widths > min(limits)]
+    parts, longest = [[whole.within(limit)] for limit in limits], whole.longest
+    too_long = whole.examples[longest > min(limits)]
     for block, numbers in _blocks(dataset, Mapper(setups[0], task, "skip", ()), too_long, "Cutting"):
-        widths = whole.widths[np.searchsorted(whole.examples, numbers)]
+        widths, examples = longest[np.searchsorted(whole.examples, numbers)], Examples.of(block, task.columns)
         vocabulary: Any = _MemoizedVocabulary(setups[0].vocabulary)
         for place in np.argsort(limits):  # The lowest limit has all the texts.
             if (is_over := widths > limits[place]).any():
                 mapper = Mapper(replace(setups[place], vocabulary=vocabulary), task, "skip", ())
-                parts[place].append(_run(mapper, block.filter(is_over), numbers[is_over]))
+                parts[place].append(_run(mapper, examples.take(np.flatnonzero(is_over)), numbers[is_over]))
     return [Outcome.joined(each) for each in parts]
 
 
@@ -105,8 +116,8 @@ def problem_with(dataset: datasets.Dataset, row: int, task: Task, setup: Setup) 
     return None
 
 
-def _run(mapper: Mapper, block: pa.Table, numbers: Array) -> Outcome:
-    rows, used = mapper.rows(block, numbers.tolist())
+def _run(mapper: Mapper, examples: Examples, numbers: Array) -> Outcome:
+    rows, used = mapper.run(examples, numbers.tolist())
     return Outcome.of(rows, numbers[used], mapper.task.schema())
 
 

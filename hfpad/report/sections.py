@@ -85,7 +85,7 @@ def _limits(report: LengthReport) -> Section:
         ledger, windows = loss.ledger, f", stride {loss.stride}" if loss.stride is not None else ""
         return {
             "max_length": f"{loss.max_length:,}{windows}" if loss.max_length else "none",
-            "rows made": f"{ledger.rows_out:,}" if windows else None,
+            "rows made": f"{ledger.rows_out:,}" if windows or has_more_rows else None,
             "rows cut": share(ledger.rows_truncated, report.rows),
             "tokens lost": share(ledger.tokens_dropped, ledger.tokens_in),
             "answers lost": share(ledger.answers_lost, report.rows) if report.task.get("answers") else None,
@@ -93,6 +93,7 @@ def _limits(report: LengthReport) -> Section:
             "invalid": share(ledger.rows_skipped, report.rows) if has_invalid else None,
         }
 
+    has_more_rows = any(loss.stride is None and loss.ledger.rows_out > report.rows for loss in report.limits)
     has_invalid = any(loss.ledger.rows_skipped for loss in report.limits)
     header = [name for name, cell in cells(report.loss).items() if cell is not None]
     rows = [

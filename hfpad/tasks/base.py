@@ -95,6 +95,10 @@ class Task(Settings, ABC):
         kind = Schema() if self.label_kind is None else LABEL_KINDS[self.label_kind]
         return dataclasses.replace(kind.with_columns(**_COMMON), label_names=getattr(self, "label_names", None))
 
+    def for_columns(self, holds_lists: Mapping[str, bool]) -> Task:
+        """This task with the columns that it finds by itself, given each column's name and whether it holds lists."""
+        return self
+
     def settled(self, splits: Sequence[Any]) -> Task:
         """This task with whatever must be the same in every batch and split, such as label names, filled in."""
         return self

@@ -34,7 +34,7 @@ class CausalLM(Task):
     text: str = "text"
 
     def rows(self, examples: Examples, encoder: Encoder) -> Rows:
-        ids = encoder.tokenize(examples.texts(self.text)).ids
+        ids = without_bos(encoder.tokenize(examples.texts(self.text)), encoder).ids
         return causal_rows(ids, np.ones(len(ids.values), bool), encoder)
 
 
@@ -61,6 +61,15 @@ def causal_rows(ids: Ragged, is_target: Array, encoder: Encoder) -> Rows:
         seen = np.where(np.diff(plan.source, prepend=-1) > 0, 0, np.roll(stops, 1))
         targets.values[encoded.layout.gather([ended.positions()], 0).values < seen[targets.row_numbers()]] = IGNORE
     return labelled(encoded, targets, is_added)
+
+
+def without_bos(tokens: Tokens, encoder: Encoder) -> Tokens:
+    """Texts without a BOS of their own at the start, as from a chat template, where the tokenizer adds one anyway."""
+    ids, bos = tokens.ids, encoder.vocabulary.tokenizer.bos_token_id
+    if all(slot.token_id != bos for slot in encoder.vocabulary.template(1).opening().slots):
+        return tokens
+    has_bos = (ids.lengths > 0) & (np.append(ids.values, -1)[ids.starts] == bos)
+    return Tokens(ids.slice(has_bos, ids.lengths - has_bos)) if has_bos.any() else tokens
 
 
 def with_eos(ids: Ragged, encoder: Encoder) -> tuple[Ragged, Array]:

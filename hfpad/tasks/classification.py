@@ -16,6 +16,7 @@ from hfpad.encoding.encoder import Encoder
 from hfpad.errors import HfpadError, check_choice, show, warn
 from hfpad.policies import Policy, Windows
 from hfpad.tasks.base import Rows, Task
+from hfpad.tasks.chat_rows import holds_conversations, rows_to_classify
 from hfpad.tasks.examples import Examples
 from hfpad.tasks.label_names import (
     INTEGERS,
@@ -37,6 +38,9 @@ _CLASSES_ALWAYS_ALLOWED = 10_000
 @dataclass(frozen=True)
 class Classification(Task):
     """Sequence classification and regression. Every window of a text gets the text's label.
+
+    The text may be a conversation, as for a reward model. It is read through the chat template, and `text_pair` is
+    then the reply that follows it.
 
     The label column's type decides what `labels` holds:
 
@@ -99,10 +103,14 @@ class Classification(Task):
         return self
 
     def rows(self, examples: Examples, encoder: Encoder) -> Rows:
-        texts = [examples.texts(column) for column in (self.text, self.text_pair) if column is not None]
+        is_chat = holds_conversations(examples, self.text)
+        texts = [examples.texts(column) for column in (self.text, self.text_pair) if column is not None and not is_chat]
         labels = None if self.label is None else self._labels(examples, self.label)
-        encoded = encoder.encode(*map(encoder.tokenize, texts))
-        return Rows.of(encoded) if labels is None else Rows.of(encoded, labels=labels[encoded.plan.source])
+        if is_chat:
+            rows = rows_to_classify(examples, self.text, self.text_pair, encoder)
+        else:
+            rows = Rows.of(encoder.encode(*map(encoder.tokenize, texts)))
+        return rows if labels is None else replace(rows, columns={**rows.columns, "labels": labels[rows.source]})
 
     def _labels(self, examples: Examples, column: str) -> Array:
         values, feature = examples[column], examples.features.get(column)

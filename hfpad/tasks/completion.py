@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
@@ -12,7 +13,8 @@ from hfpad.planning.cuts import CutPlan, cut, plan_cuts
 from hfpad.schema import IGNORE, Schema
 from hfpad.tasks.alignment import touched_ranges
 from hfpad.tasks.base import Rows, Task
-from hfpad.tasks.causal_lm import labelled, with_eos, with_own_labels
+from hfpad.tasks.causal_lm import labelled, with_eos, with_own_labels, without_bos
+from hfpad.tasks.chat import Chat
 from hfpad.tasks.examples import Examples
 
 
@@ -22,6 +24,7 @@ class Completion(Task):
 
     The two are tokenized as one text, with nothing put between them, and a token that spans the boundary is a target.
     A row that is too long loses the start of its prompt, and only then the end of its completion.
+    Where the two are lists of messages, the task is `Chat(prompt, completion=completion)`.
     """
 
     name = "completion"
@@ -36,13 +39,18 @@ class Completion(Task):
     def schema(self) -> Schema:
         return replace(with_own_labels(super().schema()), has_prompts=True)
 
+    def for_columns(self, holds_lists: Mapping[str, bool]) -> Task:
+        if holds_lists.get(self.prompt):
+            return Chat(self.prompt, completion=self.completion).for_columns(holds_lists)
+        return self
+
     def rows(self, examples: Examples, encoder: Encoder) -> Rows:
         prompts, completions = examples.texts(self.prompt), examples.texts(self.completion, may_be_blank=False)
         texts = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
         tokens = encoder.tokenize(texts, spans=True)
         ranges = [[(len(prompt), len(text))] for prompt, text in zip(prompts, texts, strict=True)]
         boundary = tokens.ids.like(touched_ranges(texts, tokens, ranges) < 0).row_sums()
-        prompt = tokens.ids.slice(0, boundary)
+        prompt = without_bos(Tokens(tokens.ids.slice(0, boundary)), encoder).ids
         completion, has_added_eos = with_eos(tokens.ids.slice(boundary, tokens.ids.lengths - boundary), encoder)
 
         template = encoder.vocabulary.template(1).opening(texts=2)

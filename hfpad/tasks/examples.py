@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import json
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import datasets
 import numpy as np
 import pyarrow as pa
 
+from hfpad.arrays.arrow import is_list
 from hfpad.arrays.ragged import Array
 from hfpad.encoding.texts import check_texts
 from hfpad.errors import HfpadError, RowError, show, suggest
@@ -22,6 +24,8 @@ class Examples:
     def __init__(self, columns: Mapping[str, list[Any]], features: Mapping[str, Any] | None = None) -> None:
         self._columns = columns
         self.features = features or {}
+        self._numbers = np.arange(len(next(iter(columns.values()), ())))  # in the block that these were taken from
+        self._memo: dict[Hashable, dict[int, Any]] = {}
 
     @classmethod
     def of(cls, block: pa.Table | Mapping[str, Any], names: Sequence[str]) -> Examples:
@@ -44,7 +48,19 @@ class Examples:
 
     def take(self, rows: Array) -> Examples:
         chosen = rows.tolist()
-        return Examples({name: [values[i] for i in chosen] for name, values in self._columns.items()}, self.features)
+        taken = Examples({name: [values[i] for i in chosen] for name, values in self._columns.items()}, self.features)
+        taken._numbers, taken._memo = self._numbers[rows], self._memo
+        return taken
+
+    def memoized(self, key: Hashable, compute: Callable[[], Sequence[T]]) -> list[T]:
+        """`compute()`, a value for each example, unless examples from the same block have all of them under this key.
+
+        It is for work that no limit changes: a block is run again after a bad row, and under each limit of a report.
+        """
+        known, numbers = self._memo.setdefault(key, {}), self._numbers.tolist()
+        if not numbers or not all(number in known for number in numbers):
+            known.update(zip(numbers, compute(), strict=True))
+        return [known[number] for number in numbers]
 
     def texts(self, column: str, *, may_be_blank: bool = True) -> list[str]:
         """A column of valid strings."""
@@ -75,10 +91,35 @@ def check_columns(needed: Iterable[str], present: Iterable[str]) -> None:
             raise HfpadError(f"There is no column {show(column)}. {suggest(column, present)}")
 
 
+def list_columns(source: Any) -> dict[str, bool]:
+    """For each column of a dataset, a table or a block, whether it holds lists. Nothing if they are not known."""
+    if isinstance(source, Mapping):
+        firsts = {name: next(iter(values), None) for name, values in source.items() if isinstance(values, Iterable)}
+        return {name: isinstance(first, list | tuple | np.ndarray) for name, first in firsts.items()}
+    schema = (
+        source.schema
+        if isinstance(source, pa.Table)
+        else getattr(getattr(source, "features", None), "arrow_schema", ())
+    )
+    return {column.name: is_list(column.type) for column in schema}
+
+
 def _decoded(table: pa.Table, features: Any) -> dict[str, list[Any]]:
-    """A table's columns as lists. `datasets` stores a column of mixed types as JSON, which is read back here."""
+    """A table's columns as lists, with what is stored as JSON read back."""
     columns = table.to_pydict()
-    return features.decode_batch(columns) if "Json" in repr([features[name] for name in columns]) else columns
+    for name, values in columns.items():
+        if "Json" in repr(features[name]):
+            columns[name] = [_from_json(value, features[name]) for value in values]
+    return columns
+
+
+def _from_json(value: Any, feature: Any) -> Any:
+    """The decoder of `datasets` would read 0.3 as 0.30000000000000004."""
+    if isinstance(value, dict):
+        return {key: _from_json(item, feature[key]) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_from_json(item, getattr(feature, "feature", None)) for item in value]
+    return json.loads(value) if value is not None and type(feature).__name__ == "Json" else value
 
 
 def as_python(values: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from functools import cache
 
 import datasets
@@ -10,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hfpad
-from hfpad import HfpadError, HfpadWarning, Ledger, Policy, PolicyTokenizer, Truncation, Windows, tasks
+from hfpad import HfpadError, HfpadWarning, Ledger, Policy, PolicyTokenizer, Truncation, tasks
 from hfpad.chat.rendering import Renderer
+from tests.chat.sweep import faults
 from tests.support import data_file, stock, tiny, tok
 
 CALLS = "{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson }}{% endfor %}"
@@ -116,6 +118,8 @@ words = [
     "</s>",
     "Hfpad0mark1Z",
     "<|",
+    "\ue000",
+    "\\ue001",
 ]
 contents = st.lists(st.sampled_from(words), max_size=5).map(lambda parts: f"a{''.join(parts)}z")
 
@@ -131,7 +135,10 @@ def test_no_message_can_forge_a_turn(layout, texts):
     assert trained(tokenizer, row) == [reply(text) for text in texts[1::2]]
     assert tokenizer.decode(row["input_ids"]) == tokenizer.tokenizer.apply_chat_template(talk(*texts), tokenize=False)
     controls = {number for number, token in tokenizer.tokenizer.added_tokens_decoder.items() if token.special}
-    harmless = template_ids(tokenizer, talk(*["x"] * len(texts)))
+    # A reply keeps the special tokens that neither end nor begin a turn under this template.
+    free = [token for token in ("<|eot|>", "</s>") if template and token not in template]
+    kept = ["x" + "".join(re.findall("|".join(map(re.escape, free)), text)) * (n % 2) for n, text in enumerate(texts)]
+    harmless = template_ids(tokenizer, talk(*kept))
     assert [token for token in row["input_ids"] if token in controls] == [
         token for token in harmless if token in controls
     ]
@@ -205,16 +212,23 @@ def test_generation_markers_change_nothing():
 
 @pytest.mark.parametrize(
     "content",
-    [
-        "m.content if loop.last else m.content.split('</think>')[-1]",
-        "m.content if loop.revindex < 5 else '...'",
-        "m.content[:20]",
-    ],
+    ["m.content if loop.last else m.content.split('</think>')[-1]", "m.content if loop.revindex < 5 else '...'"],
 )
-def test_a_template_that_rewrites_earlier_turns_is_refused(content):
+def test_under_a_template_that_rewrites_earlier_turns_each_reply_follows_its_own_prompt(content):
     tokenizer = with_template(LAYOUTS["gemma"][0].replace("m.content | trim", content))
-    with pytest.raises(HfpadError, match=r"Row 1 .*cannot be masked reliably"):
-        prepare(tokenizer, talk("Hi", "Yes"), talk(*["Why?", "<think>Hm</think>So"] * 3))
+    messages = talk(*(text for n in range(4) for text in (f"Why W{n}_?", f"<think>W1{n}_</think>W2{n}_")))
+    assert faults(tokenizer, messages) == []
+    assert Ledger.of(prepare(tokenizer, messages)).fields_left_out == 0
+
+
+def test_a_template_that_cuts_a_reply_short_is_counted():
+    tokenizer = with_template(LAYOUTS["gemma"][0].replace("m.content | trim", "m.content[:20]"))
+    with pytest.warns(HfpadWarning, match=r"1 field left out by the chat template \(content\)"):
+        prepared = prepare(tokenizer, talk("Hi", "Exactly twenty chars"), talk("Hi", "More than twenty characters"))
+    assert [trained(tokenizer, row) for row in prepared] == [
+        ["Exactly twenty chars<end_of_turn>"],
+        ["More than twenty cha<end_of_turn>"],
+    ]
 
 
 @pytest.mark.parametrize(("side", "kept"), [("right", [0, 1, 2, 3]), ("left", [4, 5, 6, 7]), ("middle", [0, 1, 6, 7])])
@@ -258,7 +272,7 @@ def test_a_bad_conversation_is_named_or_skipped(bad, message):
 def test_what_no_row_can_fix_is_never_skipped():
     for tokenizer, message in [
         (tok("gpt2"), "no chat template"),
-        (tok("smollm", Policy(windows=Windows())), "Leave windows out"),
+        (with_template("{{ raise_exception('Broken') }}"), "A plain conversation of two exchanges is refused"),
         (with_template(LAYOUTS["gemma"][0]), "Every row was skipped"),
     ]:
         with pytest.raises(HfpadError, match=message):

@@ -1,0 +1,131 @@
+"""Giving each message the form that a template understands, found by trying the template."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from hfpad.chat.fields import THINK_TAGS, split_thought
+from hfpad.chat.messages import REASONING_KEYS, Message, is_text_part
+from hfpad.chat.probes import TOOLS, as_parts, calls, returns, says
+from hfpad.chat.rendering import Renderer
+from hfpad.errors import HfpadError, show
+
+_QUESTION = says("user", "Text0")
+
+
+class Dialect:
+    """What one template takes: content as strings or as parts, arguments as objects or as JSON text, and so on.
+
+    A template that is given the other form rarely raises. It prints a Python repr, or nothing.
+    """
+
+    def __init__(self, renderer: Renderer, options: Mapping[str, Any]) -> None:
+        self._renderer = renderer
+        self._options = options
+        self._takes_parts: dict[str, bool] = {}
+
+    def adapt(self, messages: Sequence[Message]) -> list[Message]:
+        return [self._adapted(number, dict(message)) for number, message in enumerate(messages)]
+
+    def render(self, messages: Sequence[Message], tools: Any = None, *, is_prompt: bool = False) -> str:
+        """Render a probe in this dialect."""
+        return self._renderer.plain(self.adapt(messages), tools, is_prompt=is_prompt, **self._options)
+
+    def attempt(self, messages: Sequence[Message], tools: Any = None, *, is_prompt: bool = False) -> str:
+        """The same, with no text for a probe that the template refuses."""
+        try:
+            return self.render(messages, tools, is_prompt=is_prompt)
+        except HfpadError:
+            return ""
+
+    @cached_property
+    def lists_tools(self) -> bool:
+        return self.attempt([_QUESTION], TOOLS, is_prompt=True) != self.attempt([_QUESTION], is_prompt=True)
+
+    def _adapted(self, number: int, message: Message) -> Message:
+        if "tool_calls" in message:
+            message["tool_calls"] = [self._call(number, call) for call in message["tool_calls"]]
+        if "content" not in message and ("tool_calls" not in message or not self._takes_no_content):
+            message["content"] = ""
+        content = message.get("content")
+        if isinstance(content, list) and any(isinstance(part, Mapping) and "type" in part for part in content):
+            if all(map(is_text_part, content)):
+                if len(content) == 1 or not self._takes_parts_from(message["role"]):
+                    message["content"] = content = "".join(part["text"] for part in content)
+            elif message["role"] != "tool" and not self._takes_parts_from(message["role"]):
+                other = next(part for part in content if not is_text_part(part))
+                raise HfpadError(
+                    f"has the part {show(other)} in message {number}, and the chat template can only express text."
+                )
+        if not isinstance(content, str):
+            return message
+        is_inline = message["role"] == "assistant" and not any(map(message.get, REASONING_KEYS))
+        if is_inline and (split := split_thought(content)) and self._doubles_think_tags:
+            message.update(dict.fromkeys(REASONING_KEYS, split[0].strip("\n")), content=split[1].lstrip("\n"))
+        return message if self._takes_strings else as_parts(message)
+
+    def _call(self, number: int, call: Message) -> Message:
+        arguments = call["function"]["arguments"]
+        if isinstance(arguments, Mapping) and (self._takes_objects or not self._takes_json_text):
+            return call
+        if not self._takes_json_text:
+            raise HfpadError(
+                f"has the tool arguments {show(arguments)} in message {number}, "
+                "and the chat template can only express a JSON object."
+            )
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
+        return {**call, "function": {**call["function"], "arguments": text}}
+
+    def _as_given(self, messages: Sequence[Message], tools: Any = None) -> str:
+        """What the template makes of a probe that is not adapted, or no text if it refuses."""
+        try:
+            return self._renderer.plain(messages, tools, **self._options)
+        except HfpadError:
+            return ""
+
+    def _as_reply(self, reply: Message, tools: Any = None) -> str:
+        """What follows the question, where only the reply is not adapted."""
+        return self._as_given([*self.adapt([_QUESTION]), reply], tools).partition("Text0")[2]
+
+    @cached_property
+    def _takes_strings(self) -> bool:
+        probe = [_QUESTION, says("assistant", "Text1")]
+        return "Text1" in self._as_given(probe) or not self._writes_parts([*map(as_parts, probe)])
+
+    def _takes_parts_from(self, role: str) -> bool:
+        if role not in self._takes_parts:
+            before = {"user": [], "assistant": [_QUESTION], "tool": [_QUESTION, calls({"key": "Text2"})]}
+            tried = as_parts(returns("Text1") if role == "tool" else says(role, "Text1"))
+            probe = [*self.adapt(before[role]), tried] if role in before else [tried, *self.adapt([_QUESTION])]
+            self._takes_parts[role] = self._writes_parts(probe)
+        return self._takes_parts[role]
+
+    def _writes_parts(self, probe: Sequence[Message]) -> bool:
+        text = self._as_given(probe).replace("'", '"')
+        return "Text1" in text and '"text": "Text1"' not in text
+
+    @cached_property
+    def _takes_objects(self) -> bool:
+        text = self._as_reply(calls({"key": "Text1"}, content=""), TOOLS)
+        return "Text1" in text and "{'key': 'Text1'}" not in text
+
+    @cached_property
+    def _takes_json_text(self) -> bool:
+        return '{"key": "Text1"}' in self._as_reply(calls('{"key": "Text1"}', content=""), TOOLS)
+
+    @cached_property
+    def _takes_no_content(self) -> bool:
+        arguments = {"key": "Text1"} if self._takes_objects else '{"key": "Text1"}'
+        text, with_empty = (self._as_reply(call, TOOLS) for call in (calls(arguments), calls(arguments, content="")))
+        ends_alike = not with_empty or text.rpartition("Text1")[2] == with_empty.rpartition("Text1")[2]
+        return "Text1" in text and "None" not in text and ends_alike
+
+    @cached_property
+    def _doubles_think_tags(self) -> bool:
+        """Whether the template writes its own think tags around a reasoning key, and misses those in the content."""
+        inline = self._as_reply(says("assistant", "Text1".join(THINK_TAGS) + "Text2"))
+        keyed = self._as_reply(says("assistant", "Text2", **dict.fromkeys(REASONING_KEYS, "Text1")))
+        return inline.count(THINK_TAGS[1]) > 1 and "Text1" in keyed

@@ -1,0 +1,117 @@
+"""A chat template, with all that has been learned about it."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from hfpad.chat.dialect import Dialect
+from hfpad.chat.framing import Framing
+from hfpad.chat.messages import Message, is_text_part
+from hfpad.chat.rendering import Conversation, Renderer, any_of
+from hfpad.encoding.texts import is_text
+from hfpad.errors import HfpadError, warn
+
+_PRIVATE_USE = range(0xE000, 0xF900)
+
+
+class ChatTemplate:
+    """A tokenizer's chat template under some `template_kwargs`. Each probe runs when its answer is first needed.
+
+    Args:
+        controls: The text of the special tokens.
+    """
+
+    def __init__(self, tokenizer: Any, controls: Collection[str], options: Mapping[str, Any] | None = None) -> None:
+        self._tokenizer = tokenizer
+        self._controls = set(controls)
+        self._options = dict(options or {})
+        self._warned: set[str] = set()
+        self.control = any_of(self._controls)
+        self.render = Renderer(self._tokenizer)
+        self.render.check_options(self._options)
+        self.dialect = Dialect(self.render, self._options)
+
+    @cached_property
+    def framing(self) -> Framing:
+        added = (token.content for token in self._tokenizer.added_tokens_decoder.values())
+        return Framing(self.dialect, {*added, *self._controls}, self._tokenizer.eos_token)
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a reply."""
+        return [self._tokenizer.convert_tokens_to_ids(stop) for stop in self.framing.stops]
+
+    def conversation(
+        self, messages: Sequence[Message], trained: Sequence[bool] = (), tools: Any = None
+    ) -> Conversation:
+        """Messages in this template's dialect, in which no text can forge a turn.
+
+        A reply may hold special tokens, unless they would end or begin a turn. Nothing else may hold any.
+        """
+        messages = self.dialect.adapt(messages)
+        everything = json.dumps([messages, tools, self._options], ensure_ascii=False, default=str)
+        if not is_text(everything):
+            raise HfpadError("has a lone surrogate, which is not valid Unicode.")
+        escape, pin = _unused_characters(everything)
+        options = self._options
+        if self.control.search(everything) or self._has_odd_controls:
+            messages = [
+                _escaped(message, self._turn_token if message["role"] == "assistant" else self.control, escape)
+                for message in messages
+            ]
+            tools = _escaped(tools, self.control, escape)
+            own = self._tokenizer.special_tokens_map  # such as `eos_token`, which an option may replace
+            options = {
+                key: item if key in own else _escaped(item, self.control, escape) for key, item in options.items()
+            }
+        return Conversation([self._with_parts_apart(m, escape) for m in messages], trained, tools, options, escape, pin)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)
+
+    @cached_property
+    def _has_odd_controls(self) -> bool:
+        """Whether JSON spells some control token differently, so that a search of JSON would miss it."""
+        return any(json.dumps(token, ensure_ascii=False)[1:-1] != token for token in self._controls)
+
+    @cached_property
+    def _turn_token(self) -> re.Pattern[str]:
+        tokenizer = self._tokenizer
+        ends = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, *self.framing.turn_tokens}
+        return any_of(ends & self._controls)
+
+    def _with_parts_apart(self, message: Message, escape: str) -> Message:
+        """Keep the text of two parts from joining into a control token."""
+        parts = message.get("content")
+        if not isinstance(parts, list) or len(parts) < 2:
+            return message
+
+        def closed(text: str) -> str:
+            kept = text.rstrip()
+            return text if not kept or kept.endswith(tuple(self._controls)) else kept + escape + text[len(kept) :]
+
+        return {**message, "content": [{**p, "text": closed(p["text"])} if is_text_part(p) else p for p in parts]}
+
+
+def _unused_characters(text: str) -> tuple[str, str]:
+    """Two private-use characters that a text neither holds nor spells out."""
+    unused = (chr(code) for code in _PRIVATE_USE if chr(code) not in text and f"\\u{code:x}" not in text)
+    escape, pin = next(unused, None), next(unused, None)
+    if escape is None or pin is None:
+        raise HfpadError("holds every private-use character, and two are needed to find its turns. Take some out.")
+    return escape, pin
+
+
+def _escaped(value: Any, control: re.Pattern[str], escape: str) -> Any:
+    """Put an escape after the first character of every control token in some nested data."""
+    if isinstance(value, str):
+        return re.sub(rf"(?={control.pattern}).", rf"\g<0>{escape}", value, flags=re.DOTALL)
+    if isinstance(value, Mapping):
+        return {_escaped(key, control, escape): _escaped(item, control, escape) for key, item in value.items()}
+    return [_escaped(item, control, escape) for item in value] if isinstance(value, list | tuple) else value

@@ -1,0 +1,164 @@
+"""A conversation as the texts of its rows, with the characters to train on."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from hfpad.chat.fields import fields_of
+from hfpad.chat.finder import ReplyFinder
+from hfpad.chat.rendering import Conversation, Pinned
+from hfpad.chat.replies import Reply
+from hfpad.chat.template import ChatTemplate
+from hfpad.errors import HfpadError
+
+
+@dataclass
+class Transcript:
+    """The text of one row.
+
+    Attributes:
+        text: With its escapes still in it.
+        targets: The ranges of characters to train on.
+        replies: The trained replies. A row that is too long can end after any of them.
+        last: The number of the last message that has a target.
+    """
+
+    text: str
+    targets: list[tuple[int, int]] = field(default_factory=list)
+    replies: list[Reply] = field(default_factory=list)
+    last: int = 0
+
+
+@dataclass(frozen=True)
+class Transcribed:
+    """A conversation's rows as text, and how often the template left out each field."""
+
+    rows: Sequence[Transcript]
+    left_out: Counter[str]
+
+
+def for_reading(template: ChatTemplate, chat: Conversation, *, is_prompt: bool) -> Transcribed:
+    """One row with no targets: a prompt to answer, or a whole conversation to classify."""
+    text, pinned = template.render.text(chat, is_prompt=is_prompt), template.render.pinned(chat, is_prompt=is_prompt)
+    left_out = _unlisted_tools(template, chat)
+    for number, message in enumerate(chat.messages):
+        names = _unwritten(chat, number, text, pinned)
+        is_history = is_prompt and message["role"] == "assistant"  # Its reasoning is meant to go.
+        left_out.update(name for name in names if not is_history or name in ("content", "tool_calls"))
+    return Transcribed([Transcript(text)], left_out)
+
+
+def for_training(template: ChatTemplate, chat: Conversation) -> Transcribed:
+    """As few rows as hold each trained reply after its own generation prompt, with each a target once."""
+    finder, left_out = ReplyFinder(template, chat), _unlisted_tools(template, chat)
+    whole, pieces, first = Transcript(finder.text), [], 0
+    for number in (n for n, message in enumerate(chat.messages) if message["role"] == "assistant"):
+        context, first = range(first, number), number + 1
+        if not any(chat.trained[context.start : first]):
+            finder.look_up(number)
+            continue
+        reply, piece = finder.find(number), whole
+        if reply.text is not finder.text:
+            pieces.append(piece := Transcript(reply.text))
+        if reply.text and any(chat.trained[context.start : number]):
+            pinned = finder.whole if piece is whole else template.render.pinned(chat, number, is_prompt=True)
+            _train_context(template, chat, context, pinned, piece, reply.start)
+        if chat.trained[number]:
+            left_out.update(reply.left_out)
+            if not reply.is_lost:
+                piece.targets.append((reply.start, reply.stop))
+                piece.replies.append(reply)
+        piece.last = number
+    ends_in_whole = first == whole.last + 1 > 1
+    if any(chat.trained[first:]) or (all(chat.trained) and ends_in_whole):  # or just the template's last words
+        _train_context(template, chat, range(first, len(chat.messages)), finder.whole, whole, len(whole.text))
+        whole.last = len(chat.messages)
+    left_out.update(_unseen_context(template, chat, finder))
+    if not template.framing.text_ending.stop:
+        template.warn_once(
+            "The chat template ends a reply with nothing, so the model cannot learn to stop. "
+            "Write {{ eos_token }} after the assistant's content in tokenizer.chat_template."
+        )
+    return Transcribed(_merged(whole, pieces), left_out)
+
+
+def _merged(whole: Transcript, pieces: list[Transcript]) -> list[Transcript]:
+    """Fold each piece, and what is trained in the whole conversation, into a longer one that begins with it."""
+    full_text = whole.text
+    whole.text = full_text[: max((stop for _, stop in whole.targets), default=0)]
+    rows: list[Transcript] = []
+    for piece in sorted((piece for piece in [whole, *pieces] if piece.targets), key=lambda piece: -len(piece.text)):
+        if host := next((row for row in rows if row.text.startswith(piece.text)), None):
+            host.targets += piece.targets
+            host.replies = sorted(host.replies + piece.replies, key=lambda reply: reply.stop)
+        else:
+            rows.append(piece)
+    rows.sort(key=lambda row: row.last)
+    for row in rows:
+        if row is rows[-1] and full_text.startswith(row.text):
+            row.text = full_text
+        elif row.replies and row.replies[-1].stop == len(row.text):
+            row.text += row.replies[-1].ending.trailer
+    return rows
+
+
+def _train_context(
+    template: ChatTemplate, chat: Conversation, context: range, pinned: Pinned, row: Transcript, stop: int
+) -> None:
+    """Add targets for the trained ones of the messages between two replies, which end at `stop` in a row.
+
+    Each message has the text from the end of the turn before it through the end of its own. The last has the rest.
+    """
+    if not any(pinned.ends) or (not pinned.text.startswith(row.text[:stop]) and not row.text.startswith(pinned.text)):
+        raise HfpadError("cannot be masked reliably: the chat template rewrites the text of its messages.")
+
+    def turn_end(place: int, number: int) -> int:
+        place = max(place, pinned.end_of(number))
+        following = min(pinned.ends[number + 1].values(), default=stop) if number + 1 < len(pinned.ends) else stop
+        closer = template.framing.closer.search(row.text, place, following)
+        return min(closer.end() if closer else place, stop)
+
+    if row.replies and row.last == context.start - 1:
+        start = row.replies[-1].stop
+    else:
+        known = next((number for number in reversed(range(context.start)) if pinned.ends[number]), 0)
+        start = [*accumulate(range(known, context.start), turn_end, initial=0)][-1]
+    bounds = [*accumulate(context[:-1], turn_end, initial=start), stop]
+    chosen = [chat.trained[number] for number in context] or [True]
+    row.targets += [
+        (bounds[n], bounds[n + 1]) for n, is_chosen in enumerate(chosen) if is_chosen and bounds[n] < bounds[n + 1]
+    ]
+
+
+def _unseen_context(template: ChatTemplate, chat: Conversation, finder: ReplyFinder) -> Iterator[str]:
+    """The messages of other roles that the next trained reply's prompt lacks, as a tool's result can be."""
+    is_seen: dict[str, bool] = {}  # for each role that the whole conversation lacks, whether prompts have it
+    reply = None
+    for number in reversed(range(len(chat.messages))):
+        role = chat.messages[number]["role"]
+        if role == "assistant":
+            reply = number if chat.trained[number] else reply
+        elif reply is not None and (names := _unwritten(chat, number, finder.text, finder.whole)):
+            if role not in is_seen:
+                pinned = template.render.pinned(chat, reply, is_prompt=True)
+                prompt = template.render.text(chat, reply, is_prompt=True) if pinned.text else ""
+                is_seen[role] = not _unwritten(chat, number, prompt, pinned)
+            yield from () if is_seen[role] else names
+
+
+def _unwritten(chat: Conversation, number: int, text: str, pinned: Pinned) -> list[str]:
+    """The names of a message's fields that a rendering lacks, whole or in part."""
+    ends, has_pins = pinned.ends[number], any(pinned.ends) and pinned.text == text
+    return [
+        field.name
+        for place, field in enumerate(fields_of(chat.messages[number]))
+        if (has_pins and place not in ends)
+        or not ((has_pins and text.endswith(field.text.strip(), 0, ends[place])) or field.is_in(text))
+    ]
+
+
+def _unlisted_tools(template: ChatTemplate, chat: Conversation) -> Counter[str]:
+    return Counter(["tools"] if chat.tools and not template.dialect.lists_tools else [])

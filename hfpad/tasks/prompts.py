@@ -1,0 +1,52 @@
+"""Prompts for generation, made as `Completion` and `Chat` make them for training."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from hfpad.chat.conversations import Example
+from hfpad.chat.messages import read_messages, read_options, read_tools
+from hfpad.encoding.encoder import Encoder
+from hfpad.errors import HfpadError
+from hfpad.planning.cuts import plan_cuts
+from hfpad.tasks.base import Rows
+from hfpad.tasks.causal_lm import without_bos
+from hfpad.tasks.chat_rows import as_written, conversation_rows
+from hfpad.tasks.examples import Examples
+
+
+def prompt_rows(prompts: list[Any], encoder: Encoder, *, is_decoder: bool, tools: Any, template_kwargs: Any) -> Rows:
+    """One row for each text, or for each conversation. A decoder's has no special tokens after it, such as an EOS."""
+    examples = Examples({"prompts": prompts})
+    if isinstance(prompts[0], list | tuple):
+        functions = isinstance(tools, list | tuple) and any(map(callable, tools))
+        tools = _read("tools", read_tools, [*map(_schema, tools)] if functions else tools)
+        options = _read("template_kwargs", read_options, template_kwargs) or {}
+
+        def read() -> list[Example]:
+            cells = as_written(examples, ["prompts"])
+            return cells.parse("prompts", lambda cell: Example(read_messages(cell), (), tools, options))
+
+        return conversation_rows(examples, "prompts", read, encoder, "prompt", options)
+    if tools is not None or template_kwargs is not None:
+        raise HfpadError("tools and template_kwargs are for the chat template. Give each prompt as a list of messages.")
+    tokens = encoder.tokenize(examples.texts("prompts"))
+    if not is_decoder:
+        return Rows.of(encoder.encode(tokens))
+    template, tokens = encoder.vocabulary.template(1).opening(), without_bos(tokens, encoder)
+    plan = plan_cuts([tokens.ids.lengths], encoder.budget(template), encoder.policy.truncation)
+    return Rows.of(encoder.encode(tokens, plan=plan, template=template))
+
+
+def _schema(tool: Any) -> Any:
+    from transformers.utils import get_json_schema
+
+    return get_json_schema(tool) if callable(tool) else tool
+
+
+def _read(name: str, read: Callable[[Any], Any], value: Any) -> Any:
+    try:
+        return read(value)
+    except HfpadError as error:
+        raise HfpadError(f"{name} {error}") from None
