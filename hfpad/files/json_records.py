@@ -15,7 +15,7 @@ import pyarrow as pa
 from hfpad.errors import HfpadError, show
 from hfpad.files.data_file import BLOCK_SIZE, EMPTY, Contents, File, in_blocks
 from hfpad.files.json_parser import parse_json
-from hfpad.files.json_types import InferredType
+from hfpad.files.json_types import InferredType, nested_array
 from hfpad.files.plain_text import Text
 from hfpad.files.squad import is_squad, squad_dataset
 
@@ -104,13 +104,15 @@ def _contents(file: File, unit: str, records: Callable[[], Iterable[_Record]]) -
         inferred.add(_row(record, where), record.number)
     if pa.types.is_null(inferred.arrow_type):
         return EMPTY
-    schema, notes = pa.schema(list(inferred.arrow_type)), list(inferred.notes())
-    file.notes.extend(notes)
+    schema, needs_converting = pa.schema(list(inferred.arrow_type)), inferred.needs_converting
+    file.notes.extend(inferred.notes())
 
     def table(block: list[_Record]) -> pa.Table:
         rows = [_row(record, where) for record in block]
+        rows = [inferred.converted(row) for row in rows] if needs_converting else rows
         try:
-            return pa.Table.from_pylist([inferred.converted(row) for row in rows] if notes else rows, schema)
+            columns = [nested_array([row.get(field.name) for row in rows], field.type) for field in schema]
+            return pa.table(columns, schema=schema)
         except (UnicodeError, pa.ArrowException) as error:
             if len(block) > 1:  # Convert them one at a time, to find the record at fault.
                 return pa.concat_tables(table([record]) for record in block)

@@ -17,6 +17,7 @@ from hfpad.files.conll import note_if_conll, read_conll
 from hfpad.files.data_file import BLOCK_SIZE, EMPTY, FORMATS, Contents, File, in_blocks, option, suffix_of
 from hfpad.files.delimited import read_delimited
 from hfpad.files.json_records import read_json
+from hfpad.files.json_types import nested_array
 from hfpad.files.plain_text import Text
 from hfpad.files.workbooks import read_workbook
 
@@ -162,5 +163,5 @@ def _as_type(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
     if column.type == kind:
         return column
     if pa.types.is_nested(kind):  # Arrow's cast fails on a list of objects in which one key is always null.
-        return pa.chunked_array([column.to_pylist()], kind)
+        return pa.chunked_array([nested_array(column.to_pylist(), kind)])
     return column.cast(kind)
