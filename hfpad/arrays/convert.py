@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import array
-import contextlib
+import importlib
 import sys
 from collections.abc import Sequence
+from functools import cache
 from itertools import chain
+from types import ModuleType
 from typing import Any, Literal
 
 import numpy as np
@@ -34,9 +36,13 @@ def convert(values: Array, kind: TensorKind) -> Any:
     """An array as a tensor that shares its memory, as itself, or as lists."""
     if kind != "pt":
         return values if kind == "np" else values.tolist()
-    import torch
+    return _torch().from_numpy(values if values.flags.writeable else values.copy())
 
-    return torch.from_numpy(values if values.flags.writeable else values.copy())
+
+@cache
+def _torch() -> ModuleType:
+    """Imported on first use."""
+    return importlib.import_module("torch")
 
 
 def holds(dtype: np.dtype[Any], value: Any) -> bool:
@@ -75,11 +81,13 @@ def _flatten_ints(rows: Sequence[list[Any]]) -> Array | None:
     `array` refuses floats where NumPy would round them, and its unsigned path is three times as fast as any other.
     """
     for code in "Qq":
-        with contextlib.suppress(OverflowError, TypeError):
-            buffer = array.array(code)
+        buffer = array.array(code)
+        try:
             for row in rows:
                 buffer.fromlist(row)
-            values = np.frombuffer(buffer, np.int64)
-            if code == "q" or not buffer or values[values.argmin()] >= 0:  # a fifth of the time of `min`
-                return values
+        except (OverflowError, TypeError):
+            continue
+        values = np.frombuffer(buffer, np.int64)
+        if code == "q" or not buffer or values[values.argmin()] >= 0:  # a fifth of the time of `min`
+            return values
     return None

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import DTypeLike, NDArray
 
 Array = NDArray[Any]
@@ -28,14 +30,23 @@ def ranges(starts: Array, lengths: Array) -> Array:
 
 
 def real_cells(lengths: Array, width: int, side: str = "right") -> Array:
-    """The mask of a padded batch: True where rows of these lengths lie, when the padding is on `side`."""
-    columns = np.arange(width)
+    """The mask of a padded batch: True where rows of these lengths lie, when the padding is on `side`.
+
+    No length is over `width`.
+    """
+    prefixes = _prefix_masks(width)
     if side == "right":
-        return columns < lengths[:, None]
+        return prefixes[lengths]
     if side == "left":
-        return columns >= (width - lengths)[:, None]
-    before = (width - lengths)[:, None] // 2
-    return (columns >= before) & (columns < before + lengths[:, None])
+        return ~prefixes[width - lengths]
+    before = (width - lengths) // 2
+    return prefixes[before + lengths] & ~prefixes[before]
+
+
+@lru_cache(maxsize=512)
+def _prefix_masks(width: int) -> Array:
+    """Row `n` is True in its first `n` cells. The rows are views of one array of `2 * width` bytes."""
+    return sliding_window_view(np.repeat([True, False], width), width)[::-1]
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from operator import itemgetter
 from typing import Any
 
@@ -43,7 +43,7 @@ class Columns:
                 column = from_arrow(rows[name])
                 self.values[name] = as_column(rows[name].to_pylist()) if column is None else column
             return self
-        for name, cells in (_checked(rows) if isinstance(rows, Mapping) else _transposed(rows)).items():
+        for name, cells in _cells_by_column(rows).items():
             self.values[name] = as_column(cells)
             if cells and hasattr(cells[0], "dtype"):
                 self.dtypes[name] = cells[0].dtype
@@ -69,12 +69,20 @@ class Columns:
         raise RowError(bad, f"is {show(cell)}. This column needs a number, or a list of numbers, in every row.", name)
 
 
-def _transposed(rows: Any) -> dict[str, list[Any]]:
-    if not isinstance(rows, Sequence):
-        raise HfpadError(f"A collator takes a list of rows or a dict of columns, not {show(rows)}.")
+def _cells_by_column(rows: Any) -> dict[str, list[Any]]:
+    if isinstance(rows, (list, Sequence)):  # A list is recognized in a fraction of the time.
+        return _transposed(rows)
+    if isinstance(rows, Mapping):
+        return _checked(rows)
+    raise HfpadError(f"A collator takes a list of rows or a dict of columns, not {show(rows)}.")
+
+
+def _transposed(rows: Sequence[Any]) -> dict[str, list[Any]]:
     if rows and set(map(type, rows)) == {dict} and len(set(map(len, rows))) == 1:
-        with contextlib.suppress(KeyError):  # the usual case, in a third of the time
+        try:  # the usual case, in a third of the time
             return {name: list(map(itemgetter(name), rows)) for name in rows[0]}
+        except KeyError:
+            pass
     if bad := [number for number, row in enumerate(rows) if type(row) is not dict and not isinstance(row, Mapping)]:
         raise RowError(bad, f"is {show(rows[bad[0]])}, not a dict with input_ids. Tokenize with tok.prepare first.")
     names = {name: None for row in rows for name in row} if rows else {"input_ids": None}
@@ -89,7 +97,7 @@ def _checked(columns: Mapping[str, Any]) -> dict[str, list[Any]]:
 
 
 def is_sequence(cell: Any) -> bool:
-    return isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) > 0
+    return isinstance(cell, (list, tuple)) or getattr(cell, "ndim", 0) > 0
 
 
 def as_column(cells: list[Any]) -> Values:
@@ -97,7 +105,8 @@ def as_column(cells: list[Any]) -> Values:
     try:
         if not cells or is_sequence(cells[0]):
             values = flatten(cells)
-            column: Ragged | Array = Ragged.from_lengths(values, list(map(len, cells)))
+            offsets = np.fromiter(accumulate(map(len, cells), initial=0), np.int64, len(cells) + 1)
+            column: Ragged | Array = Ragged(values, offsets)
         else:
             column = values = np.array([to_numpy(cell) for cell in cells] if is_tensor(cells[0]) else cells)
     except (TypeError, ValueError):

@@ -44,7 +44,7 @@ def collate_rows(
         raise HfpadError(f"These rows have no input_ids, only {show(list(columns.values))}. Use tok.prepare first.")
     if (label := label_column(columns.values)) is not None:
         columns.rename(label, "labels", columns.numeric(label))
-    if len(columns.values["input_ids"]):
+    if (declared.columns or pad_values) and len(columns.values["input_ids"]):
         declared.check_present(columns.values)
         for name in pad_values.keys() - {*columns.values, "labels"}:
             warn(

@@ -37,7 +37,10 @@ def schema_of_head(facts: ModelFacts) -> Schema:
 
 
 def label_column(names: Any) -> str | None:
-    return next((name for name in LABEL_COLUMNS if name in names), None)
+    for name in LABEL_COLUMNS:
+        if name in names:
+            return name
+    return None
 
 
 def is_model_input(name: str, known: Schema, setup: Setup) -> bool:
