@@ -1,8 +1,8 @@
-"""The text that falls off, as it was typed."""
+"""What a report quotes: the text that falls off, as it was typed, and one row with its labels."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,8 @@ import datasets
 import numpy as np
 
 from hfpad.arrays.ragged import Array, Nested
+from hfpad.checking.display import MarkedRow
+from hfpad.checking.marking import marked_rows
 from hfpad.data.mapper import Mapper
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.setup import Setup
@@ -18,6 +20,7 @@ from hfpad.report.outcomes import Outcome
 from hfpad.tasks.base import Task
 
 _CONTEXT, _SHOWN = 60, 240  # characters
+_SHOWN_TOKENS = 120
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,15 @@ def excerpts(dataset: datasets.Dataset, task: Task, setup: Setup, outcome: Outco
             lost = f"{lost[:_SHOWN]}…" if len(lost) > _SHOWN else lost
             found.append(Excerpt(row, setup.max_length, int(outcome.tokens_dropped[place]), before, lost))
     return found
+
+
+def labelled_row(dataset: datasets.Dataset, task: Task, setup: Setup, outcome: Outcome) -> Sequence[MarkedRow]:
+    """An example of middling length, as `show` gives it. Of its windows, the first that has the answer."""
+    number = int(outcome.examples[np.argsort(outcome.tokens, kind="stable")[len(outcome.tokens) // 2]])
+    mapper, block = Mapper(setup, task, "error", ()), dataset.with_format("arrow")[[number]]
+    rows = mapper.table(block, [number], *mapper.rows(block, [number])).to_pylist()
+    row = next((row for row in rows if row.get("end_positions")), rows[0])
+    return marked_rows([row], setup.vocabulary.tokenizer, task.schema(), width=_SHOWN_TOKENS, first_number=number).rows
 
 
 def _ids(mapper: Mapper, block: Any) -> Array:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from hfpad.checking.display import MarkedRow
 from hfpad.ledger import Ledger
 from hfpad.packing.counts import Packing
 from hfpad.policies import Policy
@@ -51,6 +52,7 @@ class LengthReport:
     max_tokens: int
     recommended: Policy
     recommended_loss: Loss
+    labelled_row: Sequence[MarkedRow] = field(default=(), kw_only=True)
 
     @property
     def dropped(self) -> float:

@@ -19,7 +19,7 @@ from hfpad.packing.counts import Packing, counted
 from hfpad.planning.placement import PackRules
 from hfpad.policies import Padding, Policy, Windows
 from hfpad.report import outcomes, waste
-from hfpad.report.excerpts import excerpts
+from hfpad.report.excerpts import excerpts, labelled_row
 from hfpad.report.figures import LengthReport, Loss
 from hfpad.report.outcomes import Outcome
 from hfpad.schema import Schema
@@ -111,6 +111,7 @@ def length_report(
         max_tokens=max_tokens,
         recommended=best.asked,
         recommended_loss=loss(best, best_outcome),
+        labelled_row=labelled_row(dataset, task, own, outcome),
     )
 
 

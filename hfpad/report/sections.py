@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from hfpad.checking.display import MarkedRows
 from hfpad.errors import count, visible
 from hfpad.settings import as_code
 
@@ -24,7 +25,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Section:
-    """A heading with any of: code, sentences, a table, and quotes as `(caption, kept, lost)`."""
+    """A heading with any of: code, sentences, a table, marked tokens, and quotes as `(caption, kept, lost)`."""
 
     title: str
     sentences: Sequence[str] = ()
@@ -33,6 +34,7 @@ class Section:
     quotes: Sequence[tuple[str, str, str]] = ()
     code: str = ""
     is_histogram: bool = False
+    marked: MarkedRows | None = None
 
 
 def sections(report: LengthReport) -> list[Section]:
@@ -45,7 +47,8 @@ def sections(report: LengthReport) -> list[Section]:
         for each in report.excerpts
     ]
     fallen = [Section(f"What falls off at {report.excerpts[0].max_length}", quotes=quotes)] if quotes else []
-    return [_summary(report), _lengths(report), _limits(report), *fallen, _batching(report), _advice(report)]
+    row = Section("One row, as the model gets it", marked=MarkedRows(report.labelled_row))
+    return [_summary(report), _lengths(report), _limits(report), *fallen, row, _batching(report), _advice(report)]
 
 
 def _summary(report: LengthReport) -> Section:

@@ -32,6 +32,8 @@ def _parts(section: Section) -> Iterator[RenderableType]:
     yield from map(Text, section.sentences)
     for caption, kept, lost in section.quotes:
         yield from (Text(f"{caption}:", "dim"), Text.assemble(kept, (" [cut] ", "bold red"), (lost, "red")))
+    if section.marked:
+        yield section.marked
     if section.rows:
         table = Table(box=None, pad_edge=False, header_style="dim")
         for place, heading in enumerate(section.header):

@@ -1,0 +1,159 @@
+"""Reading anyone's rows or batch: which tokens are padding, where each sequence lies, and what is labelled."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from hfpad.arrays.convert import to_numpy
+from hfpad.arrays.ragged import Array, offsets_of
+from hfpad.data.foreign_rows import label_column
+from hfpad.schema import IGNORE
+
+_LOSS_MASKS = ("completion_mask", "assistant_masks")  # TRL's, in place of labels
+_PER_TOKEN = ("input_ids", "attention_mask", "position_ids")
+
+
+@dataclass(frozen=True, eq=False)
+class Line:
+    """One row of ids: a prepared row, a row of a batch, or one choice of a multiple-choice row.
+
+    Attributes:
+        is_real: False at padding, whether or not a mask says so.
+        is_attended: What the attention mask says; all True without one.
+        cuts: The columns at which a second or later sequence begins.
+        labels: One for each token.
+        target: A decoder's labels.
+        label: The label of the whole row.
+        answer: The first and last column of an answer span.
+    """
+
+    ids: Array
+    is_real: Array
+    is_attended: Array
+    cuts: Sequence[int] = ()
+    labels: Array | None = None
+    target: Array | None = None
+    label: Any = None
+    answer: tuple[int, int] | None = None
+
+    @cached_property
+    def spans(self) -> list[slice]:
+        """Each sequence, from its first real token to its last."""
+        spans = []
+        for start, stop in pairwise([0, *self.cuts, len(self.ids)]):
+            if len(real := np.flatnonzero(self.is_real[start:stop])):
+                spans.append(slice(start + int(real[0]), start + int(real[-1]) + 1))
+        return spans
+
+    @property
+    def token_labels(self) -> Array:
+        """Its own tokens' labels, or a decoder's, or none."""
+        return next((labels for labels in (self.labels, self.target) if labels is not None), self.ids[:0])
+
+    @property
+    def has_visible_padding(self) -> bool:
+        return bool((self.is_attended & ~self.is_real).any())
+
+
+def rows_of_batch(batch: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A batch as rows. A flat batch's `cu_seq_lens_q` becomes each row's `seq_lengths`."""
+    count = len(batch["input_ids"])
+    columns = {name: values for name, values in batch.items() if _length(values) == count}
+    rows = [{name: values[row] for name, values in columns.items()} for row in range(count)]
+    if batch.get("cu_seq_lens_q") is not None:
+        bounds, starts = to_numpy(batch["cu_seq_lens_q"]).ravel(), offsets_of([len(row["input_ids"]) for row in rows])
+        for row, (start, stop) in zip(rows, pairwise(starts), strict=True):
+            row["seq_lengths"] = np.diff(np.unique([start, *bounds.clip(start, stop), stop]))
+    return rows
+
+
+def read_lines(
+    rows: Sequence[Mapping[str, Any]], pad_id: int | None, *, pad_is_text: bool, has_decoder: bool
+) -> list[Line]:
+    """One line for each row, or for each of its choices.
+
+    Args:
+        pad_is_text: Whether the pad id is also a real token, such as EOS.
+        has_decoder: Whether lists of labels are a decoder's, however long they are.
+    """
+    lines = [_line(part, has_decoder) for row in rows for part in _choices(row)]
+    if pad_id is None or not all(line.is_attended.all() for line in lines):
+        return lines
+    return _with_unmasked_padding(lines, pad_id, pad_is_text)
+
+
+def _length(value: Any) -> int | None:
+    """The length of a list or an array; None for anything else."""
+    return len(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) else None
+
+
+def _choices(row: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    ids = row["input_ids"]
+    if not len(ids) or _length(ids[0]) is None:
+        return [row]
+    names = [name for name in _PER_TOKEN if row.get(name) is not None]
+    return [{**row, **{name: row[name][choice] for name in names}} for choice in range(len(ids))]
+
+
+def _line(row: Mapping[str, Any], has_decoder: bool) -> Line:
+    row = {name: value for name, value in row.items() if value is not None}
+    ids = to_numpy(row["input_ids"]).astype(np.int64)
+    mask = to_numpy(row.get("attention_mask", ()))
+    if mask.shape != ids.shape:  # None, or one for each pair of tokens.
+        mask = np.ones_like(ids)
+    line = Line(ids, mask != 0, mask != 0, _cuts(row, mask))
+    if "start_positions" in row and "end_positions" in row:
+        first, last = (int(to_numpy(row[f"{side}_positions"]).ravel()[0]) for side in ("start", "end"))
+        line = replace(line, answer=(first, last))
+
+    name = label_column(row)
+    labels = to_numpy(row[name]) if name else None
+    if "shift_labels" in row:
+        labels = np.append(IGNORE, to_numpy(row["shift_labels"])[:-1])
+    if labels is None:
+        masks = [to_numpy(row[name]) for name in _LOSS_MASKS if name in row]
+        return replace(line, labels=np.where(np.all(masks, 0), ids, IGNORE)) if masks else line
+    if labels.ndim != 1 or labels.dtype.kind not in "iu":
+        return replace(line, label=labels.tolist())
+    if has_decoder or "decoder_input_ids" in row or labels.shape != ids.shape:
+        return replace(line, target=labels)
+    return replace(line, labels=labels)
+
+
+def _cuts(row: Mapping[str, Any], mask: Array) -> list[int]:
+    """From the first that the row has of: lengths, a number for each sequence, and position ids that start again."""
+    if "seq_lengths" in row:
+        cuts = to_numpy(row["seq_lengths"]).cumsum()[:-1]
+        return [int(cut) for cut in cuts + mask.astype(bool).argmax() if cut < len(mask)]
+    real = np.flatnonzero(mask)
+    numbers, positions = to_numpy(row.get("seq_idx", mask)), to_numpy(row.get("position_ids", ()))
+    begins = np.diff(numbers[real]) != 0
+    if not begins.any() and positions.shape == mask.shape:
+        begins = (positions[real][1:] <= positions[real][:1]) & (np.diff(positions[real]) <= 0)
+    return real[1:][begins].tolist()
+
+
+def _with_unmasked_padding(lines: list[Line], pad_id: int, pad_is_text: bool) -> list[Line]:
+    """Where no mask hides anything, runs of the pad id at the ends of rows are padding.
+
+    If that id is also a real token, the one next to the text stays real. And the runs count only if some are longer
+    than a doubled EOS, and none lies inside a row, as those do that empty documents leave in blocks of text.
+    """
+    inner = [np.flatnonzero(line.ids != pad_id) for line in lines]
+    bounds = [(real[0], real[-1] + 1) if len(real) else (0, 0) for real in inner]
+    if pad_is_text:
+        runs = (max(start, len(line.ids) - stop) for line, (start, stop) in zip(lines, bounds, strict=True))
+        if max(runs, default=0) < 3 or any((np.diff(real) > 2).any() for real in inner):
+            return lines
+    marked = []
+    for line, (start, stop) in zip(lines, bounds, strict=True):
+        columns, keeps_last = np.arange(len(line.ids)), pad_is_text and stop not in line.cuts
+        is_real = (columns >= start - pad_is_text) & (columns < stop + keeps_last)
+        marked.append(replace(line, is_real=is_real))
+    return marked

@@ -1,0 +1,54 @@
+"""The special tokens of a setup, from whichever of its tokenizer and its model it has."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import transformers
+
+
+def stock_tokenizer(holder: Any) -> Any | None:
+    """A transformers tokenizer, or the one that a `PolicyTokenizer`, a processor or a collator holds."""
+    for _ in range(3):
+        if isinstance(holder, transformers.PreTrainedTokenizerBase):
+            return holder
+        holder = getattr(holder, "tokenizer", None)
+    return None
+
+
+@dataclass(frozen=True)
+class SpecialIds:
+    """The ids that have a meaning of their own.
+
+    Attributes:
+        pad_is_text: Whether the pad id is also a real token, such as EOS.
+        first: Those that begin a text: BOS and CLS.
+        stops: Those that end generation.
+        others: All the tokenizer's special tokens.
+    """
+
+    pad: int | None
+    pad_is_text: bool
+    first: frozenset[int]
+    stops: frozenset[int]
+    others: frozenset[int]
+
+    @classmethod
+    def of(cls, tokenizer: Any, model: Any = None, collator: Any = None) -> SpecialIds:
+        config = model and model.config.get_text_config()
+        own = config if tokenizer is None else tokenizer
+        pads = [*_ids(collator, "pad"), *_ids(own, "pad")]
+        first, stops = _ids(own, "bos", "cls"), _ids(own, "eos")
+        for each in (config, getattr(model, "generation_config", None)):
+            stops |= _ids(each, "eos")
+        added = getattr(tokenizer, "added_tokens_decoder", {})
+        others = frozenset(number for number, token in added.items() if token.special)
+        pad = pads[0] if pads else None
+        return cls(pad, pad in first | stops | _ids(own, "unk", "sep"), first, stops, others)
+
+
+def _ids(holder: Any, *names: str) -> frozenset[int]:
+    values = [getattr(holder, f"{name}_token_id", None) for name in names]
+    numbers = (each for value in values for each in (value if isinstance(value, list | tuple) else [value]))
+    return frozenset(number for number in numbers if isinstance(number, int))
