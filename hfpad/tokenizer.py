@@ -258,6 +258,10 @@ def setup_of(tok: Any, user: str) -> Setup:
     return tok._setup
 
 
+def is_hfpad_tokenizer(tok: Any) -> bool:
+    return isinstance(tok, PolicyTokenizer)
+
+
 def as_hfpad_tokenizer(tok: Any) -> PolicyTokenizer:
     """One of hfpad's tokenizers as it is, and a stock one under the default policy."""
     return tok if isinstance(tok, PolicyTokenizer) else PolicyTokenizer(tok)

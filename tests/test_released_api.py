@@ -4,6 +4,8 @@ import inspect
 import json
 from functools import cache
 
+import transformers
+
 from tests import signatures
 from tests.support import ROOT
 
@@ -33,14 +35,25 @@ def test_every_name_is_still_there():
     assert RELEASED["names"].keys() - today().keys() == set()
 
 
+def bound_today(name, args, kwargs):
+    """The trainers hand the arguments that are not hfpad's to the stock Trainer, so those bind there."""
+    bound = signature(today()[name]).bind(*args, **kwargs)
+    bound.apply_defaults()
+    if name not in ("TrainerMixin", "Trainer", "Seq2SeqTrainer"):
+        return bound.arguments
+    handed = {key: value for key, value in bound.arguments["kwargs"].items() if key != "another"}
+    stock = signature(signatures.parameters_of(transformers.Trainer)).bind(*bound.arguments["args"], **handed)
+    stock.apply_defaults()
+    return bound.arguments | stock.arguments
+
+
 def test_every_call_still_binds():
     for name, released in RELEASED["names"].items():
         for args, kwargs in calls(released) if released is not None else ():
-            before, now = (signature(each).bind(*args, **kwargs) for each in (released, today()[name]))
+            before, now = signature(released).bind(*args, **kwargs), bound_today(name, args, kwargs)
             before.apply_defaults()
-            now.apply_defaults()
             for parameter in (parameter for parameter, kind, _ in released if not kind.startswith("VAR")):
-                assert now.arguments[parameter] == before.arguments[parameter], (name, parameter)
+                assert now[parameter] == before.arguments[parameter], (name, parameter)
 
 
 def test_every_flag_is_still_there():

@@ -10,13 +10,14 @@ from typing import Any
 
 from hfpad.arrays.convert import TENSOR_KINDS, TensorKind
 from hfpad.collating.columns import Columns
+from hfpad.collating.frames import collate_frames, setup_without_tokenizer
 from hfpad.collating.masking import MaskSeed
 from hfpad.collating.steps import collate_rows
 from hfpad.data.record import find_record
 from hfpad.encoding.batch import Batch
 from hfpad.encoding.setup import Setup
 from hfpad.errors import HfpadError, check_choice, show
-from hfpad.policies import Padding
+from hfpad.policies import Padding, Policy
 from hfpad.schema import STANDARD, Schema
 from hfpad.tasks.base import LABEL_KINDS, Task
 from hfpad.tokenizer import PolicyTokenizer, setup_of
@@ -31,6 +32,7 @@ class Collator:
     Packed rows are first taken apart. Under `Padding("free")`, a causal language model's rows are laid end to end.
 
     Args:
+        tok: A tokenizer; or a `Policy`, for sequences that are not text, such as audio frames.
         task: A task, or the name of one (`"causal_lm"`, `"token_classification"`, `"seq2seq"`, `"classification"`).
             It says what lists of labels mean, and is asked for where that matters and neither the rows nor the model
             tell. With `"causal_lm"` or `"masked_lm"`, it makes the labels of rows that have none.
@@ -39,19 +41,24 @@ class Collator:
         return_tensors: `"pt"`, `"np"`, or None for lists.
     """
 
+    _own_setup: Setup | None = None  # if there is no tokenizer to hold one
+
     def __init__(
         self,
-        tok: PolicyTokenizer,
+        tok: PolicyTokenizer | Policy,
         *,
         task: Task | str | None = None,
         pad_values: Mapping[str, float] | None = None,
         return_tensors: TensorKind = "pt",
     ) -> None:
-        setup_of(tok, "Collator")
+        self._own_setup = setup_without_tokenizer(tok) if isinstance(tok, Policy) else None
+        # The stock Trainer saves a collator's `tokenizer` with each checkpoint.
+        self.tokenizer: Any = None if isinstance(tok, Policy) else tok
+        if self._own_setup is None:
+            setup_of(tok, "Collator")
         check_choice("return_tensors", return_tensors, TENSOR_KINDS)
-        self.tokenizer = tok  # The stock Trainer saves a collator's `tokenizer` with each checkpoint.
         self.task = task
-        self.pad_values = _checked_pad_values({} if pad_values is None else pad_values)
+        self.pad_values = _checked_pad_values({} if pad_values is None else pad_values, self.tokenizer is not None)
         self.return_tensors = return_tensors
 
     @property
@@ -69,11 +76,13 @@ class Collator:
 
     @property
     def setup(self) -> Setup:
-        return setup_of(self.tokenizer, "Collator")
+        return self._own_setup or setup_of(self.tokenizer, "Collator")
 
     def __call__(self, rows: Any, *, mask_seed: MaskSeed | None = None) -> Batch:
         """Collate a list of rows, a dict of columns or an Arrow table."""
         columns = rows if type(rows) is Columns else Columns.of(rows)
+        if self._own_setup:
+            return collate_frames(columns, self._own_setup, self.schema, self.pad_values, self.return_tensors)
         return collate_rows(columns, self.setup, self.schema, self.pad_values, self.return_tensors, mask_seed)
 
 
@@ -97,16 +106,15 @@ def never_flat(collator: Collator) -> Collator:
     """A collator that pads where this one would lay rows end to end."""
     if not collator.setup.is_free:
         return collator
-    other, policy = copy.copy(collator), collator.tokenizer.policy
+    other, policy = copy.copy(collator), collator.setup.asked
     other.tokenizer = collator.tokenizer.with_policy(replace(policy, padding=Padding(side=policy.padding.side)))
     return other
 
 
-def _checked_pad_values(pad_values: Any) -> dict[str, float]:
+def _checked_pad_values(pad_values: Any, has_tokenizer: bool) -> dict[str, float]:
     if not isinstance(pad_values, Mapping) or not all(isinstance(v, numbers.Real) for v in pad_values.values()):
         raise HfpadError(f"pad_values must map column names to numbers, not be {show(pad_values)}.")
-    if fixed := [
-        name for name, column in STANDARD.columns.items() if name in pad_values and column.role != "bookkeeping"
-    ]:
+    names = pad_values.keys() - (() if has_tokenizer else {"input_ids"})
+    if fixed := [name for name, column in STANDARD.columns.items() if name in names and column.role != "bookkeeping"]:
         raise HfpadError(f"pad_values cannot set {fixed[0]!r}: the tokenizer and its policy decide how that is padded.")
     return dict(pad_values)

@@ -17,9 +17,10 @@ from hfpad.arrays.arrow import is_list
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.arrays.stored import list_lengths
 from hfpad.encoding.setup import Setup
-from hfpad.errors import HfpadError
+from hfpad.errors import HfpadError, show
 from hfpad.modeling.facts import ModelFacts
 from hfpad.planning.widths import padded_width
+from hfpad.policies import Policy
 from hfpad.schema import IGNORE, STANDARD, Column, Schema
 from hfpad.tasks.base import LABEL_KINDS
 
@@ -90,6 +91,51 @@ def schema_of_batch(rows: Mapping[str, Any], known: Schema, setup: Setup, pad_va
             column = replace(column, fill=pad_values[name])
         columns[name] = column
     return Schema(columns, known.loss, target_policy=known.target_policy)
+
+
+def main_input(rows: Mapping[str, Any], pad_values: Mapping[str, float]) -> str:
+    """Which column holds the sequences of rows that no tokenizer made.
+
+    It is `input_ids`; or else the one sequence whose name begins with "input"; or the first that `pad_values` names;
+    or the only one.
+    """
+    if "input_ids" in rows:
+        return "input_ids"
+    others = (*LABEL_COLUMNS, *STANDARD.columns)
+    names = [name for name, values in rows.items() if name not in others and _holds_sequences(values)]
+    inputs = [name for name in names if name.startswith("input")]
+    found = inputs if len(inputs) == 1 else [name for name in pad_values if name in names][:1] or names
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise HfpadError(
+            f"The sequences could be any of {show(found)}. Name the model's inputs in pad_values, the main one first, "
+            f"as in pad_values={{{show(found[0])}: 0}}."
+        )
+    raise HfpadError(f"None of the columns {show(list(rows))} holds sequences of numbers, or of vectors of numbers.")
+
+
+def _holds_sequences(values: Any) -> bool:
+    """Whether a column holds sequences of numbers, if only in some rows: the others then get an error of their own."""
+    if not isinstance(values, list):
+        return isinstance(values, Ragged)
+    cell = next((cell for cell in values if cell is not None), None)
+    while isinstance(cell, list | tuple) and cell:
+        cell = cell[0]
+        if isinstance(cell, int | float):
+            return True
+    return getattr(cell, "ndim", 0) > 0
+
+
+def schema_of_frames(rows: Mapping[str, Any], name: str, known: Schema) -> Schema:
+    """A schema for rows whose main input is `name`. Labels that are not one for each frame have their own length."""
+    labels = rows.get(label_column(rows) or "")
+    if name not in known.columns:
+        known = known.with_columns(**{name: Column("input")})
+    if known.loss or not isinstance(labels, Ragged):
+        return known
+    column = _TOKEN_LABELS if labels.has_rows_of(rows[name]) else LABEL_KINDS["seq2seq"].columns["labels"]
+    return replace(known.with_columns(labels=column), loss="tokens", target_policy=Policy())
 
 
 def _column(name: str, known: Schema, *, is_list: bool, fits: bool, is_vector: bool) -> Column:

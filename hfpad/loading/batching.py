@@ -1,24 +1,32 @@
-"""From a dataset's rows to a sampler: measuring the rows, and choosing the plan."""
+"""From a dataset's rows to a sampler: settling the budget, and choosing the plan."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from hfpad.arrays.ragged import Array
-from hfpad.collating.choices import choice_count
 from hfpad.collating.columns import is_sequence
-from hfpad.errors import RowError, show
-from hfpad.loading.gather import has_nested_lists, is_list_column, is_stored, stored_lengths
+from hfpad.errors import HfpadError, check_int, show, warn
+from hfpad.loading.gather import is_list_column, is_stored
+from hfpad.loading.lengths import Measure, lengths_in
 from hfpad.loading.sampler import EpochSampler, LengthBatchSampler, Plan, identity_of
 from hfpad.planning.batches import Budget, PlainPlanner
+from hfpad.planning.budgets import least_budget, matching_budget
 from hfpad.planning.widths import padded_width, target_width
 from hfpad.policies import Policy
 from hfpad.schema import STANDARD, Schema
+
+MaxTokens = int | Literal["auto"] | None
+
+
+def checked_max_tokens(max_tokens: Any) -> MaxTokens:
+    if isinstance(max_tokens, str) and max_tokens != "auto":
+        raise HfpadError(f"max_tokens must be a whole number or 'auto', not {show(max_tokens)}.")
+    return max_tokens if isinstance(max_tokens, str | None) else check_int("max_tokens", max_tokens)  # type: ignore[return-value]
 
 
 @dataclass(frozen=True)
@@ -26,12 +34,15 @@ class Batching:
     """How a loader forms batches: `LengthBatchSampler`'s arguments, and what it takes to measure a row.
 
     Attributes:
+        max_tokens: With `"auto"`, `batch_size` is no limit: the budget is chosen to make as many batches as it would.
         by_length: Whether to group by length at all.
         schema: It says which columns have a length of their own, and in `target_policy` how those are padded.
+        foreign_policy: How the collator pads, if it is not hfpad's.
+        headroom: From 1, for `max_tokens` as it is, down to 0, for the least budget that every row fits in.
     """
 
     batch_size: int | None
-    max_tokens: int | None
+    max_tokens: MaxTokens
     quadratic_length: int | None
     policy: Policy
     schema: Schema
@@ -40,7 +51,9 @@ class Batching:
     rank: int
     world_size: int
     by_length: bool = True
-    length_column: str = "length"
+    measure: Measure = field(default_factory=Measure)
+    foreign_policy: Policy | None = None
+    headroom: float = 1
 
     def sampler(self, rows: Any) -> EpochSampler:
         """A sampler over a dataset or a list of rows. Their lengths are read only if they are needed."""
@@ -52,51 +65,52 @@ class Batching:
                 Plan(identity, partial(PlainPlanner, len(rows), self.batch_size, self.world_size)), **dealing
             )
 
-        lengths, choices = self._lengths(rows)
-        max_tokens = self.max_tokens and max(self.max_tokens // (choices or 1), 1)
-        sizes: Any = {
-            "batch_size": self.batch_size,
-            "max_tokens": max_tokens,
-            "quadratic_length": self.quadratic_length,
-        }
-        sampler = LengthBatchSampler(lengths, policy=self.policy, **sizes, **dealing)
-        if max_tokens and (widths := self._widest(rows, lengths)) is not None:
-            # A row is as costly as its widest column. A state that was saved under the sources' plan still resumes.
-            sampler._prefer(Plan.by_length(widths, Budget(**sizes), self.world_size, shuffle=self.shuffle))
+        lengths, sequences = self.measure(rows)
+        options = {"quadratic_length": self.quadratic_length, "policy": self.policy, **dealing}
+        if self.max_tokens is None:
+            return LengthBatchSampler(lengths, batch_size=self.batch_size, **options)
+        widths, budget = self._budget(rows, lengths, sequences)
+        sampler = LengthBatchSampler(lengths, batch_size=budget.batch_size, max_tokens=budget.max_tokens, **options)
+        if widths is not lengths or self.foreign_policy:  # A state that was saved under the plain plan still resumes.
+            sampler._prefer(Plan.by_length(widths, budget, self.world_size, shuffle=self.shuffle))
         return sampler
 
-    def _lengths(self, rows: Any) -> tuple[Array, int]:
-        """The number of tokens in each row, or in its longest choice; and how many choices rows have, if any."""
-        columns = getattr(rows, "column_names", ())
-        if is_stored(rows) and "input_ids" in columns and not has_nested_lists(rows, "input_ids"):
-            return stored_lengths(rows, "input_ids"), 0
+    def _budget(self, rows: Any, lengths: Array, sequences: int) -> tuple[Array, Budget]:
+        """What each row counts for, and the budget for one of a row's sequences."""
+        policy = self.foreign_policy or self.policy
+        budget = Budget(1, None, self.quadratic_length, policy.padding, policy.max_length)
+        widths = self._widest(rows, lengths, policy)
+        if widths is not lengths:  # They are padded already.
+            budget = Budget(1, None, self.quadratic_length)
+        if self.max_tokens == "auto":
+            assert self.batch_size is not None
+            return widths, replace(budget, batch_size=None, max_tokens=matching_budget(widths, budget, self.batch_size))
 
-        def ids_of(number: int) -> Any:
-            row = rows[number]
-            if not isinstance(row, Mapping) or row.get("input_ids") is None:
-                raise RowError([number], f"is {show(row)}, not a dict with input_ids. Tokenize with tok.prepare first.")
-            return row["input_ids"]
+        assert isinstance(self.max_tokens, int)
+        tokens, least = max(self.max_tokens // sequences, 1), least_budget(widths, budget)
+        if self.foreign_policy and widths is lengths and least_budget(lengths, Budget(1)) <= tokens < least:
+            warn(
+                f"The collator pads the longest row to {least * sequences:,} tokens, over max_tokens="
+                f"{self.max_tokens}, so that is the budget. Lower the collator's pad_to_multiple_of or max_length."
+            )
+            tokens = least
+        if self.headroom < 1 and least < tokens:
+            tokens = round(least * (tokens / least) ** self.headroom)
+        return widths, replace(budget, batch_size=self.batch_size, max_tokens=tokens)
 
-        if self.length_column in columns:
-            first = rows[0].get("input_ids") if len(rows) else None
-            return stored_lengths(rows, self.length_column), choice_count(first)
-        choices = choice_count(ids_of(0)) if len(rows) else 0
-        lengths = [max(map(len, ids)) if choices else len(ids) for ids in map(ids_of, range(len(rows)))]
-        return np.array(lengths, np.int64), choices
-
-    def _widest(self, rows: Any, lengths: Array) -> Array | None:
-        """The padded width of each row's source or targets, whichever is more. None if no row's targets are wider."""
+    def _widest(self, rows: Any, lengths: Array, policy: Policy) -> Array:
+        """The padded width of each row's source or targets, whichever is more; `lengths` if no targets are wider."""
         names = [*self.schema.names_per("target_token"), *STANDARD.names_per("target_token")]
         if is_stored(rows):
-            found = [stored_lengths(rows, name) for name in names if is_list_column(rows, name)]
+            names = [name for name in names if is_list_column(rows, name)]
         else:
-            present = [name for name in names if len(rows) and is_sequence(rows[0].get(name))]
-            found = [np.array([len(rows[row][name]) for row in range(len(rows))]) for name in present]
-        if not found:
-            return None
-        targets = _each(partial(target_width, policy=self.schema.target_policy or Policy()), np.max(found, axis=0))
-        sources = _each(partial(padded_width, padding=self.policy.padding, max_length=self.policy.max_length), lengths)
-        return np.maximum(targets, sources) if (targets > sources).any() else None
+            names = [name for name in names if len(rows) and is_sequence(rows[0].get(name))]
+        if not names:
+            return lengths
+        longest = np.max([lengths_in(rows, name) for name in names], axis=0)
+        targets = _each(partial(target_width, policy=self.schema.target_policy or Policy()), longest)
+        sources = _each(partial(padded_width, padding=policy.padding, max_length=policy.max_length), lengths)
+        return np.maximum(targets, sources) if (targets > sources).any() else lengths
 
 
 def _each(width: Any, lengths: Array) -> Array:

@@ -23,6 +23,19 @@ def is_stored(dataset: Any) -> bool:
     return isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom"
 
 
+def visible_columns(dataset: Any) -> Any:
+    """A dataset without the columns that `with_format(columns=...)` hides, which its Arrow table still holds."""
+    if not is_stored(dataset) or dataset.format["output_all_columns"]:
+        return dataset
+    names = [name for name in dataset.column_names if name in dataset.format["columns"]]
+    return dataset if names == dataset.column_names else dataset.select_columns(names)
+
+
+def first_row(rows: Any) -> Any:
+    """The first row. Of a stored dataset, no audio or image in it is decoded."""
+    return rows.with_format("arrow")[:1].to_pylist()[0] if is_stored(rows) else rows[0]
+
+
 def is_packed(dataset: Any) -> bool:
     """Whether a dataset or a stream has packed rows. A stream may have to be begun to find out."""
     if not isinstance(dataset, datasets.Dataset | datasets.IterableDataset):

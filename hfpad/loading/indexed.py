@@ -11,12 +11,13 @@ import torch
 
 from hfpad.arrays.stored import row_order
 from hfpad.collating.collator import Collator
+from hfpad.collating.frames import main_input_of_row
 from hfpad.collating.masking import MaskSeed
 from hfpad.data.foreign_rows import is_model_input, schema_of_table
 from hfpad.encoding.batch import Batch
 from hfpad.errors import HfpadError, RowError, show
 from hfpad.loading.bulk import in_bulk
-from hfpad.loading.gather import Gatherer, has_nested_lists, is_list_column, is_stored, stored_lengths
+from hfpad.loading.gather import Gatherer, first_row, has_nested_lists, is_list_column, is_stored, stored_lengths
 from hfpad.loading.sampler import EpochSampler
 from hfpad.schema import IGNORE
 
@@ -45,7 +46,8 @@ def _with_schema_of(dataset: Any, collator: Collator) -> Collator:
     """Infer what is not declared once, from all rows, so that no batch's rows can agree by chance."""
     names = set(dataset.column_names)
     if (
-        not is_list_column(dataset, "input_ids")
+        collator.tokenizer is None
+        or not is_list_column(dataset, "input_ids")
         or has_nested_lists(dataset, "input_ids")
         or names & {"seq_lengths", "position_ids"}
     ):
@@ -67,12 +69,14 @@ class IndexedSource(torch.utils.data.Dataset[Any]):
         self._seed = seed
         self._collate = collate
         self._gatherer = None
-        if is_stored(dataset) and type(collate) is Collator:  # A subclass may expect rows.
+        # A subclass may expect rows, and so does a format that sets a dtype.
+        if is_stored(dataset) and type(collate) is Collator and not dataset.format["format_kwargs"]:
             self._collate = collate = _with_schema_of(dataset, collate)
             is_input = partial(is_model_input, known=collate.schema, setup=collate.setup)
-            names = [
-                name for name in dataset.column_names if with_extras or name in collate.pad_values or is_input(name)
-            ]
+            named = {*collate.pad_values}
+            if collate.tokenizer is None and len(dataset):
+                named.add(main_input_of_row(first_row(dataset), collate.pad_values))
+            names = [name for name in dataset.column_names if with_extras or name in named or is_input(name)]
             self._gatherer = Gatherer(dataset, names)
 
     def __len__(self) -> int:

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 
 from hfpad.collating.collator import Collator, for_dataset
+from hfpad.collating.frames import main_input_of_row
 from hfpad.data.foreign_rows import schema_of_head
 from hfpad.encoding.batch import Batch
 from hfpad.errors import HfpadError, check_int, show
-from hfpad.loading.batching import Batching
+from hfpad.loading.batching import Batching, checked_max_tokens
+from hfpad.loading.gather import visible_columns
 from hfpad.loading.indexed import Collate, IndexedSource
+from hfpad.loading.lengths import Measure
 from hfpad.loading.sampler import EpochSampler
 from hfpad.loading.streams import StreamSource
 from hfpad.planning.batches import Budget
+from hfpad.policies import Policy
 from hfpad.schema import Schema
 from hfpad.tasks.base import Task
 from hfpad.tokenizer import PolicyTokenizer
@@ -26,10 +31,10 @@ BUFFER_SIZE = 10_000
 
 def make_loader(
     prepared: Any,
-    tok: PolicyTokenizer,
+    tok: PolicyTokenizer | Policy,
     *,
     batch_size: int | None = None,
-    max_tokens: int | None = None,
+    max_tokens: int | Literal["auto"] | None = None,
     quadratic_length: int | None = None,
     shuffle: bool = True,
     seed: int = 0,
@@ -47,6 +52,8 @@ def make_loader(
 
     Args:
         prepared: A dataset, a stream, or a list of rows.
+        tok: A tokenizer; or a `Policy`, for sequences that are not text.
+        max_tokens: With `"auto"`, the budget that makes about as many batches as `batch_size` would.
         rank, world_size: By default those of `torch.distributed`, if it is running.
         task: By default the one in the dataset's record.
         buffer_size: How many rows of a stream are grouped at a time.
@@ -56,7 +63,11 @@ def make_loader(
         raise HfpadError(
             f"make_loader decides {min(taken)} itself. For more control, use LengthBatchSampler and Collator."
         )
-    Budget(batch_size, max_tokens, quadratic_length)  # A stream would not meet a mistake until it is read.
+    max_tokens, prepared = checked_max_tokens(max_tokens), visible_columns(prepared)
+    if max_tokens == "auto" and batch_size is None:
+        raise HfpadError("max_tokens='auto' makes as many batches as a batch size would. Pass batch_size= too.")
+    # A stream would not meet a mistake until it is read.
+    Budget(batch_size, None if max_tokens == "auto" else max_tokens, quadratic_length)
     collator = for_dataset(Collator(tok, task=task, pad_values=pad_values), prepared)
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     if world_size is None:
@@ -67,7 +78,13 @@ def make_loader(
         rank = torch.distributed.get_rank() if world_size > 1 else 0
     policy, schema = collator.setup.policy, budget_schema(collator)
     batching = Batching(batch_size, max_tokens, quadratic_length, policy, schema, shuffle, seed, rank, world_size)
+    batching = replace(batching, measure=Measure(main_input_for(collator)))
     return Loader(prepared, collator, batching, buffer_size=check_int("buffer_size", buffer_size), **dataloader_kwargs)
+
+
+def main_input_for(collator: Collator) -> str | Callable[[Any], str]:
+    """The column that this collator pads by, or what finds it in a row."""
+    return partial(main_input_of_row, pad_values=collator.pad_values) if collator.tokenizer is None else "input_ids"
 
 
 def budget_schema(collator: Collator) -> Schema:
@@ -129,6 +146,8 @@ class Loader(torch.utils.data.DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The sampler's state at the last batch that was handed out, however far workers have fetched ahead."""
+        if self.num_workers and not self.in_order:
+            raise HfpadError("With in_order=False, no state can say which batches were seen. Leave it out.")
         return {**self._sampler.state_dict(), **self._seen}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

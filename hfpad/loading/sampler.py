@@ -114,9 +114,7 @@ class EpochSampler:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass continue from a state. It must be of the same data, settings and world size."""
         stored = unversioned(state, "The sampler's state")
-        self._prefer(
-            next((plan for plan in self._plans if plan.identity["lengths"] == stored.get("lengths")), self._plans[0])
-        )
+        self._prefer(max(self._plans, key=lambda plan: sum(stored.get(k) == v for k, v in plan.identity.items())))
         for name, value in self._identity.items():
             if stored.get(name) != value:
                 change = "other data" if name == "lengths" else f"{name}={show(stored.get(name))}, not {show(value)}"

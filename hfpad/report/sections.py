@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from hfpad.checking.display import MarkedRows
 from hfpad.errors import count, visible
+from hfpad.planning.budgets import round_budget
 from hfpad.settings import as_code
 
 if TYPE_CHECKING:
@@ -123,6 +124,6 @@ def _batching(report: LengthReport) -> Section:
 
 def _advice(report: LengthReport) -> Section:
     policy = report.recommended
-    budget = max(report.max_tokens, (policy.max_length or 0) * (report.task.get("choice_count") or 1))
+    budget = round_budget(report.max_tokens, (policy.max_length or 1) * (report.task.get("choice_count") or 1))
     sentences = [f"{_lost(report.recommended_loss)}. Batch with max_tokens={budget}."]
     return Section("Recommended", sentences, code=as_code(policy))

@@ -9,6 +9,7 @@ import numpy as np
 from hfpad.arrays.ragged import Array
 from hfpad.packing.counts import Packing
 from hfpad.planning.batches import BatchPlanner, Budget, PlainPlanner, Planner
+from hfpad.planning.budgets import round_budget
 from hfpad.planning.widths import padded_width
 from hfpad.policies import Padding, Policy
 
@@ -32,9 +33,9 @@ class Waste:
 
 
 def token_budget(lengths: Array, policy: Policy, batch_size: int, choices: int) -> int:
-    """As many tokens as `batch_size` rows hold on average, and room for the longest."""
+    """A round number near as many tokens as `batch_size` rows hold on average, with room for the longest."""
     longest = padded_width(int(lengths.max()), _dynamic(policy), policy.max_length)
-    return max(round(float(lengths.mean()) * batch_size), longest) * choices
+    return round_budget(round(float(lengths.mean()) * batch_size) * choices, longest * choices)
 
 
 def wastes(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping, Sized
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,12 +12,14 @@ import torch
 
 from hfpad.collating.collator import Collator, for_dataset, never_flat
 from hfpad.data.record import declared_schema
-from hfpad.errors import HfpadError, warn
-from hfpad.loading.batching import Batching
-from hfpad.loading.gather import is_packed, is_stored, lacks_targets
-from hfpad.loading.loader import Loader, budget_schema
+from hfpad.errors import HfpadError, count, warn
+from hfpad.loading.batching import Batching, MaxTokens
+from hfpad.loading.gather import is_packed, is_stored, lacks_targets, visible_columns
+from hfpad.loading.lengths import Measure, has_pairs
+from hfpad.loading.loader import Loader, budget_schema, main_input_for
 from hfpad.policies import Policy
 from hfpad.training import internals
+from hfpad.training.collators import extractor_for, foreign_policy, lays_end_to_end, main_input_of, sequence_column
 from hfpad.training.labels import Relabelled
 from hfpad.training.resuming import EpochKeeper
 from hfpad.training.trainer_base import TrainerBase, overriding
@@ -24,13 +28,13 @@ from hfpad.training.trainer_base import TrainerBase, overriding
 class LoaderMixin(TrainerBase):
     """Gives the Trainer hfpad's loader, for training, evaluation and prediction."""
 
-    max_tokens: int | None
+    max_tokens: MaxTokens
     quadratic_length: int | None
     _keeper: EpochKeeper
     _resumed_from: str | None = None
 
     def get_train_dataloader(self) -> Any:
-        dataset, args = self.train_dataset, self.args
+        dataset, args = visible_columns(self.train_dataset), self.args
         if isinstance(dataset, Sized) and not len(dataset):
             raise HfpadError("The training set has no rows. Check what was filtered out or skipped.")
         if is_stored(dataset) and lacks_targets(dataset):
@@ -41,6 +45,7 @@ class LoaderMixin(TrainerBase):
         self._has_own_loader = isinstance(loader, Loader)
         if not self._has_own_loader:
             return loader
+        self._log_changed_steps(loader)
         checkpoint = None if args.ignore_data_skip else self._resumed_from
         return self._keeper.follow(loader, checkpoint, args.gradient_accumulation_steps)
 
@@ -57,9 +62,8 @@ class LoaderMixin(TrainerBase):
         self, dataset: Any, stock: Callable[[], Any], *, is_training: bool = False, predicts: bool = False
     ) -> Any:
         """hfpad's loader, or the `stock` one where the user asked for something that only it does."""
-        args = self.args
+        args, dataset = self.args, visible_columns(dataset)
         collate: Any = self.data_collator
-        policy, schema = Policy(), declared_schema(dataset) if self._head.loss is None else self._head
         if is_own := isinstance(collate, Collator):
             collate = for_dataset(collate, dataset)
             if predicts and not args.prediction_loss_only:
@@ -68,8 +72,7 @@ class LoaderMixin(TrainerBase):
                         "Predictions are one to a row, and these rows are packed. Leave this set unpacked."
                     )
                 collate = never_flat(collate)
-            policy, schema = collate.setup.policy, budget_schema(collate)
-        collate = self._labels.relabel(dataset, collate, is_training=is_training)
+        collator, collate = collate, self._labels.relabel(dataset, collate, is_training=is_training)
 
         strategy = getattr(args, "train_sampling_strategy", "random")
         by_length = bool(self.max_tokens or strategy == "group_by_length" or getattr(args, "group_by_length", False))
@@ -79,22 +82,11 @@ class LoaderMixin(TrainerBase):
                 return stock()
         if args.dataloader_drop_last and is_training:
             warn("Batches by length never drop rows, so dataloader_drop_last is ignored.")
-        # Outputs that are kept a batch at a time cannot be put back in order.
-        by_length = by_length and (is_training or args.eval_do_concat_batches)
-        batch_size = internals.train_batch_size(self) if is_training else args.eval_batch_size
-        batching = Batching(
-            batch_size=None if self.max_tokens and by_length else batch_size,
-            max_tokens=self.max_tokens,
-            quadratic_length=self.quadratic_length,
-            policy=policy,
-            schema=schema,
-            shuffle=is_training and (by_length or strategy != "sequential"),
-            seed=args.seed if args.data_seed is None else args.data_seed,
-            rank=args.process_index,
-            world_size=args.world_size,
-            by_length=by_length,
-            length_column=args.length_column_name,
-        )
+        batching = self._batching(dataset, collator, is_training=is_training)
+        if by_length and (is_training or self._can_reorder(dataset, predicts)):
+            batching = self._with_budget(batching)
+        else:
+            batching = replace(batching, by_length=False, shuffle=is_training and strategy != "sequential")
         workers = args.dataloader_num_workers if is_training or not is_stream else 0  # Workers interleave a stream.
         loader = Loader(
             *((dataset, collate) if is_own else internals.without_unused_columns(self, dataset, collate)),
@@ -104,10 +96,76 @@ class LoaderMixin(TrainerBase):
             pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
             persistent_workers=args.dataloader_persistent_workers and is_training and workers > 0,
             prefetch_factor=args.dataloader_prefetch_factor if workers else None,
+            in_order=getattr(args, "dataloader_in_order", True) or not is_training,
             multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None) if workers else None,
         )
         loader.label_names = self._labels.names if isinstance(collate, Relabelled) and collate.ids else None
         return loader
+
+    def _batching(self, dataset: Any, collator: Any, *, is_training: bool) -> Batching:
+        """Batches by length for a dataset, under the Trainer's arguments."""
+        args, is_own = self.args, isinstance(collator, Collator)
+        batch_size = self._share(internals.train_batch_size(self) if is_training else args.eval_batch_size)
+        schema = self._head if self._head.loss else declared_schema(dataset)
+        main_input: Any = main_input_for(collator) if is_own else main_input_of(self.model)
+        if not is_own and main_input != "input_ids" and not extractor_for(self.model, self.processing_class):
+            main_input = partial(sequence_column, main_input=main_input)
+        return Batching(
+            batch_size=batch_size,
+            max_tokens=self.max_tokens,
+            quadratic_length=self.quadratic_length,
+            policy=collator.setup.policy if is_own else Policy(),
+            schema=budget_schema(collator) if is_own else schema,
+            shuffle=is_training,
+            seed=args.seed if args.data_seed is None else args.data_seed,
+            rank=args.process_index,
+            world_size=args.world_size,
+            measure=Measure(main_input, args.length_column_name, getattr(collator, "max_length", None)),
+            foreign_policy=None if is_own else foreign_policy(collator),
+        )
+
+    def _with_budget(self, batching: Batching) -> Batching:
+        """Put a numeric `max_tokens` in the batch size's place, lowered as far as `auto_find_batch_size` has got."""
+        if not isinstance(self.max_tokens, int):
+            return batching
+        first, now = self.args.train_batch_size, internals.train_batch_size(self)
+        if self.args.auto_find_batch_size and first == 1:
+            warn("auto_find_batch_size lowers max_tokens as it lowers the batch size, which is 1. Raise that to 8.")
+        ranks = self.args.world_size if self.args.accelerator_config.split_batches else 1
+        headroom = (now - 1) / (first - 1) if now < first else 1
+        return replace(batching, batch_size=None, max_tokens=max(self.max_tokens // ranks, 1), headroom=headroom)
+
+    def _share(self, batch_size: int) -> int:
+        """One rank's batch size. Under `split_batches`, the Trainer's is that of all ranks together."""
+        ranks = self.args.world_size if self.args.accelerator_config.split_batches else 1
+        if batch_size % ranks and self.max_tokens is None:
+            raise HfpadError(f"With split_batches, the batch size must be a multiple of {ranks}, not {batch_size}.")
+        return max(batch_size // ranks, 1)
+
+    def _log_changed_steps(self, loader: Loader) -> None:
+        """Say so if the budget makes four times as many steps as the batch size would, or a quarter as many."""
+        args = self.args
+        if (
+            not isinstance(self.max_tokens, int)
+            or loader.batch_sampler is None
+            or args.max_steps > 0
+            or args.process_index
+        ):
+            return
+        rows = self._share(args.train_batch_size) * args.world_size * args.gradient_accumulation_steps
+        steps, usual = -(-len(loader) // args.gradient_accumulation_steps), -(-len(self.train_dataset) // rows)
+        if max(steps, usual) >= 4 * min(steps, usual):
+            logging.getLogger("hfpad").warning(
+                f"hfpad: max_tokens={self.max_tokens} makes {count(steps, 'optimizer step')} an epoch, where a batch "
+                f"size of {args.train_batch_size} makes {usual:,}. Tune the learning rate and the epochs for that, "
+                "or use max_tokens='auto'."
+            )
+
+    def _can_reorder(self, dataset: Any, predicts: bool) -> bool:
+        """Whether outputs can be put back in the dataset's order: they must be joined, and one to a row."""
+        has_outputs = predicts and not self.args.prediction_loss_only
+        is_one_to_a_row = not has_outputs or not (lays_end_to_end(self.data_collator) or has_pairs(dataset))
+        return self.args.eval_do_concat_batches and is_one_to_a_row
 
     def _needs_stock_loader(self, strategy: str, by_length: bool, is_training: bool, is_stream: bool) -> bool:
         parallelism = getattr(self.accelerator, "parallelism_config", None)

@@ -15,6 +15,7 @@ from hfpad.schema import IGNORE
 from hfpad.training import internals
 from hfpad.training.labels import NamedPredictions
 from hfpad.training.losses import weight_of
+from hfpad.training.ranks import gather_rows, uneven_gathering
 from hfpad.training.trainer_base import TrainerBase, overriding
 
 
@@ -37,7 +38,7 @@ class EvaluationMixin(TrainerBase):
             return super().evaluation_loop(dataloader, description, **options, metric_key_prefix=metric_key_prefix)
 
         steps = None if dataloader.batch_sampler is None else len(dataloader)
-        evaluation, started = Evaluation(self.accelerator, steps, dataloader.label_names), time.perf_counter()
+        evaluation, started = Evaluation(self.args.process_index, steps, dataloader.label_names), time.perf_counter()
         metrics = self.compute_metrics and evaluation.metrics(
             self.compute_metrics, "loss" in self.args.include_for_metrics
         )
@@ -64,8 +65,11 @@ class EvaluationMixin(TrainerBase):
         def mean_loss(*args: Any, **kwargs: Any) -> Any:
             return compute_loss(*args, **{**kwargs, "num_items_in_batch": count})
 
-        with overriding(self, compute_loss=mean_loss):
+        self._send_ahead(inputs)
+        with overriding(self, compute_loss=mean_loss), uneven_gathering(self.accelerator):
             loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
+        if loss is not None and self._loss_is_sum:
+            loss = loss / max(weight, 1)
         logits = _without_padded_spans(logits, inputs.get("attention_mask")) if self._answers_questions else logits
         if self._evaluation is None or indices is None:
             return loss, logits, labels
@@ -95,9 +99,9 @@ class Evaluation:
         label_names: The model's, if its ids are not the dataset's. Outputs then carry them, for `decode_tags`.
     """
 
-    def __init__(self, accelerator: Any, steps: int | None, label_names: Sequence[str | None] | None) -> None:
+    def __init__(self, rank: int, steps: int | None, label_names: Sequence[str | None] | None) -> None:
         self._label_names = label_names
-        self._accelerator = accelerator
+        self._rank = rank
         self._steps_left = steps
         self._counts: list[int] = []  # at this step, each rank's real rows
         self._indices: list[int] = []
@@ -128,15 +132,10 @@ class Evaluation:
 
     def gather(self, outputs: Any) -> Any:
         """This step's outputs from all ranks, without fillers."""
-        return outputs if len(self._counts) == 1 else recursively_apply(self._gather, outputs)
-
-    def _gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.ndim == 0:
-            return self._accelerator.gather(tensor)
-        even = tensor.new_zeros(max(self._counts), *tensor.shape[1:])
-        even[: len(tensor)] = tensor[: len(even)]
-        parts = self._accelerator.gather(even).chunk(len(self._counts))
-        return torch.cat([part[:count] for part, count in zip(parts, self._counts, strict=True)])
+        if len(self._counts) == 1:
+            return outputs
+        is_filler = not self._counts[self._rank]
+        return gather_rows(recursively_apply(lambda part: part[:0] if is_filler and part.ndim else part, outputs))
 
     def in_order(self, outputs: Any) -> Any:
         """All steps' outputs, in the dataset's order. What has no row for each example is left as it is."""

@@ -42,6 +42,11 @@ def has_own_sampler(trainer: Any) -> bool:
     return type(trainer)._get_train_sampler is not transformers.Trainer._get_train_sampler
 
 
+def align_special_tokens(model: Any, tokenizer: Any) -> None:
+    """Give a model's configs the tokenizer's EOS, BOS and pad ids, as `Trainer.train` does."""
+    transformers.trainer_utils.align_special_tokens(model, tokenizer)
+
+
 def without_unused_columns(trainer: Any, dataset: Any, collate: Any) -> tuple[Any, Any]:
     """A dataset and a collator that leave out what `remove_unused_columns` would."""
     if isinstance(dataset, datasets.Dataset):

@@ -10,10 +10,12 @@ import transformers
 from accelerate.utils import gather_object
 
 from hfpad.errors import HfpadError, warn
+from hfpad.modeling.ctc import CTC_LABELS
 from hfpad.modeling.facts import find_model
 from hfpad.schema import IGNORE, Schema
 from hfpad.training import internals
 from hfpad.training.progress import Meter, size_of
+from hfpad.training.ranks import uneven_gathering
 from hfpad.training.trainer_base import TrainerBase, overriding
 
 _NO_BATCH = {"input_ids": torch.zeros(0, 0, dtype=torch.int64)}
@@ -61,7 +63,8 @@ class LossMixin(TrainerBase):
         weight, compute_loss = weight_of(inputs, self._head), self.compute_loss
         factor, flags = 1.0, {}
         if weight and not self._loss_scales_itself:
-            factor = weight / max(self._step_weight, weight) * self.args.world_size  # Ranks' gradients are averaged.
+            share = 1 if self._loss_is_sum else weight / max(self._step_weight, weight)
+            factor = share * self.args.world_size  # Ranks' gradients are averaged.
             if hasattr(transformers.Trainer, "loss_is_scaled_for_ga"):
                 flags = {"loss_is_scaled_for_ga": True}
             elif self.is_in_train:
@@ -71,7 +74,8 @@ class LossMixin(TrainerBase):
             loss = compute_loss(*args, **kwargs)
             return loss * factor if weight else loss.nan_to_num() * 0  # A mean over no targets is NaN.
 
-        with overriding(self, compute_loss=weighted, **flags):
+        self._send_ahead(inputs)
+        with overriding(self, compute_loss=weighted, **flags), uneven_gathering(self.accelerator):
             return super().training_step(model, inputs, num_items_in_batch)
 
     def compute_loss(
@@ -119,6 +123,8 @@ def weight_of(batch: Mapping[str, Any], head: Schema) -> int:
     labels = batch.get("shift_labels", batch.get("labels"))
     if not torch.is_tensor(labels):
         return next((len(value) for value in batch.values() if torch.is_tensor(value) and value.ndim), 1)
+    if head is CTC_LABELS:
+        return len(labels)
     schema = head if head.loss else getattr(batch, "schema", None) or head
     if schema.loss == "next_tokens" and "shift_labels" not in batch:
         labels = labels[..., 1:]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 
-from hfpad.errors import HfpadError
+from hfpad.errors import HfpadError, warn
 from hfpad.loading.loader import Loader, unchanged
 from hfpad.loading.sampler import EpochSampler
 
@@ -41,6 +41,8 @@ class EpochKeeper(transformers.TrainerCallback):
         self.sampler = loader.batch_sampler if isinstance(loader.batch_sampler, EpochSampler) else None
         if checkpoint is None:
             return loader
+        if loader.num_workers and not loader.in_order:
+            warn("With dataloader_in_order=False, the resumed epoch may repeat and miss a few batches.")
         if self.sampler is None:
             steps = transformers.TrainerState.load_from_json(Path(checkpoint, "trainer_state.json")).global_step
             stream = _ResumedStream(loader, steps, micro_batches)

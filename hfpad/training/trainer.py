@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
 from hfpad.collating.collator import Collator
 from hfpad.data.foreign_rows import schema_of_head
-from hfpad.errors import HfpadError, check_int
+from hfpad.errors import HfpadError
+from hfpad.loading.batching import checked_max_tokens
+from hfpad.modeling.ctc import CTC_LABELS, ctc_reduction
 from hfpad.modeling.facts import ModelFacts, find_model
 from hfpad.modeling.flattening import padding_free
 from hfpad.schema import Schema
 from hfpad.tasks.base import Task
-from hfpad.tokenizer import PolicyTokenizer
+from hfpad.tokenizer import as_hfpad_tokenizer, is_hfpad_tokenizer, setup_of
 from hfpad.training import internals
+from hfpad.training.collators import ExtractorCollator, extractor_for, has_default_collator
 from hfpad.training.dataloaders import LoaderMixin
 from hfpad.training.evaluation import EvaluationMixin
 from hfpad.training.labels import LabelContract
@@ -29,42 +32,42 @@ class TrainerMixin(LoaderMixin, LossMixin, EvaluationMixin):
     """hfpad's batching and losses, for any Trainer: `class Mine(TrainerMixin, OtherTrainer)`.
 
     A step's loss and the evaluation loss are means over real examples or target tokens, however those were split among
-    micro-batches and ranks. `predict` and `evaluate` keep the dataset's order. Other arguments are the Trainer's own;
-    with `processing_class=tok` it needs no collator.
+    micro-batches and ranks. `predict` and `evaluate` keep the dataset's order. Other arguments go to the other Trainer
+    as they are. With `processing_class=tok` it needs no collator, and one that a subclass makes stays.
 
     Args:
         max_tokens: Group by length, and fill each batch up to this many padded tokens. It takes the place of the
             per-device batch sizes. Under `Padding("free")` it counts real tokens, and the model goes through
-            `padding_free`.
+            `padding_free`. `"auto"` is the budget that gives about as many steps as the batch size would.
         quadratic_length: See `LengthBatchSampler`.
         task, pad_values: For the `Collator`. The task is by default the one in each dataset's record.
     """
 
     def __init__(
         self,
-        model: Any = None,
-        args: Any = None,
-        data_collator: Any = None,
-        *others: Any,
-        max_tokens: int | None = None,
+        *args: Any,
+        max_tokens: int | Literal["auto"] | None = None,
         quadratic_length: int | None = None,
         task: Task | str | None = None,
         pad_values: Mapping[str, float] | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(model, args, data_collator, *others, **kwargs)
+        self.max_tokens, self.quadratic_length = checked_max_tokens(max_tokens), quadratic_length
+        super().__init__(*args, **kwargs)
         internals.check(self)
-        self.max_tokens = None if max_tokens is None else check_int("max_tokens", max_tokens)
-        self.quadratic_length = quadratic_length
-        tok = self.processing_class
-        if data_collator is None and isinstance(tok, PolicyTokenizer | transformers.PreTrainedTokenizerBase):
-            own = tok.with_policy(tok.policy) if isinstance(tok, PolicyTokenizer) else PolicyTokenizer(tok)
+        tok, is_default = self.processing_class, has_default_collator(self, [*args, *kwargs.values()])
+        if is_default and (is_hfpad_tokenizer(tok) or isinstance(tok, transformers.PreTrainedTokenizerBase)):
+            own = as_hfpad_tokenizer(tok)
+            own = own.with_policy(setup_of(own, "Trainer").asked)  # a copy, which learns about the model
             self.data_collator = Collator(own, task=task, pad_values=pad_values)
         elif task is not None or pad_values is not None:
             raise HfpadError("task and pad_values are for the Trainer's own collator. Pass processing_class=tok alone.")
+        elif is_default and (extractor := extractor_for(self.model, tok)):
+            self.data_collator = ExtractorCollator(extractor)
         self._configure(self.model)
         self._keeper = EpochKeeper()
         self.add_callback(self._keeper)
+        self.add_callback(_TokenAligner())
         self._meters = {"loss": Meter(), "train_loss": Meter()}  # since the last log with that key
 
     def call_model_init(self, trial: Any = None) -> Any:
@@ -76,8 +79,8 @@ class TrainerMixin(LoaderMixin, LossMixin, EvaluationMixin):
     def _configure(self, model: Any) -> None:
         self._head = Schema()
         if find_model(model) is not None:
-            self._head = schema_of_head(ModelFacts.of(model))
-            if isinstance(self.data_collator, Collator):
+            self._head = CTC_LABELS if ctc_reduction(model) else schema_of_head(ModelFacts.of(model))
+            if isinstance(self.data_collator, Collator) and self.data_collator.tokenizer is not None:
                 self.data_collator.tokenizer.configure(model)
             if self._is_free:
                 with self.accelerator.autocast():
@@ -99,6 +102,16 @@ class TrainerMixin(LoaderMixin, LossMixin, EvaluationMixin):
         if self.args.world_size > 1 and self.model_wrapped is self.model and not is_sharded:
             internals.allow_wrapping(self.model)  # or each rank would keep its gradients to itself
         return super().train(resume_from_checkpoint, *args, **kwargs)
+
+
+class _TokenAligner(transformers.TrainerCallback):
+    """The Trainer aligns a model's special tokens only with a stock tokenizer, which `PolicyTokenizer` is not."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        model, tok = kwargs["model"], kwargs["processing_class"]
+        is_skipped = is_hfpad_tokenizer(tok) and not isinstance(tok, transformers.PreTrainedTokenizerBase)
+        if is_skipped and hasattr(model, "config"):
+            internals.align_special_tokens(model, setup_of(tok, "Trainer").vocabulary.tokenizer)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

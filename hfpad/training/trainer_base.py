@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import transformers
 
 from hfpad.collating.collator import Collator
+from hfpad.encoding.batch import Batch
+from hfpad.modeling.ctc import CTC_LABELS, ctc_reduction
 from hfpad.schema import Schema
-from hfpad.tokenizer import PolicyTokenizer
+from hfpad.tokenizer import is_hfpad_tokenizer, setup_of
 from hfpad.training.labels import LabelContract
 from hfpad.training.progress import Meter
 
@@ -28,12 +30,22 @@ class TrainerBase(_Trainer):
     @property
     def _is_free(self) -> bool:
         tok = self.data_collator.tokenizer if isinstance(self.data_collator, Collator) else self.processing_class
-        return isinstance(tok, PolicyTokenizer) and tok.policy.padding.strategy == "free"
+        return is_hfpad_tokenizer(tok) and setup_of(tok, "Trainer").is_free
 
     @property
     def _loss_scales_itself(self) -> bool:
         """Whether the user's loss divides a sum by `num_items_in_batch`. Any other loss is a mean over its batch."""
         return self.compute_loss_func is not None or bool(getattr(self, "loss_is_scaled_for_ga", False))
+
+    @property
+    def _loss_is_sum(self) -> bool:
+        """Whether the model's loss is a sum over its batch's rows, as a CTC head's is by default."""
+        return self._head is CTC_LABELS and not self._loss_scales_itself and ctc_reduction(self.model) == "sum"
+
+    def _send_ahead(self, inputs: Any) -> None:
+        """Under `non_blocking`, start moving a batch to the device, as accelerate's loaders do."""
+        if self.args.accelerator_config.non_blocking and isinstance(inputs, Batch):
+            inputs.to(self.args.device, non_blocking=True)
 
 
 @contextlib.contextmanager

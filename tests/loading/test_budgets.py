@@ -59,3 +59,25 @@ def test_a_state_resumes_with_the_plan_that_it_was_saved_under(max_tokens):
     loader.load_state_dict(by_sources.state_dict())
     assert [batch.indices for batch in loader] == list(batches)
     assert loader.state_dict() == by_sources.state_dict()
+
+
+@given(st.lists(st.integers(1, 90), min_size=1, max_size=80), st.integers(1, 20), st.sampled_from([None, 8]))
+def test_auto_is_the_least_budget_that_makes_no_more_batches_than_the_batch_size(lengths, batch_size, multiple):
+    rows, policy = [{"input_ids": [5] * length} for length in lengths], Policy(padding=Padding(multiple_of=multiple))
+    loader = make_loader(rows, tok("gpt2", policy), batch_size=batch_size, max_tokens="auto")
+    budget, wanted = loader.state_dict()["max_tokens"], -(-len(lengths) // batch_size)
+    assert len(loader) <= wanted
+    is_least = budget == max(batch["input_ids"].shape[1] for batch in loader)
+    assert is_least or len(LengthBatchSampler(lengths, max_tokens=budget - 1, policy=policy)) > wanted
+
+
+@pytest.mark.parametrize("batch_size", [4, 32])
+def test_auto_without_padding_and_on_a_stream(batch_size):
+    rows = datasets.Dataset.from_dict({"input_ids": [[5] * (1 + row * row % 61) for row in range(640)]})
+    options = {"batch_size": batch_size, "max_tokens": "auto"}
+    flat = make_loader(rows, tok("gpt2", Policy(padding=Padding("free"))), **options)
+    stream = make_loader(rows.to_iterable_dataset(), tok("gpt2"), buffer_size=320, **options)
+    for loader in (flat, stream):
+        assert sum(1 for _ in loader) == pytest.approx(640 / batch_size, rel=0.1)
+    with pytest.raises(HfpadError, match="Pass batch_size= too"):
+        make_loader(rows, tok("gpt2"), max_tokens="auto")

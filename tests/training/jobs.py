@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import warnings
 
 import datasets
 import numpy as np
@@ -87,6 +88,31 @@ def run_shared(folder):
     return results
 
 
+class Unseeded(torch.utils.data.IterableDataset):
+    """Rows in an order of this process's own, as after a shuffle with no seed."""
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows.shuffle(seed=int(os.environ["RANK"])))
+
+
+def run_only_in_several(folder):
+    """What a stream warns of, with ranks that agree and that do not; and the rows of a step under `split_batches`."""
+    model, tokenizer, data = job("classification")
+    warned = []
+    for stream in (data.to_iterable_dataset(), Unseeded(data)):
+        trainer = hfpad.Trainer(model, arguments(folder, max_steps=1), None, stream, processing_class=tokenizer)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            trainer.train()
+        warned.append(sum("ranks read different rows" in str(warning.message) for warning in caught))
+    args = arguments(folder, per_device_train_batch_size=4, accelerator_config={"split_batches": True})
+    loader = hfpad.Trainer(model, args, None, data, processing_class=tokenizer).get_train_dataloader()
+    return {"warned": warned, "split": len(next(iter(loader)).indices)}
+
+
 class Kill(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **kwargs):
         if state.global_step == 8:
@@ -108,5 +134,8 @@ if __name__ == "__main__":
     if command == "killed":
         resumable(folder, [Kill()]).train()
     else:
-        torch.save(run_shared(folder), f"{folder}/rank{os.environ['RANK']}.pt")
+        from tests.training.test_trl import run_uneven_pairs
+
+        results = run_shared(folder), run_only_in_several(folder), run_uneven_pairs(folder)
+        torch.save(results, f"{folder}/rank{os.environ['RANK']}.pt")
         torch.distributed.destroy_process_group()

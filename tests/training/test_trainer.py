@@ -16,6 +16,7 @@ import hfpad
 from hfpad import HfpadError, Padding, Policy
 from tests.support import ROOT, TEXTS, assert_close, either_side, tiny
 from tests.training.jobs import HEADS, arguments, job, resumable, run_shared, weights
+from tests.training.test_trl import run_uneven_pairs
 
 GROUPED = {"train_sampling_strategy": "group_by_length"}
 
@@ -210,9 +211,12 @@ def test_two_processes_give_the_step_and_the_predictions_of_one(tmp_path):
     command = [sys.executable, "-m", *launch, "-m", "tests.training.jobs", "shared", tmp_path]
     subprocess.run(command, cwd=ROOT, env=environment, check=True, timeout=200)
 
-    expected = run_shared(tmp_path)
+    expected, expected_pairs = run_shared(tmp_path), run_uneven_pairs(tmp_path)
     for rank in range(2):
-        results = torch.load(tmp_path / f"rank{rank}.pt", weights_only=False)
+        results, others, pairs = torch.load(tmp_path / f"rank{rank}.pt", weights_only=False)
+        assert others == {"warned": [0, 1], "split": 2}
+        for two, one in zip(pairs, expected_pairs, strict=True):
+            assert_close(two, one)
         for (two, loss, after), (one, expected_loss, expected_after) in zip(results, expected, strict=True):
             assert_close(after, expected_after)
             assert_close([loss, two.metrics["test_loss"]], [expected_loss, one.metrics["test_loss"]])

@@ -1,0 +1,88 @@
+"""Measuring rows: of text, of preference pairs, and of frames."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import datasets
+import numpy as np
+
+from hfpad.arrays.ragged import Array
+from hfpad.collating.choices import choice_count
+from hfpad.errors import RowError, show
+from hfpad.loading.gather import first_row, has_nested_lists, is_list_column, is_stored, stored_lengths
+
+_PAIR = ("chosen_ids", "rejected_ids")
+_PROMPT = "prompt_ids"
+
+
+@dataclass(frozen=True)
+class Measure:
+    """How to find the length of a row.
+
+    Attributes:
+        main_input: The column that holds the sequence, with time as its first axis; or what finds it in a row.
+        length_column: A column of lengths, for a dataset whose rows are only made when they are read.
+        pair_limit: The length at which the collator cuts the two sequences of a preference pair.
+    """
+
+    main_input: str | Callable[[Any], str] = "input_ids"
+    length_column: str = "length"
+    pair_limit: int | None = None
+
+    def __call__(self, rows: Any) -> tuple[Array, int]:
+        """The length of each row's longest sequence, and how many sequences a row becomes in a batch."""
+        if not len(rows):
+            return np.zeros(0, np.int64), 1
+        name = self.main_input if isinstance(self.main_input, str) else self.main_input(first_row(rows))
+        is_text = name == "input_ids"
+        if is_stored(rows) and is_list_column(rows, name) and not (is_text and has_nested_lists(rows, name)):
+            return stored_lengths(rows, name), 1
+        first = first_row(rows)
+        if is_pair(first):
+            prompts = lengths_in(rows, _PROMPT) if _PROMPT in first else 0
+            lengths = prompts + np.maximum(*(lengths_in(rows, side) for side in _PAIR))
+            return lengths.clip(max=self.pair_limit or lengths.max()), 2
+        choices = choice_count(first.get("input_ids")) if is_text and isinstance(first, Mapping) else 0
+        if self.length_column in getattr(rows, "column_names", ()):
+            return stored_lengths(rows, self.length_column), choices or 1
+        if choices:
+            cells = (_cell(rows, number, "input_ids") for number in range(len(rows)))
+            return np.array([max(map(len, cell)) for cell in cells], np.int64), choices
+        return lengths_in(rows, name), 1
+
+    def sequence_of(self, row: Any) -> Any:
+        """A row's main input, or the first of its pair; None if it has neither."""
+        if not isinstance(row, Mapping):
+            return None
+        name = self.main_input if isinstance(self.main_input, str) else self.main_input(row)
+        return row.get(name, row.get(_PAIR[0]))
+
+
+def is_pair(row: Any) -> bool:
+    """Whether a row holds a chosen and a rejected sequence, under TRL's names. They may share a prompt."""
+    return isinstance(row, Mapping) and all(name in row for name in _PAIR)
+
+
+def has_pairs(dataset: Any) -> bool:
+    """Whether a dataset, or a stream of `datasets`, holds preference pairs. A stream may have to be begun."""
+    if not isinstance(dataset, datasets.Dataset | datasets.IterableDataset):
+        return False
+    return is_pair(dict.fromkeys(dataset.column_names or next(iter(dataset), ())))
+
+
+def lengths_in(rows: Any, column: str) -> Array:
+    """The length of each row's sequence in a column."""
+    if is_stored(rows) and is_list_column(rows, column):
+        return stored_lengths(rows, column)
+    return np.array([len(_cell(rows, number, column)) for number in range(len(rows))], np.int64)
+
+
+def _cell(rows: Any, number: int, column: str) -> Any:
+    row = rows[number]
+    if not isinstance(row, Mapping) or row.get(column) is None:
+        fix = "Tokenize with tok.prepare" if column == "input_ids" else "Make that column"
+        raise RowError([number], f"is {show(row)}, not a dict with {column}. {fix} first.")
+    return row[column]

@@ -1,0 +1,76 @@
+"""A Trainer's collator: telling the stock default from a chosen one, and reading how another library's pads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from hfpad.arrays.padding import pad_sequences
+from hfpad.collating.columns import is_sequence
+from hfpad.data.foreign_rows import label_column
+from hfpad.modeling.facts import find_model
+from hfpad.policies import Padding, Policy
+from hfpad.schema import IGNORE
+
+
+def has_default_collator(trainer: Any, arguments: Iterable[Any]) -> bool:
+    """Whether neither the user, with these arguments, nor a subclass chose the Trainer's collator."""
+    collator, processor = trainer.data_collator, trainer.processing_class
+    if any(collator is argument for argument in arguments):
+        return False
+    if isinstance(processor, transformers.PreTrainedTokenizerBase | transformers.SequenceFeatureExtractor):
+        return collator == transformers.DataCollatorWithPadding(processor)
+    return collator is transformers.default_data_collator
+
+
+def main_input_of(model: Any) -> str:
+    return getattr(find_model(model) or model, "main_input_name", "input_ids")
+
+
+def sequence_column(row: Any, *, main_input: str) -> str:
+    """The column to group rows by: a text's ids where they have some, and otherwise the model's main input."""
+    return "input_ids" if isinstance(row, Mapping) and "input_ids" in row else main_input
+
+
+def extractor_for(model: Any, processor: Any) -> Any | None:
+    """The feature extractor that pads a model's main input, if the processing class is one or has one."""
+    extractor = getattr(processor, "feature_extractor", processor)
+    is_padder = isinstance(extractor, transformers.SequenceFeatureExtractor)
+    return extractor if is_padder and extractor.model_input_names[0] == main_input_of(model) else None
+
+
+@dataclass(frozen=True)
+class ExtractorCollator:
+    """The stock collator for a feature extractor, which can also pad labels of a length of their own, as in CTC.
+
+    The extractor knows its padding value, and whether its model must be given no attention mask.
+    """
+
+    extractor: Any
+
+    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Any:
+        pad, label = transformers.DataCollatorWithPadding(self.extractor), label_column(rows[0])
+        if label is None or not is_sequence(rows[0][label]):
+            return pad(rows)
+        batch = pad([{name: value for name, value in row.items() if name != label} for row in rows])
+        labels = torch.as_tensor(pad_sequences([row[label] for row in rows], IGNORE))
+        batch["labels"] = labels.float() if labels.is_floating_point() else labels.long()
+        return batch
+
+
+def foreign_policy(collator: Any) -> Policy | None:
+    """How a collator pads, by the attributes that those of transformers and TRL have. None for the longest row."""
+    if lays_end_to_end(collator):
+        return Policy(padding=Padding("free"))
+    multiple, width = getattr(collator, "pad_to_multiple_of", None), getattr(collator, "max_length", None)
+    if getattr(collator, "padding", None) == "max_length" and isinstance(width, int):
+        return Policy(width, padding=Padding("max_length"))
+    return Policy(padding=Padding(multiple_of=multiple)) if isinstance(multiple, int) and multiple > 1 else None
+
+
+def lays_end_to_end(collator: Any) -> bool:
+    return isinstance(collator, transformers.DataCollatorWithFlattening) or getattr(collator, "padding_free", 0) is True
