@@ -68,8 +68,8 @@ class NumberLists:
         )
 
     def __getitem__(self, rows: Array) -> Ragged:
-        chunks = self._bytes
-        joined = bytearray().join([chunks[n][start:stop] for n, start, stop in self._places.take(rows, 0).tolist()])
+        chunks, places = self._bytes, zip(*self._places.take(rows, 0).T.tolist(), strict=True)
+        joined = bytearray().join([chunks[n][start:stop] for n, start, stop in places])
         return Ragged.from_lengths(np.frombuffer(joined, self._dtype).reshape(self._shape), self._lengths[rows])
 
     def parts(self, rows: Array, starts: Array, lengths: Array) -> Array:

@@ -27,6 +27,7 @@ from hfpad.tasks.base import LABEL_KINDS
 LABEL_COLUMNS = ("labels", "label", "label_ids")
 """The names that labels go by. The first that the rows have counts."""
 
+_READ_BY_COLLATOR = frozenset([*LABEL_COLUMNS, "seq_lengths"])
 _ROW_LABELS, _TOKEN_LABELS = (LABEL_KINDS[kind].columns["labels"] for kind in ("classification", "causal_lm"))
 _ROW_EXTRA, _TOKEN_EXTRA = Column("bookkeeping", per="row"), Column("bookkeeping")
 _HEADS = {kind: replace(schema, copies_ids=False, masking=None) for kind, schema in LABEL_KINDS.items()}
@@ -47,7 +48,7 @@ def label_column(names: Any) -> str | None:
 def is_model_input(name: str, known: Schema, setup: Setup) -> bool:
     """Whether a column is among a batch's keys, or is needed to make them."""
     column = known.columns.get(name) or STANDARD.columns.get(name)
-    is_needed = name in (*LABEL_COLUMNS, "seq_lengths") or (column is not None and column.role != "bookkeeping")
+    is_needed = name in _READ_BY_COLLATOR or (column is not None and column.role != "bookkeeping")
     return is_needed or name in (setup.facts.inputs or setup.vocabulary.tokenizer.model_input_names)
 
 
@@ -83,7 +84,7 @@ def schema_of_batch(rows: Mapping[str, Any], known: Schema, setup: Setup, pad_va
         column = _column(name, known, is_list=is_ragged, fits=fits, is_vector=is_vector)
         if name == "token_type_ids" and inputs and name not in inputs:
             column = _TOKEN_EXTRA if fits else _ROW_EXTRA
-        elif name != "labels" and name in (*LABEL_COLUMNS, "seq_lengths"):
+        elif name != "labels" and name in _READ_BY_COLLATOR:
             column = _ROW_EXTRA
         elif column.role == "bookkeeping" and (name in pad_values or is_model_input(name, known, setup)):
             column = Column("input", fill=pad_values.get(name, 0))
@@ -140,8 +141,9 @@ def schema_of_frames(rows: Mapping[str, Any], name: str, known: Schema) -> Schem
 
 def _column(name: str, known: Schema, *, is_list: bool, fits: bool, is_vector: bool) -> Column:
     """What is declared, or else the best guess. `fits` says that each row's list is as long as its ids."""
-    column = known.columns.get("labels" if name in LABEL_COLUMNS else name) or STANDARD.columns.get(name)
-    if name in LABEL_COLUMNS and (column is None or not is_list):
+    is_label = name in LABEL_COLUMNS
+    column = known.columns.get("labels" if is_label else name) or STANDARD.columns.get(name)
+    if is_label and (column is None or not is_list):
         return _ROW_LABELS if not is_list or known.choices or (is_vector and not fits) else _TOKEN_LABELS
     if column is None:
         return _TOKEN_EXTRA if fits else _ROW_EXTRA

@@ -50,7 +50,9 @@ def _window(batches: Sequence[Indices], lengths: Array, make: Callable[[Indices]
 
 def _split(whole: Batch, parts: Sequence[Indices]) -> Iterator[Batch]:
     sizes = [len(part) for part in parts]
-    inputs, extras = ({name: tensor.split(sizes) for name, tensor in each.items()} for each in (whole, whole.extras))
+    inputs, extras = (
+        {name: tensor.split_with_sizes(sizes) for name, tensor in each.items()} for each in (whole.data, whole.extras)
+    )
     for place, part in enumerate(parts):
         own = {name: tensors[place] for name, tensors in extras.items()}
         batch = Batch(extras=own, offset_mapping=own.get("offset_mapping"))

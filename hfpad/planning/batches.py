@@ -59,8 +59,11 @@ class Budget:
 
     def rows(self, longest: int) -> int:
         """How many rows such a batch may hold."""
-        by_tokens = self.max_tokens and self.max_tokens // self.row_cost(longest)
-        return min(limit for limit in (self.batch_size, by_tokens) if limit is not None)
+        if self.max_tokens is None:
+            assert self.batch_size is not None
+            return self.batch_size
+        by_tokens = self.max_tokens // self.row_cost(longest)
+        return min(by_tokens, self.batch_size or by_tokens)
 
 
 class BatchPlanner:

@@ -132,13 +132,15 @@ def _fullest(lengths: list[int], left: dict[int, int], room: int, cap: int) -> t
     """
     tried: list[tuple[int, int]] = []
     sums, within = 1, (2 << room) - 1
-    most_steps = _SEARCH_MEMORY // (room + 1)
+    steps_left = _SEARCH_MEMORY // (room + 1)
     for place in reversed(range(bisect_right(lengths, room))):
         length = lengths[place]
-        for _ in range(min(left[length], room // length, cap, most_steps - len(tried))):
+        copies = min(left[length], room // length, cap, steps_left)
+        for _ in range(copies):
             tried.append((length, sums))
             sums |= sums << length & within
-        if sums >> room or len(tried) == most_steps:
+        steps_left -= copies
+        if sums >> room or not steps_left:
             break
     total, chosen = sums.bit_length() - 1, []
     for length, sums_before in reversed(tried):
