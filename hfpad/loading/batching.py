@@ -13,6 +13,7 @@ from hfpad.collating.columns import is_sequence
 from hfpad.errors import HfpadError, check_int, show, warn
 from hfpad.loading.gather import is_list_column, is_stored
 from hfpad.loading.lengths import Measure, lengths_in
+from hfpad.loading.row_groups import example_groups, rows_may_share
 from hfpad.loading.sampler import EpochSampler, LengthBatchSampler, Plan, identity_of
 from hfpad.planning.batches import Budget, PlainPlanner
 from hfpad.planning.budgets import least_budget, matching_budget
@@ -69,13 +70,18 @@ class Batching:
         options = {"quadratic_length": self.quadratic_length, "policy": self.policy, **dealing}
         if self.max_tokens is None:
             return LengthBatchSampler(lengths, batch_size=self.batch_size, **options)
-        widths, budget = self._budget(rows, lengths, sequences)
+        may_share = self.policy.padding.strategy == "free" and rows_may_share(self.schema, self.policy)
+        groups = example_groups(rows) if may_share and not self.foreign_policy else None
+        widths, budget = self._budget(rows, lengths, sequences, groups)
         sampler = LengthBatchSampler(lengths, batch_size=budget.batch_size, max_tokens=budget.max_tokens, **options)
-        if widths is not lengths or self.foreign_policy:  # A state that was saved under the plain plan still resumes.
+        # A state that was saved under the plain plan still resumes.
+        if groups is not None:
+            sampler._prefer(Plan.by_example(widths, groups, budget, self.world_size, shuffle=self.shuffle))
+        elif widths is not lengths or self.foreign_policy:
             sampler._prefer(Plan.by_length(widths, budget, self.world_size, shuffle=self.shuffle))
         return sampler
 
-    def _budget(self, rows: Any, lengths: Array, sequences: int) -> tuple[Array, Budget]:
+    def _budget(self, rows: Any, lengths: Array, sequences: int, groups: Array | None) -> tuple[Array, Budget]:
         """What each row counts for, and the budget for one of a row's sequences."""
         policy = self.foreign_policy or self.policy
         budget = Budget(1, None, self.quadratic_length, policy.padding, policy.max_length)
@@ -84,7 +90,8 @@ class Batching:
             budget = Budget(1, None, self.quadratic_length)
         if self.max_tokens == "auto":
             assert self.batch_size is not None
-            return widths, replace(budget, batch_size=None, max_tokens=matching_budget(widths, budget, self.batch_size))
+            matching = matching_budget(widths, budget, self.batch_size, groups)
+            return widths, replace(budget, batch_size=None, max_tokens=matching)
 
         assert isinstance(self.max_tokens, int)
         tokens, least = max(self.max_tokens // sequences, 1), least_budget(widths, budget)

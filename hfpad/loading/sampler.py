@@ -38,6 +38,12 @@ class Plan:
         kind = partial(FlatPlanner, shuffle=shuffle) if is_flat else BatchPlanner
         return cls(identity_of(lengths, budget), partial(kind, lengths, budget, world_size))
 
+    @classmethod
+    def by_example(cls, lengths: Array, groups: Array, budget: Budget, world_size: int, *, shuffle: bool) -> Plan:
+        """Flat batches in which the rows of a group stay together."""
+        identity = {**identity_of(np.append(lengths, groups), budget), "rows": len(lengths)}
+        return cls(identity, partial(FlatPlanner, lengths, budget, world_size, shuffle=shuffle, groups=groups))
+
     @cached_property
     def planner(self) -> Planner:
         return self.build()

@@ -136,18 +136,26 @@ class FlatPlanner:
 
     A shuffle decides how many batches it takes, and every epoch must have as many. So that number is the most of a
     few trial shuffles. An epoch that needs fewer splits some, and one that needs more is drawn again.
+
+    Args:
+        groups: For each row, a number. Rows with the same one stay in one batch, or in as few as the budget allows.
     """
 
     _TRIALS = 4
     _REDRAWS = 16
 
-    def __init__(self, lengths: Array, budget: Budget, world_size: int = 1, *, shuffle: bool) -> None:
+    def __init__(
+        self, lengths: Array, budget: Budget, world_size: int = 1, *, shuffle: bool, groups: Array | None = None
+    ) -> None:
         budget.check(lengths)
         self._budget = budget
         self._world_size = world_size
         self._shuffle = shuffle
         distinct, places = np.unique(lengths, return_inverse=True)
-        self._costs = np.array([budget.row_cost(length) for length in distinct.tolist()], np.int64)[places]
+        self._row_costs = np.array([budget.row_cost(length) for length in distinct.tolist()], np.int64)[places]
+        # A unit is what is shuffled: a row, or some rows of a group.
+        self._units = None if groups is None else self._units_of(groups)
+        self._costs = self._row_costs if self._units is None else self._cost_of(self._units)
         most = max(len(self._sizes(self._trial(number))) for number in range(self._TRIALS if shuffle else 1))
         self.steps = -(-most // world_size)
 
@@ -159,21 +167,45 @@ class FlatPlanner:
             if len(sizes := self._sizes(order)) <= count:
                 break
         batches = Ragged.from_lengths(order, _evened(sizes, max(count, 1)))
-        return batches, _scheduled(batches.like(self._costs[order]).row_sums(), self._world_size, rng)
+        if self._units is not None:
+            rows = self._units.take(order)
+            batches = Ragged(rows.values, rows.offsets[batches.offsets])
+        return batches, _scheduled(self._cost_of(batches), self._world_size, rng)
+
+    def _units_of(self, groups: Array) -> Ragged:
+        """The groups, with those that are over the budget cut up."""
+        whole = Ragged.from_lengths(np.argsort(groups, kind="stable"), np.unique(groups, return_counts=True)[1])
+        is_over = self._cost_of(whole) > self._budget.max_tokens
+        is_over |= whole.lengths > (self._budget.batch_size or len(groups))
+        cuts = [
+            whole.starts[group] + np.cumsum(_cut(self._row_costs[whole[group]], None, self._budget))
+            for group in np.flatnonzero(is_over).tolist()
+        ]
+        return Ragged(whole.values, np.unique(np.concatenate([whole.offsets, *cuts])))
+
+    def _cost_of(self, rows: Ragged) -> Array:
+        return rows.like(self._row_costs[rows.values]).row_sums()
 
     def _trial(self, number: int) -> Array:
-        rows = len(self._costs)
-        return np.random.default_rng(number).permutation(rows) if self._shuffle else np.arange(rows)
+        units = len(self._costs)
+        return np.random.default_rng(number).permutation(units) if self._shuffle else np.arange(units)
 
     def _sizes(self, order: Array) -> list[int]:
-        """Cut the rows, in this order, wherever the next would not fit."""
-        assert self._budget.max_tokens
-        totals, start, sizes = offsets_of(self._costs[order]), 0, []
-        while start < len(order):
-            fitting = int(totals.searchsorted(totals[start] + self._budget.max_tokens, "right")) - 1 - start
-            sizes.append(min(fitting, self._budget.batch_size or fitting))
-            start += sizes[-1]
-        return sizes
+        return _cut(self._costs[order], None if self._units is None else self._units.lengths[order], self._budget)
+
+
+def _cut(costs: Array, rows: Array | None, budget: Budget) -> list[int]:
+    """Cut units of these costs and so many rows, by default one each, wherever the next would not fit."""
+    assert budget.max_tokens
+    limits = [(offsets_of(costs), budget.max_tokens)]
+    if budget.batch_size:
+        limits.append((np.arange(len(costs) + 1) if rows is None else offsets_of(rows), budget.batch_size))
+    start, sizes = 0, []
+    while start < len(costs):
+        stop = min([int(totals.searchsorted(totals[start] + limit, "right")) - 1 for totals, limit in limits])
+        sizes.append(stop - start)
+        start = stop
+    return sizes
 
 
 class PlainPlanner:

@@ -15,8 +15,10 @@ def least_budget(lengths: Array, budget: Budget) -> int:
     return budget.row_cost(int(lengths.max(initial=0)))
 
 
-def matching_budget(lengths: Array, budget: Budget, batch_size: int) -> int:
+def matching_budget(lengths: Array, budget: Budget, batch_size: int, groups: Array | None = None) -> int:
     """The lowest `max_tokens` that makes no more batches than `batch_size` does. Without padding, an estimate.
+
+    `groups` are those of `FlatPlanner`.
 
     >>> matching_budget(np.array([10, 10, 2, 2, 2, 2]), Budget(1), batch_size=2)  # [10], [10], [2, 2, 2, 2]
     10
@@ -27,13 +29,16 @@ def matching_budget(lengths: Array, budget: Budget, batch_size: int) -> int:
     if wanted and budget.padding.strategy == "free":
         total = int(costs @ counts)
         # A batch ends at the row that does not fit, which is more often a long one, and half of it would have fitted.
+        if groups is not None:  # Or at such a group. One that is larger than a batch counts as several.
+            costs = np.bincount(groups, costs[np.searchsorted(-distinct, -lengths)])
+            costs, counts = np.minimum(costs, total / wanted), np.maximum(costs * wanted / total, 1)
         unused = np.square(costs, dtype=float) @ counts / total / 2
         return max(int(total / wanted + unused) + 1, least)
-    groups = list(zip(costs.tolist(), counts.cumsum().tolist(), strict=True))
+    runs = list(zip(costs.tolist(), counts.cumsum().tolist(), strict=True))
 
     def is_enough(max_tokens: int) -> bool:
         batches = placed = 0
-        for cost, rows in groups:  # as `BatchPlanner` cuts them, longest first
+        for cost, rows in runs:  # as `BatchPlanner` cuts them, longest first
             if rows > placed:
                 capacity = max_tokens // cost
                 more = -(-(rows - placed) // capacity)
