@@ -1,0 +1,100 @@
+"""What every probe shares: running a user's model without leaving a trace, and measuring how far two outputs differ."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+# Relative errors. A position that is wrong makes about 1; rounding in float32 makes about 1e-6.
+TOLERANCE = 5e-3
+TOLERANCE_IN_HALF_PRECISION = 0.1
+
+
+class Switches:
+    """The settings that a model changes by itself as it runs, as they are now.
+
+    BigBird, for one, swaps its sparse attention for full attention at the first short input, and never swaps back.
+    Only submodules and string attributes are kept: numbers and flags go with caches, which must stay in step with them.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._kept: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        for module in model.modules():
+            strings = {name: value for name, value in vars(module).items() if isinstance(value, str)}
+            for holder, values in ((vars(module), strings), (module._modules, dict(module._modules))):
+                if values:
+                    self._kept.append((holder, values))
+
+    def restore(self) -> None:
+        for holder, values in self._kept:
+            holder.update(values)
+
+
+@contextlib.contextmanager
+def evaluating(model: Any) -> Iterator[Switches]:
+    """Evaluation mode and no gradients. Afterwards each module has its own mode and its switches back."""
+    modes, switches = {module: module.training for module in model.modules()}, Switches(model)
+    # RWKV divides its weights in place when it first runs in evaluation mode.
+    unscaled = [module for module in modes if getattr(module, "layers_are_rescaled", None) is False]
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield switches
+    finally:
+        switches.restore()
+        for module in unscaled:
+            module.training = True
+            module._rescale_layers()
+        for module, mode in modes.items():
+            module.training = mode
+
+
+@contextlib.contextmanager
+def on_trial(model: Any) -> Iterator[Switches]:
+    """`evaluating`, with no trace left in the random state of torch, NumPy or Python."""
+    device, numpy_state, python_state = input_device(model), np.random.get_state(), random.getstate()
+    devices = [] if device.type in ("cpu", "meta") else [device]
+    try:
+        with torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"), evaluating(model) as kept:
+            yield kept
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+
+
+def input_device(model: Any) -> torch.device:
+    """Where a model's inputs go. Offloaded weights lie on the meta device; accelerate's hook says where they run."""
+    device = next((weight.device for weight in model.parameters()), torch.device("cpu"))
+    if device.type != "meta":
+        return device
+    hooks = (getattr(module, "_hf_hook", None) for module in model.modules())
+    places = (getattr(part, "execution_device", None) for hook in hooks for part in getattr(hook, "hooks", [hook]))
+    return next((torch.device(place) for place in places if place is not None), device)
+
+
+def is_half_precision(model: Any) -> bool:
+    """Whether it computes in 16 bits or fewer, by its weights or under autocast."""
+    device = input_device(model).type
+    is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return is_autocast or any(weight.dtype.itemsize < 4 for weight in model.parameters())
+
+
+def tolerance_of(model: Any) -> float:
+    """The largest `relative_error` that rounding explains, in the precision that the model runs in here."""
+    return TOLERANCE_IN_HALF_PRECISION if is_half_precision(model) else TOLERANCE
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """The norm of the difference over the norm of `expected`; infinite where either holds NaN.
+
+    >>> relative_error(torch.tensor([3.0, 5.0]), torch.tensor([3.0, 4.0]))
+    0.2
+    """
+    actual, expected = (values.detach().cpu().double() for values in (actual, expected))  # MPS has no float64.
+    error = (actual - expected).norm() / expected.norm().clamp(min=1e-30)
+    return float(error.nan_to_num(torch.inf, posinf=torch.inf))
