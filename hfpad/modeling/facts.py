@@ -1,12 +1,13 @@
-"""Facts about a model, read from its structure and never from a table of names."""
+"""Facts about a model: read from its structure, corrected by the probe, and never taken from a table of names."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import inspect
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,6 +16,8 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from hfpad.errors import HfpadError, show
+from hfpad.modeling.adapters import virtual_columns, virtual_tokens
+from hfpad.modeling.thresholds import Threshold, find_threshold
 from hfpad.settings import Settings
 
 _POSITION_TABLE = re.compile(r"(^|\.)(position_embeddings?|embed_positions|positions_embed|pos_emb|wpe)$")
@@ -33,7 +36,7 @@ class ModelFacts(Settings):
 
     Attributes:
         name: The model's class, for messages.
-        max_length: How many positions it has.
+        max_length: How many positions it has for text.
         limit_is_hard: Whether it looks positions up in a table, and so fails past `max_length`.
         inputs: The names that its `forward` takes.
         positions: How it places tokens when the padding is on the left. It counts columns unless it is
@@ -43,6 +46,14 @@ class ModelFacts(Settings):
         pooled_column: The column that its head reads, whatever the mask says.
         labels: The task that its head's labels belong to.
         is_decoder: Whether it is a decoder with no encoder.
+        virtual_tokens: How many positions a PEFT prompt takes. `max_length` leaves them out.
+        skips_pad_id: Whether its head reads the last token that is not the pad id, whatever the mask says.
+        counted_id: A special token that its head counts, and needs equally often in every row of a batch.
+        threshold: A width past which padding changes its answers.
+        position_start: Where the probe found its position ids to begin, if not where its structure suggests.
+        left_difference, right_difference: How far padding on that side moved its outputs in the probe, as a share of
+            their size. It is 0 for no more than rounding, and None where the probe has not decided.
+        rows_interact: Whether even a row without padding is changed by the other rows of its batch.
     """
 
     name: str = "The model"
@@ -54,18 +65,30 @@ class ModelFacts(Settings):
     pooled_column: Literal["first", "last"] | None = None
     labels: str | None = None
     is_decoder: bool | None = None
+    virtual_tokens: int = 0
+    skips_pad_id: bool = False
+    counted_id: int | None = None
+    threshold: Threshold | None = None
+    position_start: int | None = None
+    left_difference: float | None = None
+    right_difference: float | None = None
+    rows_interact: bool = False
 
     def __post_init__(self) -> None:
         if self.inputs is not None:
             self._set("inputs", tuple(self.inputs))
 
     @classmethod
+    def _nested(cls) -> Mapping[str, type[Settings]]:
+        return {"threshold": Threshold}
+
+    @classmethod
     def of(cls, model: Any) -> ModelFacts:
-        """Read a model, a wrapper around one (PEFT, DDP, compiled), or a config."""
+        """Read a model, a wrapper around one (PEFT, DDP, compiled), or a config. Nothing is run."""
         if isinstance(model, transformers.PreTrainedConfig):
             skeleton = _skeleton(model)
             if skeleton is None:
-                return cls(max_length=_positions_in(model))
+                return cls(max_length=_positions_in(model), threshold=find_threshold(model))
             # A config names the head it was saved with, which is often not the one that will be trained.
             return cls._read(skeleton, skeleton, "seq2seq" if model.is_encoder_decoder else None)
         inner = unwrap(model)
@@ -81,41 +104,97 @@ class ModelFacts(Settings):
         if max_length and skipped and learned:
             max_length -= skipped[0] + 1
         takes_positions = "position_ids" in inputs | _parameters(model.base_model)
+        # With a prompt in the input, PEFT drops the position ids.
+        is_fixed = virtual_columns(outer) > 0 if takes_positions else bool(tables) and not skipped
+        virtual = virtual_tokens(outer)
         return cls(
             name=type(model).__name__,
-            max_length=max_length,
+            max_length=max_length and max_length - virtual,
             limit_is_hard=learned,
             inputs=sorted(inputs),
-            positions="supplied" if takes_positions else "fixed" if tables and not skipped else "relative",
+            positions="fixed" if is_fixed else "supplied" if takes_positions else "relative",
             position_pad_id=skipped[0] if skipped else None,
             pooled_column=_pooled_column(model),
             labels=labels,
             is_decoder=_is_decoder(model.config),
+            virtual_tokens=virtual,
+            skips_pad_id=_skips_pad_id(model),
+            counted_id=_counted_id(model),
+            threshold=find_threshold(model.config, virtual),
         )
 
-    def check_side(self, side: str) -> None:
-        """Refuse a padding side on which the model's answers would depend on the batch."""
+    def difference(self, side: str) -> float | None:
+        return self.left_difference if side == "left" else self.right_difference
+
+    def objection(self, side: str) -> str | None:
+        """What its structure has against padding on this side, unless the probe showed that side to be exact."""
+        if self.difference(side) == 0:
+            return None
         if side == "left" and self.positions == "fixed":
-            reason = "numbers positions from column 0 and takes no position ids"
-        elif self.pooled_column == ("first" if side == "left" else "last"):
-            reason = f"classifies from the {self.pooled_column} column, which would be padding"
+            through = " through its virtual tokens" if self.virtual_tokens else ""
+            return f"numbers positions from column 0 and takes no position ids{through}"
+        if self.pooled_column == ("first" if side == "left" else "last"):
+            return f"classifies from the {self.pooled_column} column, which would be padding"
+        return None
+
+    def is_exact(self, side: str) -> bool:
+        """Whether, for all that is known, padding on this side leaves its answers as they are."""
+        return not self.difference(side) and self.objection(side) is None
+
+    def check_side(self, side: str, *, is_padded: bool = True) -> None:
+        """Refuse a padding side on which the model's answers would depend on the batch, if the other is better.
+
+        Args:
+            is_padded: False where the model will skip the padding, so that what the probe saw of it does not count.
+        """
+        other = other_side(side)
+        difference, alternative = self.difference(side), self.difference(other)
+        if reason := self.objection(side):
+            problem = f"{reason}, so padding on the {side} would change its answers"
+        elif is_padded and difference and (alternative == 0 or math.inf == difference != alternative):
+            problem = self._finding(side)
         else:
             return
-        other = "right" if side == "left" else "left"
-        raise HfpadError(
-            f"{self.name} {reason}, so padding on the {side} would change its answers. Use Padding(side={other!r})."
+        generates = self.labels == "causal_lm" and side == "left"
+        also = " hfpad.generate does not need the left side." if generates else ""
+        raise HfpadError(f"{self.name} {problem}. Use Padding(side={other!r}).{also}")
+
+    def caution(self, side: str) -> str | None:
+        """The warning for a model that padding disturbs, with the measured difference and the remedy."""
+        if not self.difference(side):
+            return None
+        if self.rows_interact:
+            remedy = "Even a row without padding is changed, so only batches of one row are exact."
+        else:
+            remedy = (
+                "Padding('max_length') gives a row the same padding in every batch, and so one answer; "
+                "batches of one row, or of equal lengths, give the answer without padding."
+            )
+        return (
+            f"{self.name} {self._finding(side)}, so its answers depend on the batch. {remedy} "
+            "hfpad's classify, embed, tag, generate and question answering do not pad it."
         )
+
+    def _finding(self, side: str) -> str:
+        difference = self.difference(side) or 0
+        if difference == math.inf:
+            return f"fails on rows that are padded on the {side}"
+        return f"gives outputs that differ by {100 * difference:g}% from a row's alone when it is padded on the {side}"
 
     @property
     def counts_from_zero(self) -> bool:
         """Whether it is known to take position ids, and to begin its own at 0."""
-        return "position_ids" in (self.inputs or ()) and self.position_pad_id is None
+        return "position_ids" in (self.inputs or ()) and self.position_pad_id is None and not self.position_start
 
     def first_position(self, pad_id: int) -> int | None:
         """The number to count position ids from under left padding, or None if the model needs none."""
         if self.positions != "supplied" or self.position_pad_id == pad_id:
             return None
-        return 0 if self.position_pad_id is None else self.position_pad_id + 1
+        return (self.position_start or 0) if self.position_pad_id is None else self.position_pad_id + 1
+
+
+def other_side(side: str) -> Literal["left", "right"]:
+    return "right" if side == "left" else "left"
 
 
 def find_model(wrapper: Any) -> Any | None:
@@ -166,13 +245,14 @@ def _positions_in(config: Any) -> int | None:
     return positions if isinstance(positions, int) and positions > 0 else None
 
 
-def _has_head(model: Any, suffixes: str | tuple[str, ...]) -> bool:
+def has_head(model: Any, suffixes: str | tuple[str, ...]) -> bool:
+    """Whether a model's class, or one that it inherits from, is named like `ForMultipleChoice`."""
     return any(kind.__name__.endswith(suffixes) for kind in type(model).__mro__)
 
 
 def _labels_of(model: Any) -> str | None:
     generative = ("seq2seq" if model.config.is_encoder_decoder else "causal_lm") if model.can_generate() else None
-    return next((task for head, task in _LABELS_BY_HEAD.items() if _has_head(model, head)), generative)
+    return next((task for head, task in _LABELS_BY_HEAD.items() if has_head(model, head)), generative)
 
 
 def _is_decoder(config: Any) -> bool:
@@ -185,14 +265,32 @@ def _is_decoder(config: Any) -> bool:
 
 def pools(model: Any) -> bool:
     """Whether a model's head gives one answer for a whole row."""
-    return _has_head(model, (*_POOLING_HEADS, "ForQuestionAnswering"))
+    return has_head(model, (*_POOLING_HEADS, "ForQuestionAnswering"))
 
 
 def _pooled_column(model: Any) -> Literal["first", "last"] | None:
     config = model.config
-    if not _has_head(model, _POOLING_HEADS) or config.is_encoder_decoder:
+    if not has_head(model, _POOLING_HEADS) or config.is_encoder_decoder:
         return None
     if getattr(config, "summary_type", None) == "last":
         return "last"
-    # A decoder's head looks for the last real token, and a masked mean does not care.
-    return None if _is_decoder(config) or getattr(config, "classifier_pooling", None) == "mean" else "first"
+    is_masked_mean = getattr(config, "classifier_pooling", None) in ("mean", "late")
+    return None if is_masked_mean or _skips_pad_id(model) else "first"
+
+
+def _skips_pad_id(model: Any) -> bool:
+    """A decoder's classifier, whose output layer transformers calls `score`."""
+    return has_head(model, _POOLING_HEADS) and (_is_decoder(model.config) or hasattr(model, "score"))
+
+
+def _counted_id(model: Any) -> int | None:
+    """BART's classifier reads the last EOS. Longformer's QA head finds the question by the separators."""
+    config, number = model.config, None
+    if config.is_encoder_decoder:
+        if has_head(model, "ForSequenceClassification") and hasattr(model, "classification_head"):
+            number = getattr(config, "eos_token_id", None)
+    elif has_head(model, ("ForQuestionAnswering", "ForMultipleChoice")) and "global_attention_mask" in _parameters(
+        model
+    ):
+        number = getattr(config, "sep_token_id", None)
+    return number if isinstance(number, int) else None

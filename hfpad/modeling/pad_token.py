@@ -3,50 +3,87 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from hfpad.errors import HfpadError, warn
+from hfpad.errors import HfpadError
+from hfpad.ledger import warn
 from hfpad.modeling.facts import unwrap
+from hfpad.modeling.trial import Switches, evaluating
+
+
+def embedding_rows(model: Any) -> int | None:
+    """How many ids a model can embed, or None if it has no table of them, as a model that hashes characters."""
+    inner = unwrap(model)
+    embedding = _input_embedding(inner)
+    # An adapter wraps the table. Its weight is no guide, since under ZeRO-3 that is an empty placeholder.
+    tables = embedding.modules() if isinstance(embedding, torch.nn.Module) else ()
+    rows = next((table.num_embeddings for table in tables if hasattr(table, "num_embeddings")), None)
+    return rows or getattr(inner.config.get_text_config(), "vocab_size", None)
+
+
+def _input_embedding(model: Any) -> Any | None:
+    try:
+        return model.get_input_embeddings()
+    except NotImplementedError:
+        return None
 
 
 @contextlib.contextmanager
-def with_pad_token(model: Any, pad_id: int) -> Iterator[None]:
-    """Run a model for inference, and hand it back as it was. A decoder's classifier finds rows' ends by the pad id."""
-    inner = unwrap(model)
-    if pad_id >= inner.get_input_embeddings().num_embeddings:
-        raise HfpadError(f"The model has no embedding for the pad id {pad_id}. Call tok.configure(model) first.")
-    config = inner.config.get_text_config()
+def pad_id_in_config(model: Any, pad_id: int) -> Iterator[None]:
+    """Lend a model a pad id. A decoder's classifier finds the end of each row by it."""
+    config = unwrap(model).config.get_text_config()
     own_pad_id = getattr(config, "pad_token_id", None)
-    training = [module for module in model.modules() if module.training]
     config.pad_token_id = pad_id
-    model.eval()
     try:
-        with torch.no_grad():
-            yield
+        yield
     finally:
         config.pad_token_id = own_pad_id
-        for module in training:
-            module.training = True
 
 
-def set_pad_token(model: Any, pad_id: int) -> None:
-    """Write the pad id into a model's configs, and give it an embedding row if it has none."""
+@contextlib.contextmanager
+def with_pad_token(model: Any, pad_id: int) -> Iterator[Switches]:
+    """Run a model for inference with this pad id, and hand it back as it was."""
+    if pad_id >= (embedding_rows(model) or pad_id + 1):
+        raise HfpadError(f"The model has no embedding for the pad id {pad_id}. Call tok.configure(model) first.")
+    with pad_id_in_config(model, pad_id), evaluating(model) as switches:
+        yield switches
+
+
+def set_pad_token(model: Any, pad_id: int, *, is_added: bool = False) -> None:
+    """Write the pad id into a model's configs, and give it an embedding row if it has none.
+
+    Args:
+        is_added: Whether the policy asked for a new pad token, which explains one missing row.
+    """
     model = unwrap(model)
-    generation = getattr(model, "generation_config", None)
-    for config in (model.config, model.config.get_text_config(), generation):
+    rows = embedding_rows(model)
+    if rows is not None and pad_id >= rows:
+        _grow_embedding(model, pad_id)
+        if not is_added or pad_id > rows:
+            warn(
+                f"{type(model).__name__} had {rows:,} embeddings, and was grown to {pad_id + 1:,} to reach the pad id. "
+                "The new rows are untrained. Check that this tokenizer is the model's own."
+            )
+    for config in (model.config, model.config.get_text_config(), getattr(model, "generation_config", None)):
         if config is not None:
             config.pad_token_id = pad_id
-    if pad_id < model.get_input_embeddings().num_embeddings:
-        return
 
+
+def _grow_embedding(model: Any, pad_id: int) -> None:
+    if not isinstance(_input_embedding(model), torch.nn.Embedding):
+        raise HfpadError(
+            f"{type(model).__name__} has no embedding for the pad id {pad_id}, and its embedding cannot be resized. "
+            "Call tok.configure(model) before adding an adapter to it, or use PadToken('eos')."
+        )
     model.resize_token_embeddings(pad_id + 1)
     embedding = model.get_input_embeddings().weight
-    with torch.no_grad():
+    with torch.no_grad(), _gathered(embedding):
         embedding[pad_id] = 0
-    if generation is not None:
+    if (generation := getattr(model, "generation_config", None)) is not None:
         generation.suppress_tokens = [*(generation.suppress_tokens or ()), pad_id]
     if getattr(model.get_output_embeddings(), "weight", None) is embedding:
         warn(
@@ -54,3 +91,10 @@ def set_pad_token(model: Any, pad_id: int) -> None:
             "of 0, which can outweigh every real token. generate() now suppresses it, but the loss counts it until "
             "the model is trained. PadToken('eos') leaves the model as it was."
         )
+
+
+def _gathered(weight: Any) -> contextlib.AbstractContextManager[Any]:
+    """A weight that ZeRO-3 has split among the ranks, whole for writing."""
+    if not hasattr(weight, "ds_id"):
+        return contextlib.nullcontext()
+    return importlib.import_module("deepspeed").zero.GatheredParameters(weight, modifier_rank=0)

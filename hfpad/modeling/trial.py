@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import random
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
+import transformers
 
 # Relative errors. A position that is wrong makes about 1; rounding in float32 makes about 1e-6.
 TOLERANCE = 5e-3
@@ -19,16 +22,20 @@ class Switches:
     """The settings that a model changes by itself as it runs, as they are now.
 
     BigBird, for one, swaps its sparse attention for full attention at the first short input, and never swaps back.
-    Only submodules and string attributes are kept: numbers and flags go with caches, which must stay in step with them.
+    Dynamic NTK keeps the rotary frequencies of the longest input so far. Elsewhere only submodules and string
+    attributes are kept: numbers and flags go with caches, which must stay in step with them.
     """
 
     def __init__(self, model: Any) -> None:
         self._kept: list[tuple[dict[str, Any], dict[str, Any]]] = []
         for module in model.modules():
-            strings = {name: value for name, value in vars(module).items() if isinstance(value, str)}
-            for holder, values in ((vars(module), strings), (module._modules, dict(module._modules))):
-                if values:
-                    self._kept.append((holder, values))
+            own = vars(module)
+            if "dynamic" in str(own.get("rope_type")):
+                self._kept += [(own, dict(own)), (module._buffers, dict(module._buffers))]
+            elif strings := {name: value for name, value in own.items() if isinstance(value, str)}:
+                self._kept.append((own, strings))
+            if module._modules:
+                self._kept.append((module._modules, dict(module._modules)))
 
     def restore(self) -> None:
         for holder, values in self._kept:
@@ -55,16 +62,36 @@ def evaluating(model: Any) -> Iterator[Switches]:
 
 
 @contextlib.contextmanager
-def on_trial(model: Any) -> Iterator[Switches]:
-    """`evaluating`, with no trace left in the random state of torch, NumPy or Python."""
-    device, numpy_state, python_state = input_device(model), np.random.get_state(), random.getstate()
+def random_state_kept(device: torch.device) -> Iterator[None]:
+    """Leave no trace in the random state of torch, NumPy or Python."""
+    numpy_state, python_state = np.random.get_state(), random.getstate()
     devices = [] if device.type in ("cpu", "meta") else [device]
     try:
-        with torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"), evaluating(model) as kept:
-            yield kept
+        with torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"):
+            yield
     finally:
         np.random.set_state(numpy_state)
         random.setstate(python_state)
+
+
+@contextlib.contextmanager
+def on_trial(model: Any) -> Iterator[Switches]:
+    """`evaluating`, with no trace left in the random state."""
+    with random_state_kept(input_device(model)), evaluating(model) as switches:
+        yield switches
+
+
+@contextlib.contextmanager
+def unnoticed() -> Iterator[None]:
+    """Keep a probe's made-up inputs out of the user's logs, and out of `torch.compile`'s cache of graphs."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(max(verbosity, transformers.logging.ERROR))
+    try:
+        with warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 def input_device(model: Any) -> torch.device:
@@ -89,12 +116,16 @@ def tolerance_of(model: Any) -> float:
     return TOLERANCE_IN_HALF_PRECISION if is_half_precision(model) else TOLERANCE
 
 
-def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """The norm of the difference over the norm of `expected`; infinite where either holds NaN.
+def magnitude(values: torch.Tensor) -> float:
+    """The root mean square."""
+    return float(torch.linalg.vector_norm(values.detach().float())) / max(values.numel(), 1) ** 0.5
 
-    >>> relative_error(torch.tensor([3.0, 5.0]), torch.tensor([3.0, 4.0]))
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor, scale: float | None = None) -> float:
+    """The magnitude of the difference over `scale`, by default that of `expected`; infinite where either holds NaN.
+
+    >>> round(relative_error(torch.tensor([3.0, 5.0]), torch.tensor([3.0, 4.0])), 3)
     0.2
     """
-    actual, expected = (values.detach().cpu().double() for values in (actual, expected))  # MPS has no float64.
-    error = (actual - expected).norm() / expected.norm().clamp(min=1e-30)
-    return float(error.nan_to_num(torch.inf, posinf=torch.inf))
+    error = magnitude(actual.float() - expected.float()) / max(magnitude(expected) if scale is None else scale, 1e-30)
+    return math.inf if math.isnan(error) else error
