@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import transformers
@@ -13,9 +13,7 @@ from hfpad.modeling.comparison import Inputs, compared
 from hfpad.modeling.facts import ModelFacts, unwrap
 from hfpad.modeling.probe import beyond_rounding, longest_row, once
 from hfpad.modeling.probe_rows import TEXT, ProbeTokens
-
-Sharing = Literal["any", "equal_lengths", "none"]
-"""Which rows may share a batch."""
+from hfpad.modeling.sharing import Sharing
 
 _PLAIN = {  # Two greedy steps, whatever the model's generation config says: the prompt, and one step on the cache.
     "max_new_tokens": 2,

@@ -25,6 +25,11 @@ class Threshold(Settings):
     left_only: bool = False
     is_switch: bool = False
 
+    @property
+    def counts_all_rows(self) -> bool:
+        """Whether no width is safe, since the other rows' tokens count too."""
+        return self.tokens <= 0
+
     def disturbs(self, shortest: int, width: int, side: str, new_tokens: int = 0) -> bool:
         """Whether a batch of this width may give its shortest row another answer than it gets alone.
 
