@@ -19,7 +19,13 @@ _FOR_ANY_BATCH = ("generation_config", "logits_processor", "tokenizer", "synced_
 # These read the ids or the width of the whole row, with no regard for the mask.
 _READ_THE_SOURCE = ("encoder_no_repeat_ngram_size",)
 _READ_THE_PROMPT = ("no_repeat_ngram_size", "min_length", "watermarking_config")
-_EXTRA_OUTPUTS = ("return_dict_in_generate", "output_scores", "output_logits", "output_attentions", "output_hidden_states")
+_EXTRA_OUTPUTS = (
+    "return_dict_in_generate",
+    "output_scores",
+    "output_logits",
+    "output_attentions",
+    "output_hidden_states",
+)
 
 
 class GenerationOptions:

@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from hfpad.errors import HfpadError
-from hfpad.ledger import warn
+from hfpad.errors import HfpadError, warn
 from hfpad.modeling.facts import unwrap
 from hfpad.modeling.trial import Switches, evaluating
 
@@ -21,7 +20,7 @@ def embedding_rows(model: Any) -> int | None:
     embedding = _input_embedding(inner)
     # An adapter wraps the table. Its weight is no guide, since under ZeRO-3 that is an empty placeholder.
     tables = embedding.modules() if isinstance(embedding, torch.nn.Module) else ()
-    rows = next((table.num_embeddings for table in tables if hasattr(table, "num_embeddings")), None)
+    rows: Any = next((table.num_embeddings for table in tables if hasattr(table, "num_embeddings")), None)
     return rows or getattr(inner.config.get_text_config(), "vocab_size", None)
 
 

@@ -68,9 +68,9 @@ def _size_of(name):
         return 1
     if has("experts", "expert") and not has("size", "dim"):
         return 4
-    if has("layers", "layer", "depth") and not has("size", "input", "dim") or name == "num_blocks":
+    if (has("layers", "layer", "depth") and not has("size", "input", "dim")) or name == "num_blocks":
         return LAYERS
-    if has("head", "kv") and has("dim", "size", "d", "channels") or name == "rotary_dim":
+    if (has("head", "kv") and has("dim", "size", "d", "channels")) or name == "rotary_dim":
         return HEAD_SIZE // 2 if has("rope", "nope", "rotary") else HEAD_SIZE
     if has("heads", "head"):
         return 2 * HEAD_COUNT if has("mamba") else 32 if has("index", "indexer") else HEAD_COUNT
