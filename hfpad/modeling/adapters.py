@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 
 def virtual_tokens(model: Any) -> int:
     """How many positions a learned prompt takes up."""
@@ -20,7 +18,6 @@ def virtual_columns(model: Any) -> int:
 
 
 def _prompt_config(model: Any) -> Any | None:
-    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    holder = next((module for module in modules if "prompt_encoder" in module._modules), None)
+    holder = next((module for module in model.modules() if "prompt_encoder" in module._modules), None)
     config = getattr(holder, "active_peft_config", None)
     return config if getattr(config, "is_prompt_learning", False) else None

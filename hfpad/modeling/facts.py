@@ -1,4 +1,7 @@
-"""Facts about a model: read from its structure, corrected by the probe, and never taken from a table of names."""
+"""Facts about a model: read from its structure, corrected by the probe, and never taken from a table of names.
+
+torch is imported only once a model or a config is read, so that the command line can check its arguments without it.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +14,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import torch
 import transformers
-from transformers.models.auto import modeling_auto
 
 from hfpad.errors import HfpadError, show
 from hfpad.modeling.adapters import virtual_columns, virtual_tokens
@@ -96,6 +97,8 @@ class ModelFacts(Settings):
 
     @classmethod
     def _read(cls, outer: Any, model: Any, labels: str | None) -> ModelFacts:
+        import torch
+
         inputs = _parameters(outer) | _parameters(model)
         tables = [module for name, module in model.named_modules() if _POSITION_TABLE.search(name)]
         skipped = [table.padding_idx for table in tables if getattr(table, "padding_idx", None) is not None]
@@ -199,6 +202,8 @@ def other_side(side: str) -> Literal["left", "right"]:
 
 def find_model(wrapper: Any) -> Any | None:
     """The transformers model in a wrapper, if it holds one."""
+    import torch
+
     modules = wrapper.modules() if isinstance(wrapper, torch.nn.Module) else ()
     return next((module for module in modules if isinstance(module, transformers.PreTrainedModel)), None)
 
@@ -226,6 +231,8 @@ def find_config(name: str, **kwargs: Any) -> Any | None:
 
 def _skeleton(config: Any) -> Any | None:
     """The model without its weights, or None if transformers does not have its code."""
+    import torch
+
     saved_as = getattr(transformers, (config.architectures or [""])[0], None)
     config = copy.deepcopy(config)
     with contextlib.suppress(ImportError, ValueError), torch.random.fork_rng(devices=[]), torch.device("meta"):
@@ -256,6 +263,8 @@ def _labels_of(model: Any) -> str | None:
 
 
 def _is_decoder(config: Any) -> bool:
+    from transformers.models.auto import modeling_auto
+
     return (
         config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         and config.model_type not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
