@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from hfpad.chat.stopping import with_stop_ids
+from hfpad.encoding.configuring import probe_tokens
+from hfpad.encoding.setup import Setup, model_limit
 from hfpad.encoding.texts import as_list
 from hfpad.errors import HfpadError, check_int
-from hfpad.inference.runner import Runner, setup_for
-from hfpad.modeling.facts import unwrap
+from hfpad.inference.runner import Runner
+from hfpad.modeling.continuations import Continuations
+from hfpad.modeling.facts import ModelFacts, unwrap
+from hfpad.modeling.generation_options import GenerationOptions
 from hfpad.policies import Policy
 from hfpad.tasks.prompts import prompt_rows
+from hfpad.tokenizer import as_hfpad_tokenizer, setup_of
 
 DEFAULT_NEW_TOKENS = 128
 
@@ -38,74 +42,67 @@ def generate(
     Args:
         max_tokens: The most that a batch may hold, new tokens included.
         tools, template_kwargs: For the chat template of every conversation.
-        **kwargs: For `model.generate`.
+        **kwargs: For `model.generate`. Under one that would see the padding or the other prompts, a prompt shares a
+            batch only with those of its own length, or with none.
     """
     inner = unwrap(model)
     if not inner.can_generate():
         raise HfpadError(
             f"{type(inner).__name__} cannot generate. Load it with AutoModelForCausalLM or ...ForSeq2SeqLM."
         )
-    is_decoder = not inner.config.is_encoder_decoder
-    configs = (kwargs.get("generation_config"), inner.generation_config)
-
-    def setting(name: str) -> Any:
-        values = (kwargs.get(name), *(getattr(config, name, None) for config in configs))
-        return next((value for value in values if value is not None), None)
-
-    if is_decoder and (total := {"max_length", "min_length"} & kwargs.keys()):
-        name = min(total)
-        raise HfpadError(f"{name} counts the padding, so it would depend on the batch. Use {name[:3]}_new_tokens.")
-    own_length = None if is_decoder else setting("max_length")
-    new_tokens = setting("max_new_tokens")
-    if new_tokens is None and own_length is None:
-        new_tokens = kwargs["max_new_tokens"] = DEFAULT_NEW_TOKENS
-    new_tokens = check_int("max_new_tokens", own_length if new_tokens is None else new_tokens)
-    setup = setup_for(model, tok, partial(_for_decoder, new_tokens=new_tokens) if is_decoder else _for_encoder)
+    options = _options(inner, kwargs)
+    new_tokens = check_int("max_new_tokens", options["max_new_tokens"] or options["max_length"])
+    own, facts = setup_of(as_hfpad_tokenizer(tok), "Inference"), ModelFacts.of(model)
+    listed, tokenizer, is_decoder = as_list(prompts, "prompts"), own.vocabulary.tokenizer, options.is_decoder
+    is_one_chat = bool(listed) and isinstance(listed[0], Mapping)
+    if (is_one_chat or (listed and isinstance(listed[0], list | tuple))) and "eos_token_id" not in kwargs:
+        options.arguments["eos_token_id"] = with_stop_ids(options["eos_token_id"], tokenizer)
+    if is_decoder:
+        policy = _for_decoder(own.asked, model_limit(own.vocabulary, facts), new_tokens)
+    else:
+        policy = replace(own.asked, padding=replace(own.asked.padding, side="right"), windows=None)
+    setup = Setup.resolve(own.vocabulary, policy, facts, is_watched=False)
     runner = Runner(model, setup, batch_size, max_tokens, progress)
-
-    # These settings look at the ids of the whole row, with no regard for the mask.
-    watching = ("encoder_no_repeat_ngram_size", *(("no_repeat_ngram_size", "min_length") if is_decoder else ()))
-    sees_padding = any(map(setting, watching)) or setting("encoder_repetition_penalty") not in (None, 1)
-    penalises_padding = is_decoder and setting("repetition_penalty") not in (None, 1)
-    copies = setting("num_return_sequences") or 1
-    options = {"pad_token_id": setup.pad_id, **kwargs, "return_dict_in_generate": False}
+    continuations = Continuations(model, tokenizer, probe_tokens(own.vocabulary), options)
 
     def work(block: list[Any]) -> list[Any]:
         rows = prompt_rows(block, runner.encoder, is_decoder=is_decoder, tools=tools, template_kwargs=template_kwargs)
         results: list[Any] = [None] * len(block)
-        for chosen, cells, inputs in runner.batches(rows, new_tokens=new_tokens, unpadded=sees_padding):
-            if penalises_padding:  # Pad with a token that is in the prompt anyway.
-                ids = inputs["input_ids"]
-                inputs["input_ids"] = ids.where(inputs["attention_mask"].bool(), ids[:, -1:])
-            output = model.generate(**inputs, **options)[:, cells.shape[1] if is_decoder else 1 :]
-            for row, sequences in zip(chosen, output.reshape(len(chosen), copies, -1).tolist(), strict=True):
+        for chosen, inputs in runner.padded_batches(rows, new_tokens=new_tokens):
+            for row, sequences in zip(chosen, continuations(inputs), strict=True):
                 prompt = rows.input_ids[row].tolist() if is_decoder else []
-                texts = [_continuation(setup.vocabulary.tokenizer, prompt, sequence) for sequence in sequences]
-                results[row] = texts if copies > 1 else texts[0]
+                texts = [_decoded(tokenizer, prompt, sequence) for sequence in sequences]
+                results[row] = texts if len(texts) > 1 else texts[0]
         return results
 
     remedy = f"Prompts may have {setup.max_length} tokens. Shorten them, raise max_length, or lower max_new_tokens."
-    listed = as_list(prompts, "prompts")
-    is_one_chat = bool(listed) and isinstance(listed[0], Mapping)
-    if listed and isinstance(listed[0], Mapping | list | tuple) and "eos_token_id" not in kwargs:
-        options["eos_token_id"] = with_stop_ids(setting("eos_token_id"), setup.vocabulary.tokenizer)
     results = list(runner.map(work, [listed] if is_one_chat else listed, lambda prompt: len(str(prompt)), remedy))
     return results[0] if is_one_chat or isinstance(prompts, str) else results
 
 
-def _for_encoder(policy: Policy, model_limit: int | None) -> Policy:
-    return replace(policy, padding=replace(policy.padding, side="right"), windows=None)
+def _options(model: Any, kwargs: dict[str, Any]) -> GenerationOptions:
+    """The call's options, checked, and with a limit on the new tokens."""
+    options = GenerationOptions(model, kwargs)
+    options.refuse_extra_outputs()
+    if options.is_decoder and (total := {"max_length", "min_length"} & kwargs.keys()):
+        name = min(total)
+        raise HfpadError(f"{name} counts the padding, so it would depend on the batch. Use {name[:3]}_new_tokens.")
+    if options["max_new_tokens"] is not None:
+        check_int("max_new_tokens", options["max_new_tokens"])
+    elif options.is_decoder or options["max_length"] is None:
+        return GenerationOptions(model, {**kwargs, "max_new_tokens": DEFAULT_NEW_TOKENS})
+    return options
 
 
-def _for_decoder(policy: Policy, model_limit: int | None, new_tokens: int) -> Policy:
+def _for_decoder(policy: Policy, positions: int | None, new_tokens: int) -> Policy:
     limit = policy.max_length
     # A policy that goes past the limit of a model without a position table is taken at its word.
-    if model_limit is not None and (limit or 0) <= model_limit:
-        if new_tokens >= model_limit:
+    if positions is not None and (limit or 0) <= positions:
+        if new_tokens >= positions:
             raise HfpadError(
-                f"max_new_tokens={new_tokens} leaves no room in the model's {model_limit} positions. Lower it."
+                f"max_new_tokens={new_tokens} leaves no room in the model's {positions} positions. Lower it."
             )
-        limit = min(limit or model_limit, model_limit - new_tokens)
+        limit = min(limit or positions, positions - new_tokens)
     padding = replace(policy.padding, side="left")
     if padding.buckets and limit:
         padding = replace(padding, buckets=[min(width, limit) for width in padding.buckets], multiple_of=None)
@@ -113,7 +110,7 @@ def _for_decoder(policy: Policy, model_limit: int | None, new_tokens: int) -> Po
     return replace(policy, max_length=limit, padding=padding, truncation=truncation, windows=None)
 
 
-def _continuation(tok: Any, prompt: list[int], new: list[int]) -> str:
+def _decoded(tok: Any, prompt: list[int], new: list[int]) -> str:
     """Decode new tokens in their context: on their own, SentencePiece would drop the space that they start with."""
     before, whole = (tok.decode(ids, skip_special_tokens=True) for ids in (prompt[-8:], prompt[-8:] + new))
     return whole[len(before) :] if whole.startswith(before) else tok.decode(new, skip_special_tokens=True)

@@ -17,8 +17,13 @@ from hfpad.encoding.layouts import pad_rows
 from hfpad.encoding.setup import Setup, model_limit
 from hfpad.errors import HfpadError, RowError
 from hfpad.ledger import Ledger, warn_of_losses
-from hfpad.modeling.facts import ModelFacts, unwrap
-from hfpad.modeling.pad_token import with_pad_token
+from hfpad.encoding.configuring import probe_tokens
+from hfpad.modeling.batch_watch import counting_problem, times_held
+from hfpad.modeling.facts import other_side, unwrap
+from hfpad.modeling.pad_token import own_pad_id, with_pad_token
+from hfpad.modeling.probe import probed_facts
+from hfpad.modeling.sharing import Sharing, sharing_at_width, split_batch, strictest
+from hfpad.modeling.trial import input_device
 from hfpad.planning.batches import BatchPlanner, Budget
 from hfpad.policies import Policy, Truncation, Windows
 from hfpad.schema import STANDARD, TOKEN_INPUTS
@@ -26,6 +31,7 @@ from hfpad.tasks.base import Rows
 from hfpad.tokenizer import as_hfpad_tokenizer, setup_of
 
 T = TypeVar("T")
+Inputs = dict[str, torch.Tensor]
 
 # A block is sorted as a whole, so it is large; and is held in memory, so it is bounded.
 BLOCK_ROWS = 1024
@@ -50,10 +56,12 @@ class Runner:
         self.setup = setup
         self.encoder = Encoder(setup)
         self.ledger = Ledger()
-        self._device = unwrap(model).device
+        self._device = input_device(model)
+        self._own_pad_id = own_pad_id(model)
         self._budget = None if batch_size is None and max_tokens is None else Budget(batch_size, max_tokens)
         self._progress = progress
         self._bar: Any = None
+        self._switches: Any = None
 
     def map(
         self, work: Callable[[list[T]], Iterable[Any]], items: Iterable[T], size: Callable[[T], int], remedy: str = ""
@@ -69,7 +77,7 @@ class Runner:
             with tqdm(total=total, unit=" texts", delay=1, disable=not self._progress) as self._bar:
                 for block in _blocks(items, size):
                     try:
-                        with with_pad_token(self.model, self.setup.pad_id):
+                        with with_pad_token(self.model, self.setup.pad_id) as self._switches:
                             results = list(work(block))
                     except RowError as error:
                         raise error.renumbered(range(done, done + len(block))) from None
@@ -78,17 +86,14 @@ class Runner:
         finally:
             warn_of_losses(self.ledger, remedy or self.encoder.remedy)
 
-    def batches(
-        self, rows: Rows, *, new_tokens: int = 0, unpadded: bool = False
-    ) -> Iterator[tuple[Array, Array, dict[str, torch.Tensor]]]:
-        """Yield, for each batch, its rows, where they lie in it, and the model's inputs.
+    def padded_batches(self, rows: Rows, *, new_tokens: int = 0) -> Iterator[tuple[Array, Inputs]]:
+        """Yield, for each batch that the budget allows, its rows and the model's inputs.
 
         Args:
             new_tokens: How much each row will grow.
-            unpadded: Batch only rows of equal length.
         """
         self.ledger += rows.costs.ledger(len(rows.source))
-        setup, lengths = self.setup.padded_to_longest() if unpadded else self.setup, rows.input_ids.lengths
+        setup, lengths = self.setup, rows.input_ids.lengths
         inputs: dict[str, Any] = {name: column for name, column in rows.columns.items() if name in TOKEN_INPUTS}
         budget = replace(
             self._budget or Budget(max_tokens=1), padding=setup.policy.padding, max_length=setup.max_length
@@ -102,34 +107,87 @@ class Runner:
             raise error.renumbered(rows.source) from None
 
         is_first = np.diff(rows.source, prepend=-1) > 0
-        for batch in map(batches.__getitem__, schedule[:, 0]):
-            for chosen in np.split(batch, np.flatnonzero(np.diff(lengths[batch])) + 1) if unpadded else [batch]:
-                padded, layout = pad_rows(
-                    {name: column.take(chosen) for name, column in inputs.items()}, STANDARD, setup
-                )
-                yield (
-                    chosen,
-                    layout.cells,
-                    {name: torch.from_numpy(each).to(self._device) for name, each in padded.items()},
-                )
-                self._bar.update(int(is_first[chosen].sum()))
+        for chosen in map(batches.__getitem__, schedule[:, 0]):
+            padded, _ = pad_rows({name: column.take(chosen) for name, column in inputs.items()}, STANDARD, setup)
+            yield chosen, {name: torch.from_numpy(each).to(self._device) for name, each in padded.items()}
+            self._bar.update(int(is_first[chosen].sum()))
+
+    def batches(self, rows: Rows) -> Iterator[tuple[Array, Array, Inputs]]:
+        """Yield batches in which each row gets its answer alone: their rows, where those lie, and the model's inputs."""
+        facts = self.setup.facts
+        for chosen, padded in self.padded_batches(rows):
+            sharing = strictest(self._sharing, sharing_at_width(facts, padded["attention_mask"], self.setup.side))
+            for part, inputs in split_batch(padded, sharing, facts.counted_id):
+                if facts.skips_pad_id:
+                    inputs = self._padded_for_the_head(inputs, rows.input_ids.take(chosen[part]))
+                yield chosen[part], to_numpy(inputs["attention_mask"]).astype(bool), inputs
+                self._switches.restore()
+
+    def outputs(self, rows: Rows) -> Iterator[tuple[Array, Array, Any]]:
+        """As `batches`, with the model's output in place of its inputs."""
+        for chosen, cells, inputs in self.batches(rows):
+            try:
+                output = self.model(**inputs)
+            except (AssertionError, ValueError) as error:
+                if self._has_extra_separators(rows.input_ids.take(chosen)):
+                    raise RowError(rows.source[chosen], counting_problem(self.setup.facts)) from error
+                raise
+            yield chosen, cells, output
 
     def per_token(self, rows: Rows, read: Callable[[Any], torch.Tensor]) -> Ragged:
         """What `read` takes from the model's output, for each token of each row."""
         layout, values = rows.input_ids, None
-        for chosen, cells, inputs in self.batches(rows):
-            output = to_numpy(read(self.model(**inputs)).float())[cells]
+        for chosen, cells, output in self.outputs(rows):
+            found = to_numpy(self.text_columns(read(output), cells).float())[cells]
             if values is None:
-                values = np.empty((len(layout.values), *output.shape[1:]), np.float32)
-            values[ranges(layout.starts[chosen], layout.lengths[chosen])] = output
+                values = np.empty((len(layout.values), *found.shape[1:]), np.float32)
+            values[ranges(layout.starts[chosen], layout.lengths[chosen])] = found
         assert values is not None
         return layout.like(values)
 
+    @staticmethod
+    def text_columns(per_token: torch.Tensor, cells: Array) -> torch.Tensor:
+        """An output without the columns of a learned prompt, which come first."""
+        return per_token[:, -cells.shape[1] :]
 
-def setup_for(model: Any, tok: Any, adapt: Callable[[Policy, int | None], Policy]) -> Setup:
-    """A tokenizer's setup for this model, under the policy `adapt(its own policy, the model's limit)`."""
-    own, facts = setup_of(as_hfpad_tokenizer(tok), "Inference"), ModelFacts.of(model)
-    return Setup.resolve(own.vocabulary, adapt(own.asked, model_limit(own.vocabulary, facts)), facts)
+    @property
+    def _sharing(self) -> Sharing:
+        facts, side = self.setup.facts, self.setup.side
+        if facts.rows_interact:
+            return "none"
+        # A row that is always padded to one width has one answer, and the model may have been trained on that.
+        is_fixed = self.setup.policy.padding.strategy == "max_length" and facts.objection(side) is None
+        return "any" if is_fixed or facts.is_exact(side) else "equal_lengths"
+
+    def _padded_for_the_head(self, inputs: Inputs, ids: Ragged) -> Inputs:
+        """For a head that skips the pad id: pad with the model's own, or if it has none, with one that ends no row."""
+        pad_id = self._own_pad_id
+        if pad_id is None:
+            pad_id = min(set(range(len(ids) + 1)) - set(ids.values[ids.starts + ids.lengths - 1].tolist()))
+        unwrap(self.model).config.get_text_config().pad_token_id = pad_id  # `map` puts its own back.
+        return {**inputs, "input_ids": inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, pad_id)}
+
+    def _has_extra_separators(self, ids: Ragged) -> bool:
+        counted = self.setup.facts.counted_id
+        if counted is None:
+            return False
+        usual = max(template.count(counted) for template in probe_tokens(self.setup.vocabulary).templates)
+        return bool(times_held(ids, counted).max() > usual)
+
+
+def setup_for(model: Any, tok: Any, adapt: Callable[[Policy, int | None], Policy], *, with_head: bool = True) -> Setup:
+    """A tokenizer's setup for this model, under the policy `adapt(its own policy, the model's limit)`.
+
+    The model is tried, and if padding disturbs it on one side only, the setup pads on the other.
+
+    Args:
+        with_head: False if only its hidden states will be used.
+    """
+    own = setup_of(as_hfpad_tokenizer(tok), "Inference")
+    facts = probed_facts(model, probe_tokens(own.vocabulary), with_head=with_head)
+    side = min(own.side, other_side(own.side), key=lambda side: (not facts.is_exact(side), bool(facts.objection(side))))
+    policy = replace(own.asked, padding=replace(own.asked.padding, side=side))
+    return Setup.resolve(own.vocabulary, adapt(policy, model_limit(own.vocabulary, facts)), facts, is_watched=False)
 
 
 def whole_texts(policy: Policy, model_limit: int | None) -> Policy:

@@ -99,7 +99,7 @@ class ModelFacts(Settings):
     def _read(cls, outer: Any, model: Any, labels: str | None) -> ModelFacts:
         import torch
 
-        inputs = _parameters(outer) | _parameters(model)
+        inputs = {name for layer in _layers_around(outer, model) for name in _parameters(layer)}
         tables = [module for name, module in model.named_modules() if _POSITION_TABLE.search(name)]
         skipped = [table.padding_idx for table in tables if getattr(table, "padding_idx", None) is not None]
         learned = any(isinstance(table, torch.nn.Embedding) for table in tables)
@@ -240,6 +240,15 @@ def _skeleton(config: Any) -> Any | None:
             return saved_as(config)  # type: ignore[misc]
         return transformers.AutoModel.from_config(config, trust_remote_code=False)
     return None
+
+
+def _layers_around(outer: Any, model: Any) -> list[Any]:
+    """Every module from the outermost wrapper down to the model."""
+    path = next(name for name, module in outer.named_modules() if module is model)
+    layers = [outer]
+    for name in filter(None, path.split(".")):
+        layers.append(layers[-1]._modules[name])
+    return layers
 
 
 def _parameters(module: Any) -> set[str]:

@@ -24,6 +24,12 @@ def embedding_rows(model: Any) -> int | None:
     return rows or getattr(inner.config.get_text_config(), "vocab_size", None)
 
 
+def own_pad_id(model: Any) -> int | None:
+    """The pad id in a model's config, if it is one that the model can embed."""
+    pad_id = getattr(unwrap(model).config.get_text_config(), "pad_token_id", None)
+    return pad_id if isinstance(pad_id, int) and 0 <= pad_id < (embedding_rows(model) or pad_id + 1) else None
+
+
 def _input_embedding(model: Any) -> Any | None:
     try:
         return model.get_input_embeddings()
@@ -35,12 +41,12 @@ def _input_embedding(model: Any) -> Any | None:
 def pad_id_in_config(model: Any, pad_id: int) -> Iterator[None]:
     """Lend a model a pad id. A decoder's classifier finds the end of each row by it."""
     config = unwrap(model).config.get_text_config()
-    own_pad_id = getattr(config, "pad_token_id", None)
+    before = getattr(config, "pad_token_id", None)
     config.pad_token_id = pad_id
     try:
         yield
     finally:
-        config.pad_token_id = own_pad_id
+        config.pad_token_id = before
 
 
 @contextlib.contextmanager

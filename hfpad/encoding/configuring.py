@@ -1,0 +1,48 @@
+"""Fitting a setup and a real model to each other."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import transformers
+
+from hfpad.encoding.setup import Setup
+from hfpad.encoding.vocabulary import Vocabulary
+from hfpad.errors import HfpadError
+from hfpad.modeling.facts import ModelFacts
+from hfpad.modeling.pad_token import set_pad_token
+from hfpad.modeling.probe import probed_facts
+from hfpad.modeling.probe_rows import TEXT, ProbeTokens
+from hfpad.policies import Policy
+
+
+def configured(setup: Setup, model: Any, *, probe: bool = True) -> Setup:
+    """A setup that knows this model, which gets the setup's pad token. A model that is refused stays as it was."""
+    if isinstance(model, transformers.PreTrainedConfig):
+        raise HfpadError("configure takes a model. To describe one by its config, pass model=config instead.")
+    known = setup.facts
+    facts = probed_facts(model, probe_tokens(setup.vocabulary)) if probe else ModelFacts.of(model)
+    if not probe and facts.name == known.name:
+        facts = replace(facts, left_difference=known.left_difference, right_difference=known.right_difference)
+    setup = setup.with_facts(facts)
+    set_pad_token(model, setup.pad_id, is_added=setup.policy.pad_token.fallback == "add")
+    return setup
+
+
+def described(vocabulary: Vocabulary, policy: Policy, model: Any) -> Setup:
+    """A new setup for a config, which is read, or for a model, which is tried but not changed."""
+    is_config = isinstance(model, transformers.PreTrainedConfig)
+    facts = ModelFacts.of(model) if is_config else probed_facts(model, probe_tokens(vocabulary))
+    return Setup.resolve(vocabulary, policy, facts).announced()
+
+
+def probe_tokens(vocabulary: Vocabulary) -> ProbeTokens:
+    templates = []
+    for texts in (1, 2):
+        try:
+            slots = vocabulary.template(texts).slots
+        except HfpadError:  # It takes no pairs.
+            continue
+        templates.append(tuple(slot.token_id if slot.text is None else TEXT for slot in slots))
+    return ProbeTokens(tuple(templates), vocabulary.tokenizer.pad_token_id, vocabulary.tokenizer.vocab_size)
