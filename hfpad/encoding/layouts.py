@@ -67,6 +67,8 @@ def pad_rows(
     input_ids = columns["input_ids"]
     assert isinstance(input_ids, Ragged)
     layout, batch = _lay_out(input_ids.lengths, setup, flat), {}
+    if setup.watch is not None and not flat:
+        setup.watch.check(input_ids, layout.cells.shape[1])
     for name, values in columns.items():
         column = schema.columns[name]
         fill = setup.fills.get(name, column.fill)

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from hfpad.encoding.template import Template
 from hfpad.encoding.vocabulary import Vocabulary
-from hfpad.errors import HfpadError
+from hfpad.errors import HfpadError, warn
+from hfpad.modeling.batch_watch import BatchWatch
 from hfpad.modeling.facts import ModelFacts, find_config
 from hfpad.policies import Padding, Policy, Side, check_fits
 from hfpad.schema import Schema
@@ -22,6 +23,7 @@ class Setup:
         asked: The policy as the user gave it.
         fills: What the tokenizer pads its own columns with.
         first_position: The number to count position ids from, or None if the model needs none.
+        watch: What looks at each padded batch, for the few models that only some batches disturb.
     """
 
     vocabulary: Vocabulary
@@ -30,15 +32,24 @@ class Setup:
     asked: Policy
     fills: Mapping[str, int]
     first_position: int | None
+    watch: BatchWatch | None = None
 
     @classmethod
-    def resolve(cls, vocabulary: Vocabulary, policy: Policy, facts: ModelFacts) -> Setup:
-        """Fill in what the policy leaves to the tokenizer and the model, and refuse what they cannot do."""
+    def resolve(cls, vocabulary: Vocabulary, policy: Policy, facts: ModelFacts, *, is_watched: bool = True) -> Setup:
+        """Fill in what the policy leaves to the tokenizer and the model, and refuse what they cannot do.
+
+        Args:
+            is_watched: False for inference, which takes a batch apart wherever padding would disturb the model.
+        """
         tokenizer = vocabulary.tokenizer
         max_length, side = policy.max_length or model_limit(vocabulary, facts), policy.padding.side
         side, pad_id = side or tokenizer.padding_side, tokenizer.pad_token_id
+        if max_length and facts.max_length and 0 < max_length - facts.max_length <= facts.virtual_tokens:
+            max_length = facts.max_length  # A learned prompt takes the rest.
         _check_limit(policy, max_length, facts)
-        facts.check_side(side)
+        is_padded = policy.padding.strategy != "free"
+        if is_watched:
+            facts.check_side(side, is_padded=is_padded)
         self = cls(
             vocabulary,
             replace(policy, max_length=max_length, padding=replace(policy.padding, side=side)),
@@ -46,16 +57,29 @@ class Setup:
             asked=policy,
             fills={"input_ids": pad_id, "decoder_input_ids": pad_id, "token_type_ids": tokenizer.pad_token_type_id},
             first_position=_first_position(vocabulary, facts) if side == "left" else None,
+            watch=BatchWatch.of(facts, side, pad_id, is_padded=is_padded) if is_watched else None,
         )
         if max_length is not None:
             self.room(vocabulary.template(1), policy.windows.stride if policy.windows else 0)
         return self
 
     def with_policy(self, policy: Policy) -> Setup:
-        return Setup.resolve(self.vocabulary.with_pad_token(policy.pad_token), policy, self.facts)
+        return Setup.resolve(self.vocabulary.with_pad_token(policy.pad_token), policy, self.facts).announced(self)
 
     def with_facts(self, facts: ModelFacts) -> Setup:
-        return Setup.resolve(self.vocabulary, self.asked, facts)
+        return Setup.resolve(self.vocabulary, self.asked, facts).announced(self)
+
+    def announced(self, before: Setup | None = None) -> Setup:
+        """This setup, after a warning if padding disturbs its model, unless the setup before it gave that warning."""
+        if self._caution and not (before and before._caution and before.facts.name == self.facts.name):
+            warn(self._caution)
+        return self
+
+    @property
+    def _caution(self) -> str | None:
+        strategy = self.policy.padding.strategy
+        is_harmless = strategy == "free" or (strategy == "max_length" and not self.facts.rows_interact)
+        return None if is_harmless else self.facts.caution(self.side)
 
     def padded_to_longest(self) -> Setup:
         """This setup, padding each batch to its longest row on the same side."""

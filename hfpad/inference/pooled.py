@@ -13,6 +13,7 @@ from hfpad.arrays.convert import to_numpy
 from hfpad.encoding.texts import text_columns
 from hfpad.errors import HfpadError, check_choice
 from hfpad.inference.runner import Runner, require_output, setup_for, whole_texts
+from hfpad.modeling.backbone import run_backbone
 from hfpad.modeling.facts import unwrap
 from hfpad.tasks.base import Rows
 
@@ -43,8 +44,8 @@ def classify(
     def work(block: list[tuple[str, ...]]) -> Iterator[dict[str, Any]]:
         rows = Rows.of(runner.encoder.encode(*map(runner.encoder.tokenize, zip(*block, strict=True))))
         logits = torch.empty(len(rows.source), config.num_labels)
-        for chosen, _, inputs in runner.batches(rows):
-            output = require_output(model(**inputs), "logits", "AutoModelForSequenceClassification")
+        for chosen, _, outputs in runner.outputs(rows):
+            output = require_output(outputs, "logits", "AutoModelForSequenceClassification")
             if output.ndim != 2:
                 raise HfpadError("This model labels each token. Load it with AutoModelForSequenceClassification.")
             logits[chosen] = output.float().cpu()
@@ -82,17 +83,16 @@ def embed(
     Args:
         normalize: Scale each embedding to length 1.
     """
-    inner = unwrap(model)
-    backbone = inner.get_encoder() if inner.config.is_encoder_decoder else inner.base_model
-    runner = Runner(model, setup_for(inner.base_model, tok, whole_texts), batch_size, max_tokens, progress)
-    size = inner.config.get_text_config().hidden_size
+    runner = Runner(model, setup_for(model, tok, whole_texts, with_head=False), batch_size, max_tokens, progress)
+    size = unwrap(model).config.get_text_config().hidden_size
 
     def work(block: list[str]) -> list[torch.Tensor]:
         encoded = runner.encoder.encode(runner.encoder.tokenize(block))
         rows, counted = Rows.of(encoded), encoded.is_in_best_window()
         means = None
         for chosen, cells, inputs in runner.batches(rows):
-            hidden = require_output(backbone(**inputs), "last_hidden_state", "AutoModel").float()
+            hidden = require_output(run_backbone(model, inputs), "last_hidden_state", "AutoModel")
+            hidden = runner.text_columns(hidden, cells).float()
             means = np.empty((len(rows.source), hidden.shape[-1])) if means is None else means
             means[chosen] = to_numpy(masks.mean_pool(hidden, counted.take(chosen).padded(cells, False)))
         counts, firsts = counted.row_sums()[:, None], np.flatnonzero(np.diff(rows.source, prepend=-1))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,13 @@ class BatchWatch:
         self._said: set[str] = set()
 
     @classmethod
-    def of(cls, facts: ModelFacts, side: str, pad_id: int) -> BatchWatch | None:
-        """None for most models, which then pay nothing."""
+    def of(cls, facts: ModelFacts, side: str, pad_id: int, *, is_padded: bool) -> BatchWatch | None:
+        """None for most models, which then pay nothing.
+
+        Args:
+            is_padded: False where the model will skip the padding, which then counts towards no threshold.
+        """
+        facts = facts if is_padded else replace(facts, threshold=None)
         is_needed = facts.threshold or facts.skips_pad_id or facts.counted_id is not None
         return cls(facts, side, pad_id) if is_needed else None
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.distributed import fsdp
 
 from hfpad.collating.collator import Collator
 from hfpad.modeling.facts import find_model
@@ -65,10 +64,10 @@ class Placement:
 @contextlib.contextmanager
 def root_gathered(model: Any) -> Iterator[None]:
     """FSDP gathers the embedding and the head in the outermost `forward`. This is for calls that go around it."""
-    if isinstance(model, fsdp.FullyShardedDataParallel):
+    if hasattr(type(model), "summon_full_params"):
         with model.summon_full_params(model, recurse=False, writeback=False):
             yield
-    elif isinstance(model, fsdp.FSDPModule):
+    elif hasattr(type(model), "unshard"):  # FSDP2
         with torch.no_grad():
             model.unshard()
         try:
