@@ -16,6 +16,7 @@ from hfpad.data.on_ray import prepare_on_ray
 from hfpad.data.prepare import prepare
 from hfpad.data.ray_blocks import is_ray_dataset
 from hfpad.encoding.batch import Batch
+from hfpad.encoding.configuring import configured, described
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.layouts import pad_rows
 from hfpad.encoding.setup import Setup
@@ -25,7 +26,6 @@ from hfpad.errors import HfpadError, check_choice, show
 from hfpad.formats import read_yaml, write_yaml
 from hfpad.ledger import Ledger, Tally
 from hfpad.modeling.facts import ModelFacts, find_config, hub_options
-from hfpad.modeling.pad_token import set_pad_token
 from hfpad.policies import Policy, Side, Truncation
 from hfpad.schema import IGNORE, STANDARD, TOKEN_INPUTS
 from hfpad.settings import UnknownSettingError
@@ -57,8 +57,7 @@ class PolicyTokenizer:
                 f"PolicyTokenizer wraps a transformers tokenizer, not {show(hf_tokenizer)}. "
                 "For a name or a folder, use PolicyTokenizer.from_pretrained."
             )
-        facts = ModelFacts() if model is None else ModelFacts.of(model)
-        self._start(copy.deepcopy(hf_tokenizer), policy, facts, engine)
+        self._start(copy.deepcopy(hf_tokenizer), policy, ModelFacts() if model is None else model, engine)
 
     @classmethod
     def from_pretrained(
@@ -77,16 +76,17 @@ class PolicyTokenizer:
         saved = _read_saved(str(name), kwargs)
         if model is None:
             model = find_config(str(name), **kwargs)
-        facts = ModelFacts.from_dict(saved.get("model", {})) if model is None else ModelFacts.of(model)
+        if model is None:
+            model = ModelFacts.from_dict(saved.get("model", {}))
         if policy is None and saved:
             policy = Policy.from_dict(saved["policy"])
         self = cls.__new__(cls)
-        self._start(tokenizer, policy, facts, engine)
+        self._start(tokenizer, policy, model, engine)
         return self
 
-    def _start(self, tokenizer: Any, policy: Policy | None, facts: ModelFacts, engine: str) -> None:
+    def _start(self, tokenizer: Any, policy: Policy | None, model: Any, engine: str) -> None:
         policy = Policy(truncation=Truncation(side=tokenizer.truncation_side)) if policy is None else _checked(policy)
-        self._setup = Setup.resolve(Vocabulary(tokenizer, policy.pad_token, engine), policy, facts)
+        self._setup = described(Vocabulary(tokenizer, policy.pad_token, engine), policy, model)
         self._tally = _new_tally()
 
     def with_policy(self, policy: Policy) -> PolicyTokenizer:
@@ -95,16 +95,16 @@ class PolicyTokenizer:
         other._setup, other._tally = self._setup.with_policy(_checked(policy)), _new_tally()
         return other
 
-    def configure(self, model: Any) -> None:
+    def configure(self, model: Any, *, probe: bool = True) -> None:
         """Fit a model and this tokenizer to each other.
 
         The model's configs get the pad id, and after `PadToken("add")` its embedding gets a row of zeros.
         This tokenizer learns about the model, as if it had been given as `model=`.
+
+        Args:
+            probe: Run a few short rows through the model, padded and alone, to see what padding does to it.
         """
-        if isinstance(model, transformers.PreTrainedConfig):
-            raise HfpadError("configure takes a model. To describe one by its config, pass model=config instead.")
-        self._setup = self._setup.with_facts(ModelFacts.of(model))
-        set_pad_token(model, self.pad_token_id)
+        self._setup = configured(self._setup, model, probe=probe)
 
     def __call__(
         self,

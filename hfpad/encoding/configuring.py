@@ -31,9 +31,13 @@ def configured(setup: Setup, model: Any, *, probe: bool = True) -> Setup:
 
 
 def described(vocabulary: Vocabulary, policy: Policy, model: Any) -> Setup:
-    """A new setup for a config, which is read, or for a model, which is tried but not changed."""
-    is_config = isinstance(model, transformers.PreTrainedConfig)
-    facts = ModelFacts.of(model) if is_config else probed_facts(model, probe_tokens(vocabulary))
+    """A new setup for stored facts; for a config, which is read; or for a model, which is tried but not changed."""
+    if isinstance(model, ModelFacts):
+        facts = model
+    elif isinstance(model, transformers.PreTrainedConfig):
+        facts = ModelFacts.of(model)
+    else:
+        facts = probed_facts(model, probe_tokens(vocabulary))
     return Setup.resolve(vocabulary, policy, facts).announced()
 
 

@@ -55,7 +55,7 @@ def generate(
     own, facts = setup_of(as_hfpad_tokenizer(tok), "Inference"), ModelFacts.of(model)
     listed, tokenizer, is_decoder = as_list(prompts, "prompts"), own.vocabulary.tokenizer, options.is_decoder
     is_one_chat = bool(listed) and isinstance(listed[0], Mapping)
-    if (is_one_chat or (listed and isinstance(listed[0], list | tuple))) and "eos_token_id" not in kwargs:
+    if listed and isinstance(listed[0], Mapping | list | tuple) and "eos_token_id" not in kwargs:
         options.arguments["eos_token_id"] = with_stop_ids(options["eos_token_id"], tokenizer)
     if is_decoder:
         policy = _for_decoder(own.asked, model_limit(own.vocabulary, facts), new_tokens)

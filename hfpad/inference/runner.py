@@ -12,12 +12,12 @@ from tqdm.auto import tqdm
 
 from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array, Ragged, ranges
+from hfpad.encoding.configuring import probe_tokens
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.layouts import pad_rows
 from hfpad.encoding.setup import Setup, model_limit
 from hfpad.errors import HfpadError, RowError
 from hfpad.ledger import Ledger, warn_of_losses
-from hfpad.encoding.configuring import probe_tokens
 from hfpad.modeling.batch_watch import counting_problem, times_held
 from hfpad.modeling.facts import other_side, unwrap
 from hfpad.modeling.pad_token import own_pad_id, with_pad_token

@@ -45,7 +45,7 @@ def probed_facts(model: Any, tokens: ProbeTokens, *, with_head: bool = True) -> 
     facts = ModelFacts.of(model)
     with_head = with_head or backbone_of(model) is model
     if not with_head:
-        bare = ModelFacts.of(backbone_of(model))
+        bare = ModelFacts.of(unwrap(model).base_model)
         facts = replace(facts, inputs=bare.inputs, pooled_column=None, skips_pad_id=False, counted_id=None, labels=None)
     return once(model, tokens, facts, partial(_probe, with_head=with_head), ("padding", with_head)) or facts
 
@@ -90,7 +90,7 @@ def beyond_rounding(comparison: Comparison, difference: float, is_suspected: boo
 
 def _probe(model: Any, tokens: ProbeTokens, facts: ModelFacts, with_head: bool) -> ModelFacts | None:
     longest = longest_row(facts)
-    for run in _ways_to_run(model, with_head):
+    for run in _ways_to_run(model, facts, with_head):
         for template in tokens.templates:  # Some heads take only pairs.
             rows = tokens.rows(template, (longest // 6, longest // 2 - 1, longest))
             if not len(rows[0]) < len(rows[-1]) <= longest:
@@ -106,14 +106,16 @@ def _probe(model: Any, tokens: ProbeTokens, facts: ModelFacts, with_head: bool) 
     return None
 
 
-def _ways_to_run(model: Any, with_head: bool) -> Iterator[Callable[[Inputs], Any]]:
+def _ways_to_run(model: Any, facts: ModelFacts, with_head: bool) -> Iterator[Callable[[Inputs], Any]]:
     """Through the user's wrapper; and if that wants other arguments, the transformers model inside."""
     inner = unwrap(model)
+    takes_targets = inner.config.is_encoder_decoder and "decoder_input_ids" in (facts.inputs or ())
+    makes_own_targets = pools(inner) or has_head(inner, "ForTokenClassification")
 
     def run(module: Any, inputs: Inputs) -> Any:
         if has_head(inner, "ForMultipleChoice"):
             inputs = {name: values[:, None] for name, values in inputs.items()}
-        elif inner.config.is_encoder_decoder and not pools(inner) and not has_head(inner, "ForTokenClassification"):
+        elif takes_targets and not makes_own_targets:
             ids = inputs["input_ids"]
             inputs = {**inputs, "decoder_input_ids": torch.arange(3, device=ids.device).repeat(len(ids), 1)}
         return module(**inputs)

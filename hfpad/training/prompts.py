@@ -37,7 +37,9 @@ def continuing_step(
 
     labels = inputs.get("labels", torch.full_like(inputs["input_ids"], IGNORE))
     rows = zip(inputs["input_ids"], labels, inputs["attention_mask"].bool(), strict=True)
-    prompts, answers = zip(*(_split(ids[real].tolist(), targets[real].tolist()) for ids, targets, real in rows), strict=True)
+    prompts, answers = zip(
+        *(_split(ids[real].tolist(), targets[real].tolist()) for ids, targets, real in rows), strict=True
+    )
 
     vocabulary, device = trainer.data_collator.setup.vocabulary, trainer.args.device
     tokens, arguments = probe_tokens(vocabulary), arguments or internals.generation_arguments(trainer)
