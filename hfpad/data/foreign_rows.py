@@ -35,7 +35,9 @@ _HEADS = {kind: replace(schema, copies_ids=False, masking=None) for kind, schema
 
 def schema_of_head(facts: ModelFacts) -> Schema:
     """The labels that a model's head takes. A head never has labels made for it."""
-    return _HEADS.get(facts.labels or "") or Schema()
+    schema = _HEADS.get(facts.labels or "") or Schema()
+    # After a learned prompt, even a row's first token is predicted.
+    return replace(schema, loss="tokens") if facts.virtual_columns and schema.loss == "next_tokens" else schema
 
 
 def label_column(names: Any) -> str | None:

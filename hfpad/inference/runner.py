@@ -113,7 +113,7 @@ class Runner:
             self._bar.update(int(is_first[chosen].sum()))
 
     def batches(self, rows: Rows) -> Iterator[tuple[Array, Array, Inputs]]:
-        """Yield batches in which each row gets its answer alone: their rows, where those lie, and the model's inputs."""
+        """Yield batches that give each row its answer alone: the rows, where they lie, and the model's inputs."""
         facts = self.setup.facts
         for chosen, padded in self.padded_batches(rows):
             sharing = strictest(self._sharing, sharing_at_width(facts, padded["attention_mask"], self.setup.side))

@@ -48,6 +48,7 @@ class ModelFacts(Settings):
         labels: The task that its head's labels belong to.
         is_decoder: Whether it is a decoder with no encoder.
         virtual_tokens: How many positions a PEFT prompt takes. `max_length` leaves them out.
+        virtual_columns: How many of those come before the text in its input and output, and not in its cache.
         skips_pad_id: Whether its head reads the last token that is not the pad id, whatever the mask says.
         counted_id: A special token that its head counts, and needs equally often in every row of a batch.
         threshold: A width past which padding changes its answers.
@@ -67,6 +68,7 @@ class ModelFacts(Settings):
     labels: str | None = None
     is_decoder: bool | None = None
     virtual_tokens: int = 0
+    virtual_columns: int = 0
     skips_pad_id: bool = False
     counted_id: int | None = None
     threshold: Threshold | None = None
@@ -121,9 +123,10 @@ class ModelFacts(Settings):
             labels=labels,
             is_decoder=_is_decoder(model.config),
             virtual_tokens=virtual,
+            virtual_columns=virtual_columns(outer),
             skips_pad_id=_skips_pad_id(model),
             counted_id=_counted_id(model),
-            threshold=find_threshold(model.config, virtual),
+            threshold=find_threshold(model.config, virtual, modules=model.modules()),
         )
 
     def difference(self, side: str) -> float | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,9 +42,14 @@ class Threshold(Settings):
         return not (self.is_switch and shortest > self.tokens)
 
 
-def find_threshold(config: Any, virtual_tokens: int = 0) -> Threshold | None:
-    """The lowest threshold that a config sets, made strict enough to stand for the others too."""
-    found = list(_thresholds(config.get_text_config(), virtual_tokens))
+def find_threshold(config: Any, virtual_tokens: int = 0, *, modules: Iterable[Any] = ()) -> Threshold | None:
+    """The lowest threshold that a config sets, made strict enough to stand for the others too.
+
+    Args:
+        modules: The model's. One that has switched to full attention for good no longer does what its config says.
+    """
+    attention_types = {vars(module).get("attention_type") for module in modules} - {None}
+    found = list(_thresholds(config.get_text_config(), virtual_tokens, attention_types))
     if not found:
         return None
     lowest = min(found, key=lambda threshold: threshold.tokens)
@@ -52,7 +57,7 @@ def find_threshold(config: Any, virtual_tokens: int = 0) -> Threshold | None:
     return Threshold(lowest.tokens - virtual_tokens, lowest.cause, left_only, lowest.is_switch and len(set(found)) == 1)
 
 
-def _thresholds(config: Any, virtual_tokens: int) -> Iterator[Threshold]:
+def _thresholds(config: Any, virtual_tokens: int, attention_types: set[Any]) -> Iterator[Threshold]:
     def setting(name: str) -> Any:
         return getattr(config, name, None)
 
@@ -70,7 +75,7 @@ def _thresholds(config: Any, virtual_tokens: int) -> Iterator[Threshold]:
             yield Threshold(0, "the experts' capacity grows with the size of the batch")
     elif setting("expert_capacity"):
         yield Threshold(config.expert_capacity, "padding takes up the experts' capacity", left_only=True)
-    if setting("attention_type") == "block_sparse":
+    if "block_sparse" in (attention_types or {setting("attention_type")}):
         tokens = (5 + 2 * config.num_random_blocks) * config.block_size
         yield Threshold(tokens, "attention becomes sparse, in blocks that are laid over the padded row")
     if setting("encoder_attention_type") == "transient-global":

@@ -64,6 +64,11 @@ def gathering_with(gather: Any) -> dict[str, Any]:
     return {"gather_function": gather}
 
 
+def generation_arguments(trainer: Any) -> dict[str, Any]:
+    """What `Seq2SeqTrainer.evaluate` or `predict` was given for `generate`."""
+    return dict(getattr(trainer, "_gen_kwargs", {}))
+
+
 def allow_wrapping(model: Any) -> None:
     """Evaluating marks a model as prepared. accelerate would then not wrap it in DDP for training."""
     model._is_accelerate_prepared = False

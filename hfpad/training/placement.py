@@ -9,36 +9,41 @@ from typing import Any
 import torch
 
 from hfpad.collating.collator import Collator
-from hfpad.modeling.facts import find_model
 from hfpad.modeling.flattening import padding_free
+from hfpad.training.trainer_base import TrainerBase
 
 
-class Placement:
-    """Configures a Trainer's model, and runs the probe and `padding_free` at the first moment that they can run.
+class PlacementMixin(TrainerBase):
+    """Configures the model, and runs the probe and `padding_free` at the first moment that they can run.
 
     That is at once if the Trainer has already placed the model. Otherwise it is the first step of training or
     evaluation, which all ranks reach together, and by which the model has been moved, cast and sharded.
-
-    Args:
-        is_free: Whether the model must go through `padding_free`.
     """
 
-    def __init__(self, trainer: Any, model: Any, *, is_free: bool) -> None:
-        collator = trainer.data_collator
-        self._collator = collator if isinstance(collator, Collator) else None
-        self._is_free, self._is_needed = is_free, find_model(model) is not None
-        self._tried: set[tuple[torch.device, torch.dtype]] = set()
-        self._was_renumbered = False
-        if self._is_needed and _is_placed(trainer):
-            self._try(trainer, model)
-        elif self._is_needed and self._collator is not None:
-            self._collator.tokenizer.configure(model, probe=False)  # The embedding must grow before it is sharded.
+    _tried: set[tuple[torch.device, torch.dtype]] | None = None  # None for a model that is not from transformers
+    _was_renumbered = False
 
-    def before_step(self, trainer: Any, inputs: Any) -> None:
+    def _adopt(self, model: Any) -> None:
+        """Take a new transformers model."""
+        self._tried = set()
+        if _is_placed(self):
+            self._try(model)
+        elif self._collators_tokenizer is not None:
+            self._collators_tokenizer.configure(model, probe=False)  # The embedding must grow before it is sharded.
+
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        self._before_step(inputs)
+        return super().training_step(model, inputs, *args, **kwargs)
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        self._before_step(inputs)
+        return super().prediction_step(model, inputs, *args, **kwargs)
+
+    def _before_step(self, inputs: Any) -> None:
         """Try the model if it has not been tried as it is now, and correct a batch that was made before that."""
-        if self._is_needed and _circumstances(trainer.model) not in self._tried:
+        if self._tried is not None and _circumstances(self.model) not in self._tried:
             assumed = self._first_position
-            self._try(trainer, trainer.model)
+            self._try(self.model)
             self._was_renumbered |= self._first_position != assumed
         if self._was_renumbered and "attention_mask" in inputs:  # The loader's workers keep the old numbering.
             inputs.pop("position_ids", None)
@@ -47,18 +52,22 @@ class Placement:
                 inputs["position_ids"] = (mask.cumsum(-1) + first - 1) * mask
 
     @property
-    def _first_position(self) -> int | None:
-        return None if self._collator is None else self._collator.setup.first_position
+    def _collators_tokenizer(self) -> Any | None:
+        return self.data_collator.tokenizer if isinstance(self.data_collator, Collator) else None
 
-    def _try(self, trainer: Any, model: Any) -> None:
+    @property
+    def _first_position(self) -> int | None:
+        return None if self._collators_tokenizer is None else self.data_collator.setup.first_position
+
+    def _try(self, model: Any) -> None:
         circumstances = _circumstances(model)
-        with trainer.accelerator.autocast():
+        with self.accelerator.autocast():
+            if self._collators_tokenizer is not None:
+                self._collators_tokenizer.configure(model)
             if self._is_free:
                 with root_gathered(model):
                     padding_free(model)
-            if self._collator is not None:
-                self._collator.tokenizer.configure(model)
-        self._tried.add(circumstances)
+        self._tried = {circumstances, *(self._tried or ())}
 
 
 @contextlib.contextmanager

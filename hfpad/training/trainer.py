@@ -14,7 +14,6 @@ from hfpad.errors import HfpadError
 from hfpad.loading.batching import checked_max_tokens
 from hfpad.modeling.ctc import CTC_LABELS, ctc_reduction
 from hfpad.modeling.facts import ModelFacts, find_model
-from hfpad.modeling.flattening import padding_free
 from hfpad.schema import Schema
 from hfpad.tasks.base import Task
 from hfpad.tokenizer import as_hfpad_tokenizer, is_hfpad_tokenizer, setup_of
@@ -24,11 +23,13 @@ from hfpad.training.dataloaders import LoaderMixin
 from hfpad.training.evaluation import EvaluationMixin
 from hfpad.training.labels import LabelContract
 from hfpad.training.losses import LossMixin
+from hfpad.training.placement import PlacementMixin
 from hfpad.training.progress import Meter
+from hfpad.training.prompts import PromptMixin
 from hfpad.training.resuming import EpochKeeper
 
 
-class TrainerMixin(LoaderMixin, LossMixin, EvaluationMixin):
+class TrainerMixin(LoaderMixin, LossMixin, EvaluationMixin, PlacementMixin, PromptMixin):
     """hfpad's batching and losses, for any Trainer: `class Mine(TrainerMixin, OtherTrainer)`.
 
     A step's loss and the evaluation loss are means over real examples or target tokens, however those were split among
@@ -80,11 +81,7 @@ class TrainerMixin(LoaderMixin, LossMixin, EvaluationMixin):
         self._head = Schema()
         if find_model(model) is not None:
             self._head = CTC_LABELS if ctc_reduction(model) else schema_of_head(ModelFacts.of(model))
-            if isinstance(self.data_collator, Collator) and self.data_collator.tokenizer is not None:
-                self.data_collator.tokenizer.configure(model)
-            if self._is_free:
-                with self.accelerator.autocast():
-                    padding_free(model)
+            self._adopt(model)
         has_own_loss = self.compute_loss_func is not None or not self._has_stock_loss
         self._labels = LabelContract(model, has_own_loss=has_own_loss)
         self._labels.relabel(self.train_dataset, self.data_collator, is_training=True)

@@ -133,7 +133,8 @@ def build(kind, head="", **settings):
 @cache
 def word_tokenizer(*, closes=True, pads=True):
     """A tokenizer of the words `t5` to `t199`, which opens a text with `<s>`, and may close it with `</s>`."""
-    names = ["<s>", "<pad>", "</s>", "<unk>", "<other>", *(f"t{number}" for number in range(5, WORDS))]
+    # transformers reads a vocabulary for stop strings by way of the word "abcdef".
+    names = ["<s>", "<pad>", "</s>", "<unk>", "abcdef", *(f"t{number}" for number in range(5, WORDS))]
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(dict(zip(names, range(WORDS), strict=True)), "<unk>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     if closes:

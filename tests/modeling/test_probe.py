@@ -116,7 +116,7 @@ def test_a_head_of_ones_own_is_tried_too():
     with pytest.warns(HfpadWarning, match="differ by"):
         configured(OwnHead(lambda states: states.mean(1)))
     with pytest.warns(HfpadWarning, match="only batches of one row"):
-        configured(OwnHead(lambda states: (states - states.mean(0) / 2)[:, 0]))
+        configured(OwnHead(lambda states: (states - states.mean(0) / 2)[:, 1]))
 
 
 def test_a_head_of_zeros_does_not_clear_a_side():
