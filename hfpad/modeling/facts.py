@@ -161,8 +161,7 @@ class ModelFacts(Settings):
             problem = self._finding(side)
         else:
             return
-        generates = self.labels == "causal_lm" and side == "left"
-        also = " hfpad.generate does not need the left side." if generates else ""
+        also = " hfpad.generate does not need the left side." if self.is_decoder and side == "left" else ""
         raise HfpadError(f"{self.name} {problem}. Use Padding(side={other!r}).{also}")
 
     def caution(self, side: str) -> str | None:

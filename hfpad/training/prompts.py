@@ -40,7 +40,7 @@ class PromptMixin(TrainerBase):
     @property
     def _continues_prompts(self) -> bool:
         generates = getattr(self.args, "predict_with_generate", False) and isinstance(self.data_collator, Collator)
-        return generates and self.data_collator.setup.facts.labels == "causal_lm"
+        return generates and not unwrap(self.model).config.is_encoder_decoder
 
     def _continuations(self, prompts: Sequence[list[int]], arguments: Mapping[str, Any]) -> torch.Tensor:
         vocabulary, device = self.data_collator.setup.vocabulary, self.args.device

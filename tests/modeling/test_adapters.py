@@ -30,11 +30,12 @@ def inputs_of(text):
 @pytest.mark.parametrize(("kind", "head"), [("gpt2", "CausalLM"), ("llama", "CausalLM"), ("t5", "Seq2SeqLM")])
 def test_generate_with_a_learned_prompt_equals_each_text_alone(kind, head, method):
     model, options = prompted(kind, head, method), {"max_new_tokens": 6, "do_sample": False}
-    expected = []
-    for inputs in map(inputs_of, TEXTS):
+    tokenizer, expected = word_tokenizer(closes=head != "CausalLM"), []
+    for text in TEXTS:
+        inputs = tokenizer([text], return_tensors="pt")
         new = model.generate(**inputs, **options)[0, inputs["input_ids"].shape[1] if head == "CausalLM" else 0 :]
-        expected.append(word_tokenizer().decode(new, skip_special_tokens=True))
-    assert [text.strip() for text in hfpad.generate(model, word_tokenizer(), TEXTS, **options)] == expected
+        expected.append(tokenizer.decode(new, skip_special_tokens=True))
+    assert [text.strip() for text in hfpad.generate(model, tokenizer, TEXTS, **options)] == expected
 
 
 @METHODS
