@@ -6,6 +6,7 @@ import pytest
 
 from tests import reference
 from tests.support import ROOT
+from tests.training.test_trl import HAS_TRL
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -18,6 +19,8 @@ def code_of(page):
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code, printed = code_of(page), []
+    if "trl." in code and not HAS_TRL:
+        pytest.skip("needs TRL 1")
     exec(compile(code, page.name, "exec"), {"print": lambda *values: printed.append(" ".join(map(str, values)))})
     assert printed == re.findall(r"^print\(.*\)  # (.*)$", code, re.MULTILINE)
 

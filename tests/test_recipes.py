@@ -102,3 +102,15 @@ def test_perplexity(run, tmp_path):
     model, tokenizer = tiny("gpt2", "ForCausalLM")
     ids = tokenizer(TEXTS[1] + "<|endoftext|>")["input_ids"]
     assert result["perplexity"] == pytest.approx(model(ids, labels=ids).loss.exp().item(), rel=1e-3)
+
+
+def test_time_series_learns_to_tell_rising_from_falling(tmp_path, monkeypatch, capsys):
+    rows = [
+        {"frames": [[(-1) ** row * step / 10, 1.0] for step in range(3 + row % 17)], "label": row % 2}
+        for row in range(100)
+    ]
+    datasets.Dataset.from_list(rows).to_json(path := tmp_path / "series.jsonl")
+    monkeypatch.syspath_prepend(ROOT / "recipes")
+    monkeypatch.setattr(sys, "argv", ["time_series.py", str(path), "--batch-size", "8"])
+    runpy.run_path(str(ROOT / "recipes" / "time_series.py"), run_name="__main__")
+    assert json.loads(capsys.readouterr().out) == {"accuracy": 1.0}

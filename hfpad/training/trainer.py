@@ -44,6 +44,8 @@ class TrainerMixin(LoaderMixin, LossMixin, EvaluationMixin, PlacementMixin, Prom
         task, pad_values: For the `Collator`. The task is by default the one in each dataset's record.
     """
 
+    data_collator: Any
+
     def __init__(
         self,
         *args: Any,

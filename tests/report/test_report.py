@@ -196,3 +196,12 @@ def test_text_shows_as_typed():
         assert shown in page.text
         assert "svg" in page.tags
         assert not page.tags & {"script", "link", "src", "href"}
+
+
+@pytest.mark.parametrize("batch_size", [3, 7, 50])
+def test_budgets_are_round(batch_size):
+    report = length_report(DATA, tok(policy=Policy(50)), tasks.Classification(), batch_size=batch_size)
+    Console(file=(text := io.StringIO()), width=200).print(report)
+    advised = int(text.getvalue().split("Batch with max_tokens=")[1].split(".")[0])
+    assert {report.max_tokens, advised} <= {64, 96, 128, 192, 256, 384, 512, 768, 1024}
+    assert advised >= report.recommended.max_length
