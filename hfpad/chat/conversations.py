@@ -1,4 +1,4 @@
-"""Conversations to rows that fit: the way into this room."""
+"""Conversations to rows that fit the policy: render, tokenize, then truncate or split into windows."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from functools import partial
 from itertools import islice
 from typing import Any, Literal
 
+from hfpad.chat.chat_template import ChatTemplate
 from hfpad.chat.messages import Message
 from hfpad.chat.rendering import Conversation
-from hfpad.chat.shortening import shortened, width, windows
-from hfpad.chat.template import ChatTemplate
-from hfpad.chat.tokens import ChatRow, ChatTokenizer
-from hfpad.chat.transcripts import Transcribed, Transcript, for_reading, for_training
+from hfpad.chat.row_texts import RowText, RowTexts, for_reading, for_training
+from hfpad.chat.tokenizing import ChatRow, ChatTokenizer
+from hfpad.chat.truncation import truncated, width, windows
 from hfpad.encoding.encoder import Encoder
 from hfpad.errors import HfpadError
 
@@ -75,12 +75,12 @@ class ChatEncoder:
         return self._templates[key]
 
     def check(self, options: Mapping[str, Any] | None) -> None:
-        """Raise what no conversation could mend, so that it is never taken for a bad row and skipped."""
+        """Raise the errors that are the tokenizer's or the template's, so that they are never skipped as bad rows."""
         template = self.template(options)
         if self._purpose == "train" and not self._encoder.vocabulary.engine.has_offsets:
             self._encoder.tokenize([], spans=True)  # raises
         if self._purpose == "train" and options is not None:
-            template.framing  # noqa: B018
+            template.delimiters  # noqa: B018
 
     def whole(self, examples: Sequence[Example]) -> list[EncodedChat | HfpadError]:
         """Each conversation with no limit, or the reason why it cannot be used."""
@@ -110,24 +110,24 @@ class ChatEncoder:
             return replace(whole, rows=rows, tokens_dropped=min(dropped, whole.tokens_in))
         # A prompt's latest turn is the one to answer, so it is never the one to go.
         side = "left" if self._purpose == "prompt" and policy.truncation.side == "right" else policy.truncation.side
-        kept = shortened(whole.chat, whole.rows, encode, limit, side)
+        kept = truncated(whole.chat, whole.rows, encode, limit, side)
         return replace(whole, rows=kept, tokens_dropped=max(whole.tokens_in - sum(map(len, kept)), 0))
 
-    def _draft(self, example: Example) -> tuple[ChatTemplate, Conversation, Transcribed] | HfpadError:
+    def _draft(self, example: Example) -> tuple[ChatTemplate, Conversation, RowTexts] | HfpadError:
         try:
             template = self.template(example.options)
             chat = template.conversation(example.messages, example.trained, example.tools)
-            return template, chat, self._transcribe(template, chat)
+            return template, chat, self._row_texts(template, chat)
         except HfpadError as error:
             return error
 
-    def _transcribe(self, template: ChatTemplate, chat: Conversation) -> Transcribed:
+    def _row_texts(self, template: ChatTemplate, chat: Conversation) -> RowTexts:
         if self._purpose == "train":
             return for_training(template, chat)
         return for_reading(template, chat, is_prompt=self._purpose == "prompt")
 
     def _encoded(
-        self, template: ChatTemplate, chat: Conversation, made: Transcribed, results: Sequence[ChatRow | HfpadError]
+        self, template: ChatTemplate, chat: Conversation, made: RowTexts, results: Sequence[ChatRow | HfpadError]
     ) -> EncodedChat | HfpadError:
         rows = [row for row in results if isinstance(row, ChatRow)]
         if len(rows) < len(results):
@@ -137,10 +137,10 @@ class ChatEncoder:
         return EncodedChat(template, chat, rows, sum(map(len, rows)), 0, made.left_out)
 
     def _rows(self, template: ChatTemplate, chat: Conversation) -> list[ChatRow]:
-        return _raising(self._tokenize([(row, chat.escape) for row in self._transcribe(template, chat).rows]))
+        return _raising(self._tokenize([(row, chat.escape) for row in self._row_texts(template, chat).rows]))
 
     def _lengths(self, template: ChatTemplate, chats: Sequence[Conversation]) -> list[int]:
-        texts = [(Transcript(template.render.text(chat)), chat.escape) for chat in chats]
+        texts = [(RowText(template.render.text(chat)), chat.escape) for chat in chats]
         return [len(row) for row in _raising(self._tokenize(texts))]
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hfpad.chat.messages import REASONING_KEYS, Message, is_text_part
+from hfpad.chat.messages import REASONING_KEYS, ROLES, Message, has_parts, is_text_part
 
 THINK_TAGS = ("<think>", "</think>")
 INLINE_REASONING = "reasoning in <think> tags"
@@ -56,9 +56,12 @@ def with_fields(message: Message, rewrite: Callable[[Field], str]) -> Message:
 
     def visit_content(text: str) -> str:
         if role != "assistant":
-            return visit(f"{role} message", text)
+            return visit(f"{role if role in ROLES else 'other'} message", text)
         if THINK_TAGS[1] in text and (match := _THOUGHT.fullmatch(text)):
             return f"{match[1] or ''}{visit(INLINE_REASONING, match[2])}{match[3]}{visit('content', match[4])}"
+        if text.lstrip().startswith(THINK_TAGS[0]):  # It is never closed, and the prompt may hold the tag.
+            space, tag, rest = text.partition(THINK_TAGS[0])
+            return space + tag + visit("content", rest)
         return visit("content", text)
 
     if role == "assistant":
@@ -66,10 +69,10 @@ def with_fields(message: Message, rewrite: Callable[[Field], str]) -> Message:
         for key, text in message.items():
             if key in (*REASONING_KEYS, "tool_plan", "refusal") and isinstance(text, str):
                 message[key] = rewritten[text] = rewritten.get(text) or visit(key, text)
-    content = message.get("content")
+    content = message.get("content", "")
     if isinstance(content, str):
         message["content"] = visit_content(content)
-    elif isinstance(content, list):
+    elif has_parts(message):
         message["content"] = [{**p, "text": visit_content(p["text"])} if is_text_part(p) else p for p in content]
     if "tool_calls" in message:
         message["tool_calls"] = [

@@ -14,7 +14,9 @@ Message = dict[str, Any]
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 """Where templates look for a reply's reasoning."""
 
-_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_TOOL_ROLES = ("tool", "ipython")
+ROLES = ("system", "developer", "user", "assistant", *_TOOL_ROLES)
+_TEXT_TYPES = ("text", "input_text", "output_text")
 _OTHER_ROLES = {
     "human": "user",
     **dict.fromkeys(["gpt", "model", "function_call", "tool_call"], "assistant"),
@@ -49,8 +51,8 @@ def _read_message(number: int, message: Message) -> Message:
             message["content"] = message.pop("value")
     given = message.get("role")
     message["role"] = role = _OTHER_ROLES.get(given, given) if isinstance(given, str) else given
-    if role not in _ROLES:
-        raise HfpadError(f"has the unknown role {show(role)} in message {number}. {suggest(role, _ROLES)}")
+    if not isinstance(role, str):
+        raise unknown_role(number, role)
 
     calls = [message.pop(key, None) for key in ("tool_calls", "function_call")]
     if given in ("function_call", "tool_call") and not any(calls):
@@ -61,15 +63,19 @@ def _read_message(number: int, message: Message) -> Message:
         raise HfpadError(f"has no content in message {number}.")
 
     content = message.get("content", "")
-    if is_conversation(content) and all("type" in part or "text" in part for part in content):
+    if has_parts(message):
         _read_parts(message)
-    elif not isinstance(content, str) and role not in ("tool", "ipython"):
+    elif not isinstance(content, str) and role not in _TOOL_ROLES:
         raise HfpadError(f"has the content {show(content)} in message {number}. Give a string or a list of parts.")
     if reasoning := next((message[key] for key in REASONING_KEYS if message.get(key)), None):
         if not isinstance(reasoning, str):
             raise HfpadError(f"has the reasoning {show(reasoning)} in message {number}. Give a string.")
         message.update({key: message.get(key) or reasoning for key in REASONING_KEYS})
     return message
+
+
+def unknown_role(number: int, role: Any) -> HfpadError:
+    return HfpadError(f"has the unknown role {show(role)} in message {number}. {suggest(role, ROLES)}")
 
 
 def _read_parts(message: Message) -> None:
@@ -80,7 +86,7 @@ def _read_parts(message: Message) -> None:
         if kind in REASONING_KEYS and isinstance(thought := part.get(kind, part.get("text")), str):
             thoughts.append(thought)
         else:
-            parts.append({**part, "type": "text"} if kind in ("text", "input_text", "output_text") else part)
+            parts.append({**part, "type": "text"} if kind in _TEXT_TYPES else part)
     message["content"] = parts or ""
     if thoughts:
         message["reasoning_content"] = "\n".join(filter(None, [message.get("reasoning_content"), *thoughts]))
@@ -140,6 +146,17 @@ def from_json(value: Any) -> Any:
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)
     return value
+
+
+def has_parts(message: Message) -> bool:
+    """Whether the content is a list of parts. A tool's result may also be a list of records, with any keys."""
+    content = message.get("content")
+    if not isinstance(content, list | tuple) or not all(isinstance(part, Mapping) for part in content):
+        return False
+    if message["role"] not in _TOOL_ROLES:
+        return all("type" in part or "text" in part for part in content)
+    kinds = (*_TEXT_TYPES, "image", "image_url", "audio", "video")
+    return len(content) > 0 and all(part.get("type") in kinds for part in content)
 
 
 def is_text_part(part: Any) -> bool:

@@ -1,10 +1,10 @@
 """Rendering a conversation, and learning where everything landed, without knowing the template.
 
-Two kinds of mark do this. Both are private-use characters that the conversation does not hold.
+This uses two private-use characters that the conversation does not hold.
 
 - An *escape* goes inside anything in a message that reads like a control token, and stays there until the text is
   tokenized. The control tokens that are left whole are therefore the template's own.
-- A *pin* goes at the end of each field of each message, in a second rendering. Where it comes out is where the field
+- A *marker* goes at the end of each field of each message, in a second rendering. Where it comes out is where the field
   ends, and if it does not come out, the template left the field out.
 """
 
@@ -30,7 +30,7 @@ class Conversation:
     Attributes:
         trained: For each message, whether the loss is on it.
         options: More variables for the template.
-        escape, pin: The characters of the two marks.
+        escape, marker: The two private-use characters.
     """
 
     messages: Sequence[Message]
@@ -38,7 +38,7 @@ class Conversation:
     tools: Any = None
     options: Mapping[str, Any] | None = None
     escape: str = "\ue000"
-    pin: str = "\ue001"
+    marker: str = "\ue001"
 
     def take(self, numbers: Iterable[int]) -> Conversation:
         """The conversation with only these messages."""
@@ -48,11 +48,11 @@ class Conversation:
 
 
 @dataclass(frozen=True)
-class Pinned:
-    """A rendering with pins, which have been taken out again.
+class Marked:
+    """A rendering with markers, which have been taken out again.
 
     Attributes:
-        text: The plain rendering, unless the pins changed what the template did.
+        text: The plain rendering, unless the markers changed what the template did.
         ends: For each message, where each field that was written ends, white space aside, by the field's number.
     """
 
@@ -68,7 +68,7 @@ class Renderer:
     """Calls a tokenizer's chat template."""
 
     def __init__(self, tokenizer: Any) -> None:
-        if not tokenizer.chat_template:
+        if not getattr(tokenizer, "chat_template", None):
             raise HfpadError(
                 "This tokenizer has no chat template. Use an instruction-tuned model's tokenizer, "
                 "or set chat_template before you wrap it."
@@ -83,48 +83,53 @@ class Renderer:
                 hint = "Pass tools as tools." if key == "tools" else "Take it out."
                 raise HfpadError(f"template_kwargs has {show(key)}, which is no variable for a template. {hint}")
 
+    def mentions(self, word: str) -> bool:
+        """Whether the template's source has a word as a string literal."""
+        return re.search(rf"['\"]{re.escape(word)}\\?['\"]", str(self._tokenizer.chat_template)) is not None
+
     def plain(self, messages: Sequence[Message], tools: Any = None, *, is_prompt: bool = False, **options: Any) -> str:
         """What `apply_chat_template` makes. A prompt ends with the assistant's header."""
         try:
             return self._tokenizer.apply_chat_template(
                 list(messages), tools=tools, tokenize=False, add_generation_prompt=is_prompt, **options
             )
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
-            raise HfpadError(f"is refused by the chat template, which cannot express it: {error}") from None
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+            reason = str(error).rstrip(".!")
+            raise HfpadError(f"is refused by the chat template, which cannot express it: {reason}.") from None
 
     def text(self, chat: Conversation, count: int | None = None, *, is_prompt: bool = False) -> str:
         """The first `count` messages, or all."""
         text = self.plain(chat.messages[:count], chat.tools, is_prompt=is_prompt, **(chat.options or {}))
-        for mark in (chat.escape, chat.pin):  # `tojson` and `repr` may spell a mark out.
-            text = text.replace(ascii(mark)[1:-1], mark)
+        for character in (chat.escape, chat.marker):  # `tojson` and `repr` may write them as \ue000.
+            text = text.replace(ascii(character)[1:-1], character)
         return text
 
-    def pinned(self, chat: Conversation, count: int | None = None, *, is_prompt: bool = False) -> Pinned:
-        """The same, with the place of each field. A template that refuses the pins gives no text and no places."""
+    def marked(self, chat: Conversation, count: int | None = None, *, is_prompt: bool = False) -> Marked:
+        """The same, with the place of each field. A template that refuses the markers gives no text and no places."""
         owners: list[tuple[int, int]] = []
 
-        def with_pins(number: int, message: Message) -> Message:
+        def with_markers(number: int, message: Message) -> Message:
             first = len(owners)
 
-            def pin(field: Field) -> str:
+            def mark(field: Field) -> str:
                 owners.append((number, len(owners) - first))
-                kept = field.text.rstrip()  # The pin goes before white space, which the template may trim.
-                return f"{kept}{chat.pin}{len(owners) - 1}{chat.pin}{field.text[len(kept) :]}"
+                kept = field.text.rstrip()  # The marker goes before white space, which the template may trim.
+                return f"{kept}{chat.marker}{len(owners) - 1}{chat.marker}{field.text[len(kept) :]}"
 
-            return with_fields(message, pin)
+            return with_fields(message, mark)
 
-        messages = [with_pins(*numbered) for numbered in enumerate(chat.messages[:count])]
+        messages = [with_markers(*numbered) for numbered in enumerate(chat.messages[:count])]
         ends: list[dict[int, int]] = [{} for _ in messages]
         try:
             text = self.text(replace(chat, messages=messages), is_prompt=is_prompt)
         except HfpadError:
-            return Pinned("", ends)
-        parts, place = re.split(rf"{chat.pin}(\d+){chat.pin}", text), 0
-        for part, pin in zip(parts[::2], parts[1::2], strict=False):
+            return Marked("", ends)
+        parts, place = re.split(rf"{chat.marker}(\d+){chat.marker}", text), 0
+        for part, marker in zip(parts[::2], parts[1::2], strict=False):
             place += len(part)
-            number, field = owners[int(pin)]
+            number, field = owners[int(marker)]
             ends[number].setdefault(field, place)  # A tool's name may come again, in the header of its result.
-        return Pinned("".join(parts[::2]), ends)
+        return Marked("".join(parts[::2]), ends)
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from hfpad.chat.chat_template import ChatTemplate
+from hfpad.chat.delimiters import Ending
 from hfpad.chat.fields import INLINE_REASONING, THINK_TAGS, Field, fields_of
-from hfpad.chat.framing import Ending
 from hfpad.chat.messages import REASONING_KEYS
-from hfpad.chat.rendering import Conversation, Pinned
-from hfpad.chat.template import ChatTemplate
+from hfpad.chat.rendering import Conversation, Marked
 from hfpad.errors import HfpadError, show
 
 
@@ -31,7 +31,7 @@ class Reply:
     is_lost: bool = False
 
 
-def render_reply(template: ChatTemplate, chat: Conversation, number: int, whole: Pinned) -> Reply:
+def render_reply(template: ChatTemplate, chat: Conversation, number: int, whole: Marked) -> Reply:
     """Render the conversation up to a reply twice: as its prompt, and with the reply as the last turn.
 
     Args:
@@ -44,7 +44,7 @@ def render_reply(template: ChatTemplate, chat: Conversation, number: int, whole:
         if any(message["role"] == "user" for message in chat.messages[:number]):
             raise
         # A greeting, under a template that has no prompt until a user has spoken.
-        return Reply("", 0, 0, template.framing.text_ending, tuple(field.name for field in fields), is_lost=True)
+        return Reply("", 0, 0, template.delimiters.text_ending, tuple(field.name for field in fields), is_lost=True)
 
     found = _fields_written(template, chat, number, whole)
     missing = [field for place, field in enumerate(fields) if place not in found or not _holds(reply, field)]
@@ -59,15 +59,15 @@ def render_reply(template: ChatTemplate, chat: Conversation, number: int, whole:
     return replace(reply, left_out=tuple(field.name for field in missing), is_lost=is_lost)
 
 
-def _fields_written(template: ChatTemplate, chat: Conversation, number: int, whole: Pinned) -> Collection[int]:
-    """The fields that a reply may have as the last turn. Only pins can tell two fields apart that have one text."""
+def _fields_written(template: ChatTemplate, chat: Conversation, number: int, whole: Marked) -> Collection[int]:
+    """The fields that a reply may have as the last turn. Only markers can tell two fields apart that have one text."""
     every = range(len(fields_of(chat.messages[number])))
     if len(every) == 1 or len(whole.ends[number]) == len(every):
         return every
-    pinned = template.render.pinned(chat, number + 1)
-    found = pinned.ends[number].keys()
-    have_pins_interfered = len(found) < len(every) and pinned.text != template.render.text(chat, number + 1)
-    return every if have_pins_interfered else found
+    marked = template.render.marked(chat, number + 1)
+    found = marked.ends[number].keys()
+    have_markers_interfered = len(found) < len(every) and marked.text != template.render.text(chat, number + 1)
+    return every if have_markers_interfered else found
 
 
 def _holds(reply: Reply, field: Field) -> bool:
@@ -84,35 +84,37 @@ def _with_hidden_tags(chat: Conversation, number: int) -> Conversation:
     message = chat.messages[number]
     if not isinstance(message["content"], str):
         return chat
-    hidden = {**message, "content": message["content"].replace("think>", f"think{chat.pin}>")}
+    hidden = {**message, "content": message["content"].replace("think>", f"think{chat.marker}>")}
     return replace(chat, messages=[*chat.messages[:number], hidden])
 
 
 def _after_its_prompt(template: ChatTemplate, chat: Conversation, number: int) -> Reply:
-    framing, message = template.framing, chat.messages[number]
-    ending = framing.call_ending if "tool_calls" in message else framing.text_ending
-    finished = template.render.text(chat, number + 1).replace(chat.pin, "")
+    delimiters, message = template.delimiters, chat.messages[number]
+    ending = delimiters.call_ending if "tool_calls" in message else delimiters.text_ending
+    finished = template.render.text(chat, number + 1).replace(chat.marker, "")
     prompt = template.render.text(chat, number, is_prompt=True) if number else _opening(template, chat, finished)
-    if finished.startswith(prompt + framing.implied_header):
-        prompt += framing.implied_header
+    if finished.startswith(prompt + delimiters.implied_header):
+        prompt += delimiters.implied_header
     if finished.startswith(prompt):
         said = finished[len(prompt) :]
     else:
-        prompt, said = _reconciled(template, chat, number, prompt, finished)
+        prompt, said = _align_with_prompt(template, chat, number, prompt, finished)
     text = prompt + ending.finish(said)
     return Reply(text, len(prompt), len(text), ending)
 
 
 def _opening(template: ChatTemplate, chat: Conversation, finished: str) -> str:
     """The prompt of a reply that opens its conversation. No template renders a conversation without messages."""
-    pinned, fields = template.render.pinned(chat, 1), fields_of(chat.messages[0])
-    first = min((end - len(fields[field].text.strip()) for field, end in pinned.ends[0].items()), default=len(finished))
-    header = template.framing.header
+    marked, fields = template.render.marked(chat, 1), fields_of(chat.messages[0])
+    first = min((end - len(fields[field].text.strip()) for field, end in marked.ends[0].items()), default=len(finished))
+    header = template.delimiters.header
     found = finished.rfind(header, 0, first) if header else -1
     return finished[: found + len(header) if found >= 0 else first]
 
 
-def _reconciled(template: ChatTemplate, chat: Conversation, number: int, prompt: str, finished: str) -> tuple[str, str]:
+def _align_with_prompt(
+    template: ChatTemplate, chat: Conversation, number: int, prompt: str, finished: str
+) -> tuple[str, str]:
     """The prompt and the reply, where the finished conversation does not begin with the prompt.
 
     The prompt stays, since the model will see it. The reply is what the finished turn has from where the two part:
@@ -121,13 +123,13 @@ def _reconciled(template: ChatTemplate, chat: Conversation, number: int, prompt:
         finished   <|assistant|></think>Hello.
         trained    <|assistant|><think></think>Hello.
     """
-    framing = template.framing
-    tail, turn = framing.prompt_tail, ""
+    delimiters = template.delimiters
+    tail, turn = delimiters.prompt_tail, ""
     if prompt.endswith(tail) and finished.startswith(prompt[: len(prompt) - len(tail)]):
         turn = finished[len(prompt) - len(tail) :]
     else:
         tail, turn = _after_last_message(template, chat, number, prompt, finished)
-    shared = framing.shared_length(tail, turn)
+    shared = delimiters.shared_length(tail, turn)
     extra, said = tail[shared:], turn[shared:]
 
     names = {field.name for field in fields_of(chat.messages[number])}
@@ -150,8 +152,8 @@ def _after_last_message(
     template: ChatTemplate, chat: Conversation, number: int, prompt: str, finished: str
 ) -> tuple[str, str]:
     """What each rendering has after the message before the reply, where their histories differ too."""
-    asked = template.render.pinned(chat, number, is_prompt=True)
-    answered = template.render.pinned(chat, number + 1)
+    asked = template.render.marked(chat, number, is_prompt=True)
+    answered = template.render.marked(chat, number + 1)
     last = max((n for n in range(number) if asked.ends[n] and answered.ends[n]), key=asked.end_of, default=None)
     if last is None:
         return prompt, finished

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from hfpad.chat.template import ChatTemplate
+from hfpad.chat.chat_template import ChatTemplate
 from hfpad.errors import HfpadError
 from hfpad.modeling.facts import unwrap
 

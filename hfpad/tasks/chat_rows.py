@@ -10,7 +10,6 @@ import numpy as np
 from hfpad.arrays.ragged import Ragged
 from hfpad.chat.conversations import ChatEncoder, EncodedChat, Example, Purpose
 from hfpad.chat.messages import is_conversation, read_messages, read_turns
-from hfpad.chat.nulls import without_filled_nulls
 from hfpad.encoding.encoder import Costs, Encoder
 from hfpad.ledger import CHAT_FIELDS
 from hfpad.schema import IGNORE
@@ -22,7 +21,7 @@ def as_written(examples: Examples, columns: Sequence[str]) -> Examples:
     """Some columns without the nulls that Arrow filled in."""
     features = examples.features
     return Examples(
-        {name: [without_filled_nulls(cell, features.get(name)) for cell in examples[name]] for name in columns}
+        {name: [_without_filled_nulls(cell, features.get(name)) for cell in examples[name]] for name in columns}
     )
 
 
@@ -84,3 +83,39 @@ def rows_to_classify(examples: Examples, column: str, reply: str | None, encoder
         return cells.parse(column, lambda cell, more: Example([*read_messages(cell), *more]), replies)
 
     return conversation_rows(examples, column, read, encoder, "read", {})
+
+
+def _without_filled_nulls(value: Any, feature: Any) -> Any:
+    """A cell as it was before Arrow stored it, going by its `datasets` feature, or by its looks if that is None.
+
+    Arrow gives each dict of a column the keys of all the others, as None, and a template would print them. But
+    `{"unit": null}` is also a valid argument of a tool call, and `"default": null` a valid part of a schema.
+    """
+    if feature is not None:
+        return _by_feature(value, feature)
+    return _without_nulls(value) if _looks_filled(value) else value
+
+
+def _by_feature(value: Any, feature: Any) -> Any:
+    if isinstance(value, list) and hasattr(feature, "feature"):
+        return [_by_feature(item, feature.feature) for item in value]
+    if not isinstance(value, Mapping) or not isinstance(feature, Mapping):
+        return value  # What is stored as JSON comes back as it was.
+    nulls = [key for key, item in value.items() if item is None]
+    # A key that no row has a value for cannot have come from another row's value.
+    are_own = all(getattr(feature.get(key), "dtype", None) == "null" for key in nulls)
+    return {key: _by_feature(item, feature.get(key)) for key, item in value.items() if are_own or item is not None}
+
+
+def _looks_filled(value: Any) -> bool:
+    """Whether a null stands where only Arrow puts one: outside a call's arguments and a schema's constants."""
+    if isinstance(value, Mapping):
+        items = (item for key, item in value.items() if key not in ("arguments", "content", "default", "const", "enum"))
+        return any(item is None or _looks_filled(item) for item in items)
+    return isinstance(value, list | tuple) and any(map(_looks_filled, value))
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list | tuple) else value

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import hfpad
 from hfpad import HfpadError, HfpadWarning, Ledger, Policy, PolicyTokenizer, Truncation, tasks
 from hfpad.chat.rendering import Renderer
+from tests.chat.real_templates import on_bytes
 from tests.chat.sweep import faults
 from tests.support import data_file, stock, tiny, tok
 
@@ -67,6 +68,10 @@ def with_template(template, name="smollm"):
     tokenizer.add_tokens(CONTROLS, special_tokens=True)
     tokenizer.chat_template = template
     return PolicyTokenizer(tokenizer)
+
+
+def on_tiny_vocabulary(template):
+    return PolicyTokenizer(on_bytes(template))
 
 
 def talk(*texts, system=None):
@@ -188,7 +193,7 @@ def test_tool_calls_are_trained_and_their_results_are_not(layout, after_call, af
 
 
 def test_tool_schemas_reach_the_template():
-    tokenizer = with_template("{{ tools | tojson }}" + LAYOUTS["llama"][0])
+    tokenizer = on_tiny_vocabulary("{{ tools | tojson }}" + LAYOUTS["llama"][0])
     tools = [{"name": "weather"}]
     dataset = datasets.Dataset.from_dict({"messages": [talk("Hi", "Yes")], "tools": [json.dumps(tools)]})
     [row] = tokenizer.prepare(dataset, tasks.Chat(tools="tools"))
@@ -205,8 +210,8 @@ def test_generation_markers_change_nothing():
         "{{ m.content | trim }}", "{% generation %}{{ m.content | trim }}{% endgeneration %}"
     )
     assert (
-        prepare(with_template(marked), talk("Hi", "Yes"))[0]
-        == prepare(with_template(LAYOUTS["gemma"][0]), talk("Hi", "Yes"))[0]
+        prepare(on_tiny_vocabulary(marked), talk("Hi", "Yes"))[0]
+        == prepare(on_tiny_vocabulary(LAYOUTS["gemma"][0]), talk("Hi", "Yes"))[0]
     )
 
 
@@ -215,14 +220,14 @@ def test_generation_markers_change_nothing():
     ["m.content if loop.last else m.content.split('</think>')[-1]", "m.content if loop.revindex < 5 else '...'"],
 )
 def test_under_a_template_that_rewrites_earlier_turns_each_reply_follows_its_own_prompt(content):
-    tokenizer = with_template(LAYOUTS["gemma"][0].replace("m.content | trim", content))
+    tokenizer = on_tiny_vocabulary(LAYOUTS["gemma"][0].replace("m.content | trim", content))
     messages = talk(*(text for n in range(4) for text in (f"Why W{n}_?", f"<think>W1{n}_</think>W2{n}_")))
     assert faults(tokenizer, messages) == []
     assert Ledger.of(prepare(tokenizer, messages)).fields_left_out == 0
 
 
 def test_a_template_that_cuts_a_reply_short_is_counted():
-    tokenizer = with_template(LAYOUTS["gemma"][0].replace("m.content | trim", "m.content[:20]"))
+    tokenizer = on_tiny_vocabulary(LAYOUTS["gemma"][0].replace("m.content | trim", "m.content[:20]"))
     with pytest.warns(HfpadWarning, match=r"1 field left out by the chat template \(content\)"):
         prepared = prepare(tokenizer, talk("Hi", "Exactly twenty chars"), talk("Hi", "More than twenty characters"))
     assert [trained(tokenizer, row) for row in prepared] == [
@@ -272,8 +277,8 @@ def test_a_bad_conversation_is_named_or_skipped(bad, message):
 def test_what_no_row_can_fix_is_never_skipped():
     for tokenizer, message in [
         (tok("gpt2"), "no chat template"),
-        (with_template("{{ raise_exception('Broken') }}"), "A plain conversation of two exchanges is refused"),
-        (with_template(LAYOUTS["gemma"][0]), "Every row was skipped"),
+        (on_tiny_vocabulary("{{ raise_exception('Broken') }}"), "A plain conversation of two exchanges is refused"),
+        (on_tiny_vocabulary(LAYOUTS["gemma"][0]), "Every row was skipped"),
     ]:
         with pytest.raises(HfpadError, match=message):
             prepare(tokenizer, talk("Hi", "Yes", system="S"), on_invalid="skip")

@@ -61,6 +61,14 @@ def test_content_as_parts_is_trained_as_text(name):
     assert "'type'" not in said(real(name), [user(as_parts("A", "?")), reply(as_parts("Hel", "lo."))])[0]
 
 
+def test_a_role_of_the_templates_own():
+    messages = [*TALK[:2], {"role": "environment", "content": "7"}, reply("b.")]
+    [ids] = run(real("olmo3_think"), messages, None, {}, train_on="last")[0]["input_ids"]
+    assert "environment\n7" in real("olmo3_think").decode(ids)
+    with pytest.raises(HfpadError, match="unknown role 'environment' in message 2"):
+        said(real("qwen2"), messages)
+
+
 def test_an_image_is_refused_by_a_template_that_would_print_it():
     with pytest.raises(HfpadError, match="can only express text"):
         said(real("llama3"), [user([{"type": "image"}]), reply("a.")])
@@ -71,6 +79,7 @@ def test_an_image_is_refused_by_a_template_that_would_print_it():
     "message",
     [
         calls('{"q":"x"}'),
+        calls({"q": "x"}, content=[]),
         {"role": "assistant", "content": None, "function_call": {"name": "look_up", "arguments": '{"q": "x"}'}},
         {"role": "assistant", "tool_calls": '[{"name": "look_up", "arguments": {"q": "x"}}]'},
         {"from": "function_call", "value": '{"name": "look_up", "arguments": {"q": "x"}}'},
@@ -81,6 +90,13 @@ def test_every_form_of_a_tool_call(name, message):
     assert "look_up" in expected[0]
     assert "\\" not in expected[0]
     assert said(real(name), [user("A?"), message, {**result("7"), "role": "function"}, reply("a.")], TOOLS) == expected
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_vl", "deepseekv3", "llama3_1"])
+def test_a_result_that_is_data_is_shown_as_json(name):
+    for data in ({"é": None}, [{"text": "hit", "score": 0.5}], [{"type": "bus"}], [], 7):
+        rows = run(real(name), [user("A?"), calls({"q": "x"}), result(data), reply("a.")], TOOLS, {})[0]
+        assert json.dumps(data, ensure_ascii=False) in real(name).decode(rows["input_ids"][-1]).rpartition("look_up")[2]
 
 
 ARGUMENTS = [{"b": 2, "unit": None}, {"z": 0.3, "b": 2.5}, {"b": [1, "two"]}, {}]

@@ -12,7 +12,7 @@ import numpy as np
 from hfpad.arrays.ragged import offsets_of
 from hfpad.chat.messages import exchange_starts
 from hfpad.chat.rendering import Conversation
-from hfpad.chat.tokens import ChatRow
+from hfpad.chat.tokenizing import ChatRow
 from hfpad.errors import HfpadError
 
 Encode = Callable[[Conversation], Sequence[ChatRow]]
@@ -22,7 +22,7 @@ def width(rows: Sequence[ChatRow]) -> int:
     return max(map(len, rows), default=0)
 
 
-def shortened(chat: Conversation, rows: Sequence[ChatRow], encode: Encode, limit: int, side: str) -> Sequence[ChatRow]:
+def truncated(chat: Conversation, rows: Sequence[ChatRow], encode: Encode, limit: int, side: str) -> Sequence[ChatRow]:
     """The rows of the longest valid part of a conversation that fits.
 
     Cutting right ends it at an earlier reply. Cutting left starts it at a later exchange, and cutting the middle does

@@ -1,4 +1,4 @@
-"""Giving each message the form that a template understands, found by trying the template."""
+"""Converting messages to the format that a template expects, which is found by rendering tiny probes."""
 
 from __future__ import annotations
 
@@ -8,15 +8,41 @@ from functools import cached_property
 from typing import Any
 
 from hfpad.chat.fields import THINK_TAGS, split_thought
-from hfpad.chat.messages import REASONING_KEYS, Message, is_text_part
-from hfpad.chat.probes import TOOLS, as_parts, calls, returns, says
+from hfpad.chat.messages import REASONING_KEYS, ROLES, Message, has_parts, is_text_part, unknown_role
 from hfpad.chat.rendering import Renderer
 from hfpad.errors import HfpadError, show
 
-_QUESTION = says("user", "Text0")
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": ["key"]}
+TOOLS = [{"type": "function", "function": {"name": "probe", "description": "A tool", "parameters": _PARAMETERS}}]
+
+_CALL_ID = "call00001"  # Some templates insist on nine letters and digits.
 
 
-class Dialect:
+def text_message(role: str, text: str, **more: Any) -> Message:
+    return {"role": role, "content": text, **more}
+
+
+def call_message(arguments: Any, **more: Any) -> Message:
+    call = {"id": _CALL_ID, "type": "function", "function": {"name": "probe", "arguments": arguments}}
+    return {"role": "assistant", "tool_calls": [call], **more}
+
+
+def result_message(content: Any) -> Message:
+    return {"role": "tool", "content": content, "name": "probe", "tool_call_id": _CALL_ID}
+
+
+def _as_parts(message: Message) -> Message:
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+
+
+def _to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+_QUESTION = text_message("user", "Text0")
+
+
+class MessageFormat:
     """What one template takes: content as strings or as parts, arguments as objects or as JSON text, and so on.
 
     A template that is given the other form rarely raises. It prints a Python repr, or nothing.
@@ -26,12 +52,13 @@ class Dialect:
         self._renderer = renderer
         self._options = options
         self._takes_parts: dict[str, bool] = {}
+        self._takes_data: dict[bool, bool] = {}
 
     def adapt(self, messages: Sequence[Message]) -> list[Message]:
         return [self._adapted(number, dict(message)) for number, message in enumerate(messages)]
 
     def render(self, messages: Sequence[Message], tools: Any = None, *, is_prompt: bool = False) -> str:
-        """Render a probe in this dialect."""
+        """Render a probe in this format."""
         return self._renderer.plain(self.adapt(messages), tools, is_prompt=is_prompt, **self._options)
 
     def attempt(self, messages: Sequence[Message], tools: Any = None, *, is_prompt: bool = False) -> str:
@@ -46,26 +73,30 @@ class Dialect:
         return self.attempt([_QUESTION], TOOLS, is_prompt=True) != self.attempt([_QUESTION], is_prompt=True)
 
     def _adapted(self, number: int, message: Message) -> Message:
+        if message["role"] not in ROLES and not self._renderer.mentions(message["role"]):
+            raise unknown_role(number, message["role"])
         if "tool_calls" in message:
             message["tool_calls"] = [self._call(number, call) for call in message["tool_calls"]]
         if "content" not in message and ("tool_calls" not in message or not self._takes_no_content):
             message["content"] = ""
-        content = message.get("content")
-        if isinstance(content, list) and any(isinstance(part, Mapping) and "type" in part for part in content):
+        content = message.get("content", "")
+        if has_parts(message):
             if all(map(is_text_part, content)):
                 if len(content) == 1 or not self._takes_parts_from(message["role"]):
                     message["content"] = content = "".join(part["text"] for part in content)
-            elif message["role"] != "tool" and not self._takes_parts_from(message["role"]):
+            elif not self._takes_parts_from(message["role"]):
                 other = next(part for part in content if not is_text_part(part))
                 raise HfpadError(
                     f"has the part {show(other)} in message {number}, and the chat template can only express text."
                 )
-        if not isinstance(content, str):
+        elif not isinstance(content, str) and not self._takes_result(content):
+            message["content"] = content = _to_json(content)
+        if not isinstance(message.get("content"), str):
             return message
         is_inline = message["role"] == "assistant" and not any(map(message.get, REASONING_KEYS))
         if is_inline and (split := split_thought(content)) and self._doubles_think_tags:
             message.update(dict.fromkeys(REASONING_KEYS, split[0].strip("\n")), content=split[1].lstrip("\n"))
-        return message if self._takes_strings else as_parts(message)
+        return message if self._takes_strings else _as_parts(message)
 
     def _call(self, number: int, call: Message) -> Message:
         arguments = call["function"]["arguments"]
@@ -76,7 +107,7 @@ class Dialect:
                 f"has the tool arguments {show(arguments)} in message {number}, "
                 "and the chat template can only express a JSON object."
             )
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
+        text = arguments if isinstance(arguments, str) else _to_json(arguments)
         return {**call, "function": {**call["function"], "arguments": text}}
 
     def _as_given(self, messages: Sequence[Message], tools: Any = None) -> str:
@@ -92,16 +123,25 @@ class Dialect:
 
     @cached_property
     def _takes_strings(self) -> bool:
-        probe = [_QUESTION, says("assistant", "Text1")]
-        return "Text1" in self._as_given(probe) or not self._writes_parts([*map(as_parts, probe)])
+        probe = [_QUESTION, text_message("assistant", "Text1")]
+        return "Text1" in self._as_given(probe) or not self._writes_parts([*map(_as_parts, probe)])
 
     def _takes_parts_from(self, role: str) -> bool:
         if role not in self._takes_parts:
-            before = {"user": [], "assistant": [_QUESTION], "tool": [_QUESTION, calls({"key": "Text2"})]}
-            tried = as_parts(returns("Text1") if role == "tool" else says(role, "Text1"))
+            before = {"user": [], "assistant": [_QUESTION], "tool": [_QUESTION, call_message({"key": "Text2"})]}
+            tried = _as_parts(result_message("Text1") if role == "tool" else text_message(role, "Text1"))
             probe = [*self.adapt(before[role]), tried] if role in before else [tried, *self.adapt([_QUESTION])]
             self._takes_parts[role] = self._writes_parts(probe)
         return self._takes_parts[role]
+
+    def _takes_result(self, data: Any) -> bool:
+        """Whether the template itself writes a tool's result that is a dict, or a list, and not as a Python repr."""
+        is_list = isinstance(data, list | tuple)
+        if is_list not in self._takes_data:
+            tried = result_message([{"key": "Text1"}] if is_list else {"key": "Text1"})
+            text = self._as_given([*self.adapt([_QUESTION, call_message({"key": "Text2"})]), tried], TOOLS)
+            self._takes_data[is_list] = "Text1" in text and "'Text1'" not in text
+        return self._takes_data[is_list] and (is_list or isinstance(data, Mapping))
 
     def _writes_parts(self, probe: Sequence[Message]) -> bool:
         text = self._as_given(probe).replace("'", '"')
@@ -109,23 +149,24 @@ class Dialect:
 
     @cached_property
     def _takes_objects(self) -> bool:
-        text = self._as_reply(calls({"key": "Text1"}, content=""), TOOLS)
+        text = self._as_reply(call_message({"key": "Text1"}, content=""), TOOLS)
         return "Text1" in text and "{'key': 'Text1'}" not in text
 
     @cached_property
     def _takes_json_text(self) -> bool:
-        return '{"key": "Text1"}' in self._as_reply(calls('{"key": "Text1"}', content=""), TOOLS)
+        return '{"key": "Text1"}' in self._as_reply(call_message('{"key": "Text1"}', content=""), TOOLS)
 
     @cached_property
     def _takes_no_content(self) -> bool:
         arguments = {"key": "Text1"} if self._takes_objects else '{"key": "Text1"}'
-        text, with_empty = (self._as_reply(call, TOOLS) for call in (calls(arguments), calls(arguments, content="")))
+        text = self._as_reply(call_message(arguments), TOOLS)
+        with_empty = self._as_reply(call_message(arguments, content=""), TOOLS)
         ends_alike = not with_empty or text.rpartition("Text1")[2] == with_empty.rpartition("Text1")[2]
         return "Text1" in text and "None" not in text and ends_alike
 
     @cached_property
     def _doubles_think_tags(self) -> bool:
         """Whether the template writes its own think tags around a reasoning key, and misses those in the content."""
-        inline = self._as_reply(says("assistant", "Text1".join(THINK_TAGS) + "Text2"))
-        keyed = self._as_reply(says("assistant", "Text2", **dict.fromkeys(REASONING_KEYS, "Text1")))
+        inline = self._as_reply(text_message("assistant", "Text1".join(THINK_TAGS) + "Text2"))
+        keyed = self._as_reply(text_message("assistant", "Text2", **dict.fromkeys(REASONING_KEYS, "Text1")))
         return inline.count(THINK_TAGS[1]) > 1 and "Text1" in keyed

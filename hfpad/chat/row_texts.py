@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
+from hfpad.chat.chat_template import ChatTemplate
 from hfpad.chat.fields import fields_of
-from hfpad.chat.finder import ReplyFinder
-from hfpad.chat.rendering import Conversation, Pinned
+from hfpad.chat.rendering import Conversation, Marked
 from hfpad.chat.replies import Reply
-from hfpad.chat.template import ChatTemplate
+from hfpad.chat.reply_finder import ReplyFinder
 from hfpad.errors import HfpadError
 
 
 @dataclass
-class Transcript:
+class RowText:
     """The text of one row.
 
     Attributes:
@@ -33,28 +33,28 @@ class Transcript:
 
 
 @dataclass(frozen=True)
-class Transcribed:
+class RowTexts:
     """A conversation's rows as text, and how often the template left out each field."""
 
-    rows: Sequence[Transcript]
+    rows: Sequence[RowText]
     left_out: Counter[str]
 
 
-def for_reading(template: ChatTemplate, chat: Conversation, *, is_prompt: bool) -> Transcribed:
+def for_reading(template: ChatTemplate, chat: Conversation, *, is_prompt: bool) -> RowTexts:
     """One row with no targets: a prompt to answer, or a whole conversation to classify."""
-    text, pinned = template.render.text(chat, is_prompt=is_prompt), template.render.pinned(chat, is_prompt=is_prompt)
+    text, marked = template.render.text(chat, is_prompt=is_prompt), template.render.marked(chat, is_prompt=is_prompt)
     left_out = _unlisted_tools(template, chat)
     for number, message in enumerate(chat.messages):
-        names = _unwritten(chat, number, text, pinned)
+        names = _unwritten(chat, number, text, marked)
         is_history = is_prompt and message["role"] == "assistant"  # Its reasoning is meant to go.
         left_out.update(name for name in names if not is_history or name in ("content", "tool_calls"))
-    return Transcribed([Transcript(text)], left_out)
+    return RowTexts([RowText(text)], left_out)
 
 
-def for_training(template: ChatTemplate, chat: Conversation) -> Transcribed:
+def for_training(template: ChatTemplate, chat: Conversation) -> RowTexts:
     """As few rows as hold each trained reply after its own generation prompt, with each a target once."""
     finder, left_out = ReplyFinder(template, chat), _unlisted_tools(template, chat)
-    whole, pieces, first = Transcript(finder.text), [], 0
+    whole, pieces, first = RowText(finder.text), [], 0
     for number in (n for n, message in enumerate(chat.messages) if message["role"] == "assistant"):
         context, first = range(first, number), number + 1
         if not any(chat.trained[context.start : first]):
@@ -62,10 +62,10 @@ def for_training(template: ChatTemplate, chat: Conversation) -> Transcribed:
             continue
         reply, piece = finder.find(number), whole
         if reply.text is not finder.text:
-            pieces.append(piece := Transcript(reply.text))
+            pieces.append(piece := RowText(reply.text))
         if reply.text and any(chat.trained[context.start : number]):
-            pinned = finder.whole if piece is whole else template.render.pinned(chat, number, is_prompt=True)
-            _train_context(template, chat, context, pinned, piece, reply.start)
+            marked = finder.whole if piece is whole else template.render.marked(chat, number, is_prompt=True)
+            _train_context(template, chat, context, marked, piece, reply.start)
         if chat.trained[number]:
             left_out.update(reply.left_out)
             if not reply.is_lost:
@@ -77,19 +77,19 @@ def for_training(template: ChatTemplate, chat: Conversation) -> Transcribed:
         _train_context(template, chat, range(first, len(chat.messages)), finder.whole, whole, len(whole.text))
         whole.last = len(chat.messages)
     left_out.update(_unseen_context(template, chat, finder))
-    if not template.framing.text_ending.stop:
+    if not template.delimiters.text_ending.stop:
         template.warn_once(
             "The chat template ends a reply with nothing, so the model cannot learn to stop. "
             "Write {{ eos_token }} after the assistant's content in tokenizer.chat_template."
         )
-    return Transcribed(_merged(whole, pieces), left_out)
+    return RowTexts(_merged(whole, pieces), left_out)
 
 
-def _merged(whole: Transcript, pieces: list[Transcript]) -> list[Transcript]:
+def _merged(whole: RowText, pieces: list[RowText]) -> list[RowText]:
     """Fold each piece, and what is trained in the whole conversation, into a longer one that begins with it."""
     full_text = whole.text
     whole.text = full_text[: max((stop for _, stop in whole.targets), default=0)]
-    rows: list[Transcript] = []
+    rows: list[RowText] = []
     for piece in sorted((piece for piece in [whole, *pieces] if piece.targets), key=lambda piece: -len(piece.text)):
         if host := next((row for row in rows if row.text.startswith(piece.text)), None):
             host.targets += piece.targets
@@ -101,30 +101,30 @@ def _merged(whole: Transcript, pieces: list[Transcript]) -> list[Transcript]:
         if row is rows[-1] and full_text.startswith(row.text):
             row.text = full_text
         elif row.replies and row.replies[-1].stop == len(row.text):
-            row.text += row.replies[-1].ending.trailer
+            row.text += row.replies[-1].ending.suffix
     return rows
 
 
 def _train_context(
-    template: ChatTemplate, chat: Conversation, context: range, pinned: Pinned, row: Transcript, stop: int
+    template: ChatTemplate, chat: Conversation, context: range, marked: Marked, row: RowText, stop: int
 ) -> None:
     """Add targets for the trained ones of the messages between two replies, which end at `stop` in a row.
 
     Each message has the text from the end of the turn before it through the end of its own. The last has the rest.
     """
-    if not any(pinned.ends) or (not pinned.text.startswith(row.text[:stop]) and not row.text.startswith(pinned.text)):
+    if not any(marked.ends) or (not marked.text.startswith(row.text[:stop]) and not row.text.startswith(marked.text)):
         raise HfpadError("cannot be masked reliably: the chat template rewrites the text of its messages.")
 
     def turn_end(place: int, number: int) -> int:
-        place = max(place, pinned.end_of(number))
-        following = min(pinned.ends[number + 1].values(), default=stop) if number + 1 < len(pinned.ends) else stop
-        closer = template.framing.closer.search(row.text, place, following)
+        place = max(place, marked.end_of(number))
+        following = min(marked.ends[number + 1].values(), default=stop) if number + 1 < len(marked.ends) else stop
+        closer = template.delimiters.closer.search(row.text, place, following)
         return min(closer.end() if closer else place, stop)
 
     if row.replies and row.last == context.start - 1:
         start = row.replies[-1].stop
     else:
-        known = next((number for number in reversed(range(context.start)) if pinned.ends[number]), 0)
+        known = next((number for number in reversed(range(context.start)) if marked.ends[number]), 0)
         start = [*accumulate(range(known, context.start), turn_end, initial=0)][-1]
     bounds = [*accumulate(context[:-1], turn_end, initial=start), stop]
     chosen = [chat.trained[number] for number in context] or [True]
@@ -143,22 +143,22 @@ def _unseen_context(template: ChatTemplate, chat: Conversation, finder: ReplyFin
             reply = number if chat.trained[number] else reply
         elif reply is not None and (names := _unwritten(chat, number, finder.text, finder.whole)):
             if role not in is_seen:
-                pinned = template.render.pinned(chat, reply, is_prompt=True)
-                prompt = template.render.text(chat, reply, is_prompt=True) if pinned.text else ""
-                is_seen[role] = not _unwritten(chat, number, prompt, pinned)
+                marked = template.render.marked(chat, reply, is_prompt=True)
+                prompt = template.render.text(chat, reply, is_prompt=True) if marked.text else ""
+                is_seen[role] = not _unwritten(chat, number, prompt, marked)
             yield from () if is_seen[role] else names
 
 
-def _unwritten(chat: Conversation, number: int, text: str, pinned: Pinned) -> list[str]:
+def _unwritten(chat: Conversation, number: int, text: str, marked: Marked) -> list[str]:
     """The names of a message's fields that a rendering lacks, whole or in part."""
-    ends, has_pins = pinned.ends[number], any(pinned.ends) and pinned.text == text
+    ends, has_markers = marked.ends[number], any(marked.ends) and marked.text == text
     return [
         field.name
         for place, field in enumerate(fields_of(chat.messages[number]))
-        if (has_pins and place not in ends)
-        or not ((has_pins and text.endswith(field.text.strip(), 0, ends[place])) or field.is_in(text))
+        if (has_markers and place not in ends)
+        or not ((has_markers and text.endswith(field.text.strip(), 0, ends[place])) or field.is_in(text))
     ]
 
 
 def _unlisted_tools(template: ChatTemplate, chat: Conversation) -> Counter[str]:
-    return Counter(["tools"] if chat.tools and not template.dialect.lists_tools else [])
+    return Counter(["tools"] if chat.tools and not template.message_format.lists_tools else [])

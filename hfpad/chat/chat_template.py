@@ -8,9 +8,9 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from hfpad.chat.dialect import Dialect
-from hfpad.chat.framing import Framing
-from hfpad.chat.messages import Message, is_text_part
+from hfpad.chat.delimiters import Delimiters
+from hfpad.chat.message_format import MessageFormat
+from hfpad.chat.messages import Message, has_parts, is_text_part
 from hfpad.chat.rendering import Conversation, Renderer, any_of
 from hfpad.encoding.texts import is_text
 from hfpad.errors import HfpadError, warn
@@ -30,33 +30,37 @@ class ChatTemplate:
         self._controls = set(controls)
         self._options = dict(options or {})
         self._warned: set[str] = set()
-        self.control = any_of(self._controls)
         self.render = Renderer(self._tokenizer)
         self.render.check_options(self._options)
-        self.dialect = Dialect(self.render, self._options)
+        self.message_format = MessageFormat(self.render, self._options)
 
     @cached_property
-    def framing(self) -> Framing:
+    def delimiters(self) -> Delimiters:
         added = (token.content for token in self._tokenizer.added_tokens_decoder.values())
-        return Framing(self.dialect, {*added, *self._controls}, self._tokenizer.eos_token)
+        return Delimiters(self.message_format, {*added, *self._controls}, self._tokenizer.eos_token)
+
+    @cached_property
+    def control(self) -> re.Pattern[str]:
+        """Matches the tokens that only the template may write."""
+        return any_of(self._controls | self._separators)
 
     @property
     def stop_ids(self) -> list[int]:
         """The tokens that end a reply."""
-        return [self._tokenizer.convert_tokens_to_ids(stop) for stop in self.framing.stops]
+        return [self._tokenizer.convert_tokens_to_ids(stop) for stop in self.delimiters.stops]
 
     def conversation(
         self, messages: Sequence[Message], trained: Sequence[bool] = (), tools: Any = None
     ) -> Conversation:
-        """Messages in this template's dialect, in which no text can forge a turn.
+        """Messages in this template's format, in which no text can forge a turn.
 
         A reply may hold special tokens, unless they would end or begin a turn. Nothing else may hold any.
         """
-        messages = self.dialect.adapt(messages)
+        messages = self.message_format.adapt(messages)
         everything = json.dumps([messages, tools, self._options], ensure_ascii=False, default=str)
         if not is_text(everything):
             raise HfpadError("has a lone surrogate, which is not valid Unicode.")
-        escape, pin = _unused_characters(everything)
+        escape, marker = _unused_characters(everything)
         options = self._options
         if self.control.search(everything) or self._has_odd_controls:
             messages = [
@@ -68,7 +72,8 @@ class ChatTemplate:
             options = {
                 key: item if key in own else _escaped(item, self.control, escape) for key, item in options.items()
             }
-        return Conversation([self._with_parts_apart(m, escape) for m in messages], trained, tools, options, escape, pin)
+        messages = [self._with_parts_apart(message, escape) for message in messages]
+        return Conversation(messages, trained, tools, options, escape, marker)
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -76,20 +81,28 @@ class ChatTemplate:
             warn(message)
 
     @cached_property
+    def _separators(self) -> set[str]:
+        """The tokens between turns. Some tokenizers do not mark them as special."""
+        try:
+            return self.delimiters.separators
+        except HfpadError:  # Such a template cannot be trained on, but it may still make a prompt.
+            return set()
+
+    @cached_property
     def _has_odd_controls(self) -> bool:
         """Whether JSON spells some control token differently, so that a search of JSON would miss it."""
-        return any(json.dumps(token, ensure_ascii=False)[1:-1] != token for token in self._controls)
+        return any(json.dumps(token, ensure_ascii=False)[1:-1] != token for token in self._controls | self._separators)
 
     @cached_property
     def _turn_token(self) -> re.Pattern[str]:
         tokenizer = self._tokenizer
-        ends = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, *self.framing.turn_tokens}
-        return any_of(ends & self._controls)
+        ends = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, *self.delimiters.turn_tokens}
+        return any_of(ends & self._controls | self._separators)
 
     def _with_parts_apart(self, message: Message, escape: str) -> Message:
         """Keep the text of two parts from joining into a control token."""
-        parts = message.get("content")
-        if not isinstance(parts, list) or len(parts) < 2:
+        parts = message.get("content", "")
+        if not has_parts(message) or len(parts) < 2:
             return message
 
         def closed(text: str) -> str:
@@ -102,10 +115,10 @@ class ChatTemplate:
 def _unused_characters(text: str) -> tuple[str, str]:
     """Two private-use characters that a text neither holds nor spells out."""
     unused = (chr(code) for code in _PRIVATE_USE if chr(code) not in text and f"\\u{code:x}" not in text)
-    escape, pin = next(unused, None), next(unused, None)
-    if escape is None or pin is None:
+    escape, marker = next(unused, None), next(unused, None)
+    if escape is None or marker is None:
         raise HfpadError("holds every private-use character, and two are needed to find its turns. Take some out.")
-    return escape, pin
+    return escape, marker
 
 
 def _escaped(value: Any, control: re.Pattern[str], escape: str) -> Any:
