@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import transformers
 
 from hfpad.arrays.convert import TENSOR_KINDS, TensorKind, convert, to_numpy
+from hfpad.chat.stopping import add_stop_tokens
 from hfpad.data.mapper import Mapper, OnInvalid
 from hfpad.data.on_ray import prepare_on_ray
 from hfpad.data.prepare import prepare
@@ -99,12 +100,14 @@ class PolicyTokenizer:
         """Fit a model and this tokenizer to each other.
 
         The model's configs get the pad id, and after `PadToken("add")` its embedding gets a row of zeros.
+        Its generation config also gets the tokens that end a reply under the chat template.
         This tokenizer learns about the model, as if it had been given as `model=`.
 
         Args:
             probe: Run a few short rows through the model, padded and alone, to see what padding does to it.
         """
         self._setup = configured(self._setup, model, probe=probe)
+        add_stop_tokens(model, self._setup.vocabulary.tokenizer)
 
     def __call__(
         self,

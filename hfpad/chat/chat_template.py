@@ -44,11 +44,6 @@ class ChatTemplate:
         """Matches the tokens that only the template may write."""
         return any_of(self._controls | self._separators)
 
-    @property
-    def stop_ids(self) -> list[int]:
-        """The tokens that end a reply."""
-        return [self._tokenizer.convert_tokens_to_ids(stop) for stop in self.delimiters.stops]
-
     def conversation(
         self, messages: Sequence[Message], trained: Sequence[bool] = (), tools: Any = None
     ) -> Conversation:

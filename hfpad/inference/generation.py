@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from hfpad.chat.stopping import with_stop_ids
+from hfpad.chat.stopping import stop_ids, with_stop_ids
 from hfpad.encoding.configuring import probe_tokens
 from hfpad.encoding.setup import Setup, model_limit
 from hfpad.encoding.texts import as_list
@@ -16,7 +16,7 @@ from hfpad.modeling.continuations import Continuations
 from hfpad.modeling.facts import ModelFacts, unwrap
 from hfpad.modeling.generation_options import GenerationOptions
 from hfpad.policies import Policy
-from hfpad.tasks.prompts import prompt_rows
+from hfpad.tasks.generation_prompts import prompt_rows, template_arguments
 from hfpad.tokenizer import as_hfpad_tokenizer, setup_of
 
 DEFAULT_NEW_TOKENS = 128
@@ -32,6 +32,7 @@ def generate(
     progress: bool = True,
     tools: Any = None,
     template_kwargs: Mapping[str, Any] | None = None,
+    skip_special_tokens: bool = True,
     **kwargs: Any,
 ) -> Any:
     """For each prompt, its continuation alone; a list of them if `num_return_sequences` is over 1.
@@ -42,6 +43,8 @@ def generate(
     Args:
         max_tokens: The most that a batch may hold, new tokens included.
         tools, template_kwargs: For the chat template of every conversation.
+        skip_special_tokens: Leave special tokens, and the token that ends a reply, out of the text. Some templates mark
+            reasoning and tool calls with them.
         **kwargs: For `model.generate`. Under one that would see the padding or the other prompts, a prompt shares a
             batch only with those of its own length, or with none.
     """
@@ -55,8 +58,11 @@ def generate(
     own, facts = setup_of(as_hfpad_tokenizer(tok), "Inference"), ModelFacts.of(model)
     listed, tokenizer, is_decoder = as_list(prompts, "prompts"), own.vocabulary.tokenizer, options.is_decoder
     is_one_chat = bool(listed) and isinstance(listed[0], Mapping)
-    if listed and isinstance(listed[0], Mapping | list | tuple) and "eos_token_id" not in kwargs:
-        options.arguments["eos_token_id"] = with_stop_ids(options["eos_token_id"], tokenizer)
+    is_chat = bool(listed) and isinstance(listed[0], Mapping | list | tuple)
+    tools, template_kwargs = template_arguments(tools, template_kwargs, is_chat=is_chat)
+    stops = stop_ids(tokenizer, template_kwargs) if is_chat else []
+    if stops and "eos_token_id" not in kwargs:
+        options.arguments["eos_token_id"] = with_stop_ids(options["eos_token_id"], stops)
     if is_decoder:
         policy = _for_decoder(own.asked, model_limit(own.vocabulary, facts), new_tokens)
     else:
@@ -71,7 +77,7 @@ def generate(
         for chosen, inputs in runner.padded_batches(rows, new_tokens=new_tokens):
             for row, sequences in zip(chosen, continuations(inputs), strict=True):
                 prompt = rows.input_ids[row].tolist() if is_decoder else []
-                texts = [_decoded(tokenizer, prompt, sequence) for sequence in sequences]
+                texts = [_decoded(tokenizer, prompt, sequence, stops, skip_special_tokens) for sequence in sequences]
                 results[row] = texts if len(texts) > 1 else texts[0]
         return results
 
@@ -110,7 +116,9 @@ def _for_decoder(policy: Policy, positions: int | None, new_tokens: int) -> Poli
     return replace(policy, max_length=limit, padding=padding, truncation=truncation, windows=None)
 
 
-def _decoded(tok: Any, prompt: list[int], new: list[int]) -> str:
+def _decoded(tok: Any, prompt: list[int], new: list[int], stops: list[int], skip: bool) -> str:
     """Decode new tokens in their context: on their own, SentencePiece would drop the space that they start with."""
-    before, whole = (tok.decode(ids, skip_special_tokens=True) for ids in (prompt[-8:], prompt[-8:] + new))
-    return whole[len(before) :] if whole.startswith(before) else tok.decode(new, skip_special_tokens=True)
+    if skip and new and new[-1] in stops:  # It need not be a special token.
+        new = new[:-1]
+    before, whole = (tok.decode(ids, skip_special_tokens=skip) for ids in (prompt[-8:], prompt[-8:] + new))
+    return whole[len(before) :] if whole.startswith(before) else tok.decode(new, skip_special_tokens=skip)

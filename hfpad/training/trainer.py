@@ -8,6 +8,7 @@ from typing import Any, Literal
 import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
+from hfpad.chat.stopping import add_stop_tokens
 from hfpad.collating.collator import Collator
 from hfpad.data.foreign_rows import schema_of_head
 from hfpad.errors import HfpadError
@@ -104,13 +105,19 @@ class TrainerMixin(LoaderMixin, LossMixin, EvaluationMixin, PlacementMixin, Prom
 
 
 class _TokenAligner(transformers.TrainerCallback):
-    """The Trainer aligns a model's special tokens only with a stock tokenizer, which `PolicyTokenizer` is not."""
+    """Gives the model the tokenizer's special tokens and the chat template's stop tokens, whatever the collator.
+
+    The Trainer aligns special tokens only with a stock tokenizer, which `PolicyTokenizer` is not.
+    """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         model, tok = kwargs["model"], kwargs["processing_class"]
         is_skipped = is_hfpad_tokenizer(tok) and not isinstance(tok, transformers.PreTrainedTokenizerBase)
+        stock = setup_of(tok, "Trainer").vocabulary.tokenizer if is_hfpad_tokenizer(tok) else tok
         if is_skipped and hasattr(model, "config"):
-            internals.align_special_tokens(model, setup_of(tok, "Trainer").vocabulary.tokenizer)
+            internals.align_special_tokens(model, stock)
+        if isinstance(stock, transformers.PreTrainedTokenizerBase):
+            add_stop_tokens(model, stock)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

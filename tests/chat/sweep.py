@@ -16,7 +16,7 @@ from collections import Counter
 from itertools import count, groupby, permutations
 
 from hfpad import HfpadError, tasks
-from hfpad.chat.stopping import with_stop_ids
+from hfpad.chat.stopping import stop_ids
 from tests.chat.real_templates import names, real
 
 _ARGUMENTS = {"type": "object", "properties": {"q": {"type": "string", "description": "What"}}, "required": ["q"]}
@@ -117,7 +117,7 @@ def faults(tok, messages, tools=None, options=None):
     trained = Counter(word for _, said in runs for word in words(said))
     found += [f"trains {word}" for word in trained.keys() - set(words([messages[n] for n in chosen]))]
 
-    alone, stops = [], stop_ids(tok)
+    alone, stops = [], stop_ids(stock)
     for number in chosen:
         finished = next(renderings(stock, messages[: number + 1], tools, options), "")
         for word in words(messages[number]):
@@ -149,11 +149,6 @@ def faults(tok, messages, tools=None, options=None):
     if is_whole and set(ledger.field_names) - {"tools"}:
         found.append(f"counts a loss that there is not: {warned}")
     return found
-
-
-def stop_ids(tok):
-    """Those that `configure` gives to a model that has none."""
-    return with_stop_ids(None, tok.tokenizer) or []
 
 
 def outcome(name, seed):

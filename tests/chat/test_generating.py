@@ -88,6 +88,9 @@ def test_generate_stops_at_the_end_of_a_reply_without_changing_the_model(name, s
         return scores.index_fill(1, torch.tensor(says[len(steps) - 1]), 99)
 
     assert hfpad.generate(model, tok, [user("A?")], max_new_tokens=4, logits_processor=[script]) == "a"
+    steps.clear()
+    options = {"max_new_tokens": 4, "logits_processor": [script], "skip_special_tokens": False}
+    assert hfpad.generate(model, tok, [user("A?")], **options) == f"a{stop}"
     assert model.generation_config.eos_token_id == tok.tokenizer.eos_token_id
 
 
@@ -113,6 +116,8 @@ def test_a_tool_may_be_a_function():
 
     expected = real("qwen2_5").tokenizer.apply_chat_template([user("A?")], tools=[look_up], add_generation_prompt=True)
     assert prompt_ids(real("qwen2_5"), [user("A?")], tools=[look_up]) == expected["input_ids"]
+    with pytest.raises(HfpadError, match=r"gives no schema: .*no docstring"):
+        prompt_ids(real("qwen2_5"), [user("A?")], tools=[lambda q: q])
 
 
 @pytest.mark.parametrize("layout", ["<|bos|> $A", "<|bos|> $A <|eos|>", "$A <|eos|>"])

@@ -16,21 +16,24 @@ from hfpad.tasks.chat_rows import as_written, conversation_rows
 from hfpad.tasks.examples import Examples
 
 
+def template_arguments(tools: Any, template_kwargs: Any, *, is_chat: bool) -> tuple[Any, Any]:
+    """Both, checked. A tool that is a Python function becomes its schema."""
+    if not is_chat and (tools is not None or template_kwargs is not None):
+        raise HfpadError("tools and template_kwargs are for the chat template. Give each prompt as a list of messages.")
+    schemas = [*map(_schema, tools)] if isinstance(tools, list | tuple) else tools
+    return _read("tools", read_tools, schemas), _read("template_kwargs", read_options, template_kwargs)
+
+
 def prompt_rows(prompts: list[Any], encoder: Encoder, *, is_decoder: bool, tools: Any, template_kwargs: Any) -> Rows:
     """One row for each text, or for each conversation. A decoder's has no special tokens after it, such as an EOS."""
     examples = Examples({"prompts": prompts})
     if isinstance(prompts[0], list | tuple):
-        functions = isinstance(tools, list | tuple) and any(map(callable, tools))
-        tools = _read("tools", read_tools, [*map(_schema, tools)] if functions else tools)
-        options = _read("template_kwargs", read_options, template_kwargs) or {}
 
         def read() -> list[Example]:
             cells = as_written(examples, ["prompts"])
-            return cells.parse("prompts", lambda cell: Example(read_messages(cell), (), tools, options))
+            return cells.parse("prompts", lambda cell: Example(read_messages(cell), (), tools, template_kwargs))
 
-        return conversation_rows(examples, "prompts", read, encoder, "prompt", options)
-    if tools is not None or template_kwargs is not None:
-        raise HfpadError("tools and template_kwargs are for the chat template. Give each prompt as a list of messages.")
+        return conversation_rows(examples, "prompts", read, encoder, "prompt", template_kwargs or {})
     tokens = encoder.tokenize(examples.texts("prompts"))
     if not is_decoder:
         return Rows.of(encoder.encode(tokens))
@@ -40,9 +43,12 @@ def prompt_rows(prompts: list[Any], encoder: Encoder, *, is_decoder: bool, tools
 
 
 def _schema(tool: Any) -> Any:
-    from transformers.utils import get_json_schema
+    from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
-    return get_json_schema(tool) if callable(tool) else tool
+    try:
+        return get_json_schema(tool) if callable(tool) else tool
+    except (DocstringParsingException, TypeHintParsingException) as error:
+        raise HfpadError(f"tools has a function that gives no schema: {error}") from None
 
 
 def _read(name: str, read: Callable[[Any], Any], value: Any) -> Any:
