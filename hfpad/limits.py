@@ -17,5 +17,5 @@ config_bytes: int = 1_000_000
 config_depth: int = 20
 """How deep its settings may be nested."""
 
-probe_tokens: int = 24
-"""The longest row with which a model is tried, padded and alone. 0 turns that probe off."""
+probe_tokens: int = 23
+"""The longest row with which a model is tried: a prime, which fits no block size. 0 turns that probe off."""

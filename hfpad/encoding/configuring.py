@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import transformers
@@ -12,7 +11,7 @@ from hfpad.encoding.vocabulary import Vocabulary
 from hfpad.errors import HfpadError
 from hfpad.modeling.facts import ModelFacts
 from hfpad.modeling.pad_token import set_pad_token
-from hfpad.modeling.probe import probed_facts
+from hfpad.modeling.probe import probed_facts, with_findings
 from hfpad.modeling.probe_rows import TEXT, ProbeTokens
 from hfpad.policies import Policy
 
@@ -21,10 +20,10 @@ def configured(setup: Setup, model: Any, *, probe: bool = True) -> Setup:
     """A setup that knows this model, which gets the setup's pad token. A model that is refused stays as it was."""
     if isinstance(model, transformers.PreTrainedConfig):
         raise HfpadError("configure takes a model. To describe one by its config, pass model=config instead.")
-    known = setup.facts
-    facts = probed_facts(model, probe_tokens(setup.vocabulary)) if probe else ModelFacts.of(model)
-    if not probe and facts.name == known.name:
-        facts = replace(facts, left_difference=known.left_difference, right_difference=known.right_difference)
+    if probe:
+        facts = probed_facts(model, probe_tokens(setup.vocabulary))
+    else:
+        facts = with_findings(ModelFacts.of(model), setup.facts)
     setup = setup.with_facts(facts)
     set_pad_token(model, setup.pad_id, is_added=setup.policy.pad_token.fallback == "add")
     return setup

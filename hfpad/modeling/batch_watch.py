@@ -29,7 +29,8 @@ class BatchWatch:
         Args:
             is_padded: False where the model will skip the padding, which then counts towards no threshold.
         """
-        facts = facts if is_padded else replace(facts, threshold=None)
+        if not is_padded or facts.difference(side):  # The probe's warning covers every width.
+            facts = replace(facts, threshold=None)
         is_needed = facts.threshold or facts.skips_pad_id or facts.counted_id is not None
         return cls(facts, side, pad_id) if is_needed else None
 

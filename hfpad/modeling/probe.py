@@ -32,6 +32,7 @@ T = TypeVar("T")
 
 _STARTS = (0, 1, 2)  # Where a model's own positions may begin.
 _CONCLUSIVE = 0.02  # To overrule the structure, padding may matter only this much beside the text.
+_MEASURED = ("positions", "position_pad_id", "position_start", "left_difference", "right_difference", "rows_interact")
 _found: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 _log = logging.getLogger("hfpad")
 
@@ -48,6 +49,12 @@ def probed_facts(model: Any, tokens: ProbeTokens, *, with_head: bool = True) -> 
         bare = ModelFacts.of(unwrap(model).base_model)
         facts = replace(facts, inputs=bare.inputs, pooled_column=None, skips_pad_id=False, counted_id=None, labels=None)
     return once(model, tokens, facts, partial(_probe, with_head=with_head), ("padding", with_head)) or facts
+
+
+def with_findings(facts: ModelFacts, known: ModelFacts) -> ModelFacts:
+    """Facts that were only read, with what the probe found earlier if that was in a model of the same structure."""
+    measured = replace(facts, **{name: getattr(known, name) for name in _MEASURED})
+    return measured if measured == known and known.left_difference is not None else facts
 
 
 def once(

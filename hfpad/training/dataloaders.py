@@ -168,8 +168,7 @@ class LoaderMixin(TrainerBase):
         return self.args.eval_do_concat_batches and is_one_to_a_row
 
     def _needs_stock_loader(self, strategy: str, by_length: bool, is_training: bool, is_stream: bool) -> bool:
-        parallelism = getattr(self.accelerator, "parallelism_config", None)
-        if getattr(parallelism, "non_data_parallel_size", 1) > 1:
+        if self._ranks_per_batch > 1:
             if by_length:
                 raise HfpadError("hfpad batches by length only when every process has rows of its own (data parallel).")
             return True

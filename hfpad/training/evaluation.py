@@ -63,7 +63,8 @@ class EvaluationMixin(TrainerBase):
         compute_loss = self.compute_loss
 
         def mean_loss(*args: Any, **kwargs: Any) -> Any:
-            return compute_loss(*args, **{**kwargs, "num_items_in_batch": count})
+            own_count = {} if self._leaves_scaling_to_stock else {"num_items_in_batch": count}
+            return compute_loss(*args, **{**kwargs, **own_count})
 
         self._send_ahead(inputs)
         with overriding(self, compute_loss=mean_loss), uneven_gathering(self.accelerator):
@@ -85,8 +86,11 @@ def _without_padded_spans(logits: Any, mask: torch.Tensor | None) -> Any:
     """Start and end logits that no argmax can take to the padding."""
     if mask is None or not isinstance(logits, tuple):
         return logits
-    spans = [
-        part.masked_fill(mask.to(part.device) == 0, IGNORE) if part.shape == mask.shape else part for part in logits[:2]
+    spans = [  # A learned prompt's columns come before the text's.
+        part[:, -mask.shape[1] :].masked_fill(mask.to(part.device) == 0, IGNORE)
+        if part.ndim == mask.ndim == 2 and part.shape[1] >= mask.shape[1]
+        else part
+        for part in logits[:2]
     ]
     return (*spans, *logits[2:])
 

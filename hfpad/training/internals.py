@@ -13,6 +13,7 @@ _NEEDED = (
     "_get_collator_with_removed_columns",
     "_get_train_sampler",
     "_remove_unused_columns",
+    "_track_num_input_tokens",
     "_train_batch_size",
     "gather_function",
 )

@@ -11,7 +11,7 @@ from accelerate.utils import gather_object
 
 from hfpad.errors import HfpadError, warn
 from hfpad.modeling.ctc import CTC_LABELS
-from hfpad.modeling.facts import find_model
+from hfpad.modeling.decoder_inputs import decoder_inputs_for
 from hfpad.schema import IGNORE, Schema
 from hfpad.training import internals
 from hfpad.training.progress import Meter, size_of
@@ -32,7 +32,7 @@ class LossMixin(TrainerBase):
 
         The model is not told the count, since not every head divides by it.
         """
-        samples, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
+        samples, stock_count = super().get_batch_samples(epoch_iterator, num_batches, device)
         sizes = [(weight_of(batch, self._head), *size_of(batch, skips_padding=self._is_free)) for batch in samples]
         counts = torch.tensor([(0, 0, 0), *sizes]).sum(0)
         if self.args.world_size > 1:
@@ -40,7 +40,10 @@ class LossMixin(TrainerBase):
             self._compare_streams(samples)
         self._step_weight, real, cells = counts.tolist()
         for meter in self._meters.values():
-            meter.real, meter.cells = meter.real + real, meter.cells + cells
+            meter.real += real // self._ranks_per_batch
+            meter.cells += cells // self._ranks_per_batch
+        if self._leaves_scaling_to_stock:
+            return samples, stock_count
         ranks = 1 if self.args.average_tokens_across_devices else self.args.world_size
         count = torch.tensor(max(self._step_weight, 1), device=device) / ranks if self._loss_scales_itself else None
         # Where a stream ends in the middle of a step, older releases do not take it, and carry its gradients over.
@@ -60,6 +63,8 @@ class LossMixin(TrainerBase):
         """Weight a micro-batch's mean loss by its share of the step's targets."""
         if inputs is _NO_BATCH:
             return torch.zeros((), device=self.args.device)
+        if self._leaves_scaling_to_stock:
+            return super().training_step(model, inputs, num_items_in_batch)
         weight, compute_loss = weight_of(inputs, self._head), self.compute_loss
         factor, flags = 1.0, {}
         if weight and not self._loss_scales_itself:
@@ -84,10 +89,10 @@ class LossMixin(TrainerBase):
         labels = inputs.get("labels")
         if self.label_smoother is not None and torch.is_tensor(labels) and labels.is_floating_point():
             raise HfpadError("label_smoothing_factor needs class ids, and these labels are floats. Set it to 0.")
-        shift = getattr(find_model(self.model), "prepare_decoder_input_ids_from_labels", None)
         takes_labels_away = self.label_smoother is not None or self.compute_loss_func is not None
-        if takes_labels_away and shift and labels is not None and "decoder_input_ids" not in inputs:
-            inputs["decoder_input_ids"] = shift(labels)
+        needs_shift = takes_labels_away and torch.is_tensor(labels) and "decoder_input_ids" not in inputs
+        if needs_shift and (shifted := decoder_inputs_for(self.model, labels)) is not None:
+            inputs["decoder_input_ids"] = shifted
         is_span_task = "start_positions" in inputs and num_items_in_batch is None
         try:
             result = super().compute_loss(
@@ -104,6 +109,12 @@ class LossMixin(TrainerBase):
         if is_span_task and output is not None and has_spans(output, inputs):
             loss = span_loss(output, inputs)
         return (loss, output) if return_outputs else loss
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        """The Trainer would count a filler's tokens, and in a batch with no mask skip an EOS that is the pad id."""
+        if "cu_seq_lens_q" in inputs or getattr(inputs, "is_filler", False):
+            inputs = {**inputs, "attention_mask": torch.tensor(size_of(inputs, skips_padding=False)[0])}
+        super()._track_num_input_tokens(inputs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         for key in self._meters.keys() & logs.keys():
@@ -140,9 +151,9 @@ def span_loss(output: Mapping[str, torch.Tensor], batch: Mapping[str, torch.Tens
     """The question-answering loss with the softmax over real tokens only. The models' own takes in the padding."""
     is_padding = batch["attention_mask"] == 0
     width = is_padding.shape[1]  # As in the models, a position past the row is no target.
-    start, end = (
+    start, end = (  # A learned prompt's columns come before the text's.
         torch.nn.functional.cross_entropy(
-            output[f"{side}_logits"].float().masked_fill(is_padding, -torch.inf),
+            output[f"{side}_logits"][:, -width:].float().masked_fill(is_padding, -torch.inf),
             batch[f"{side}_positions"].reshape(-1).clamp(0, width),
             ignore_index=width,
         )

@@ -39,7 +39,8 @@ class PromptMixin(TrainerBase):
 
     @property
     def _continues_prompts(self) -> bool:
-        generates = getattr(self.args, "predict_with_generate", False) and isinstance(self.data_collator, Collator)
+        has_vocabulary = isinstance(self.data_collator, Collator) and self.data_collator.tokenizer is not None
+        generates = has_vocabulary and getattr(self.args, "predict_with_generate", False)
         return generates and not unwrap(self.model).config.is_encoder_decoder
 
     def _continuations(self, prompts: Sequence[list[int]], arguments: Mapping[str, Any]) -> torch.Tensor:

@@ -38,6 +38,17 @@ class TrainerBase(_Trainer):
         return self.compute_loss_func is not None or bool(getattr(self, "loss_is_scaled_for_ga", False))
 
     @property
+    def _ranks_per_batch(self) -> int:
+        """How many ranks are given the same rows: under tensor, context or sequence parallelism, more than one."""
+        return self.get_tp_size() * self.get_cp_size() * self.get_sp_size()
+
+    @property
+    def _leaves_scaling_to_stock(self) -> bool:
+        """Whether ranks share a batch, and the loss must have the Trainer's own count of the targets."""
+        splits_sequences = self._ranks_per_batch > self.get_tp_size()
+        return splits_sequences or (self._ranks_per_batch > 1 and self._loss_scales_itself)
+
+    @property
     def _loss_is_sum(self) -> bool:
         """Whether the model's loss is a sum over its batch's rows, as a CTC head's is by default."""
         return self._head is CTC_LABELS and not self._loss_scales_itself and ctc_reduction(self.model) == "sum"

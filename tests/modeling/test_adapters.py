@@ -14,7 +14,7 @@ from tests.support import assert_close
 
 METHODS = pytest.mark.parametrize("method", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
 TASKS = {"": "FEATURE_EXTRACTION", "CausalLM": "CAUSAL_LM", "Seq2SeqLM": "SEQ_2_SEQ_LM"}
-TASKS |= {"SequenceClassification": "SEQ_CLS", "TokenClassification": "TOKEN_CLS"}
+TASKS |= {"SequenceClassification": "SEQ_CLS", "TokenClassification": "TOKEN_CLS", "QuestionAnswering": "QUESTION_ANS"}
 
 
 def prompted(kind, head="", method=peft.PromptTuningConfig, **settings):
@@ -98,3 +98,15 @@ def test_an_adapter_may_wrap_the_embedding(settings):
     assert_close(scores_of(hfpad.classify(model, tok, TEXTS)), alone(model, TEXTS).softmax(1))
     with pytest.raises(HfpadError, match="before adding an adapter"):
         configured(model, Policy(pad_token=PadToken("add")), tokenizer=word_tokenizer(pads=False))
+
+
+def test_a_span_is_scored_in_the_texts_own_columns(tmp_path):
+    model, rows = prompted("bert", "QuestionAnswering"), word_tokenizer()(TEXTS)["input_ids"]
+    outputs = [model(**inputs_of(text)) for text in TEXTS]
+    starts, ends = ([output[name][0, 4:] for output in outputs] for name in ("start_logits", "end_logits"))
+    losses = [-(start.log_softmax(0)[1] + end.log_softmax(0)[2]) / 2 for start, end in zip(starts, ends, strict=True)]
+    dataset = datasets.Dataset.from_dict({"input_ids": rows, "start_positions": [1] * 4, "end_positions": [2] * 4})
+    args = transformers.TrainingArguments(tmp_path, disable_tqdm=True)
+    found = hfpad.Trainer(model, args, processing_class=word_tokenizer()).predict(dataset)
+    assert_close(found.metrics["test_loss"], torch.stack(losses).mean(), 1e-5)
+    assert_close(found.predictions[0][1, :5], starts[1], 1e-5)

@@ -32,6 +32,7 @@ CAUSES = {  # a family and head, and the outcomes on the right, on the left and 
     "no mask, but causal": ("rwkv", "CausalLM", "exact refused exact"),
     "neighbours mix": ("mobilebert", "TokenClassification", "warned warned"),
     "neighbours mix, under a head that reads column 0": ("convbert", "SequenceClassification", "warned refused"),
+    "position ids that fit only some widths": ("reformer", "MaskedLM", "warned warned"),
     "generation shifts the mask": ("xlnet", "CausalLM", "exact exact exact"),
     "generation drops the mask": ("git", "CausalLM", "exact exact exact"),
     "a temperature by column": ("llama4_text", "CausalLM", "exact refused exact"),
@@ -274,3 +275,10 @@ def test_an_embedding_grows_in_silence_only_by_a_pad_token_that_was_asked_for(ro
     ):
         tok.configure(model)
     assert model.wte.num_embeddings == tok.pad_token_id + 1
+
+
+def test_configuring_again_without_the_probe_keeps_what_was_measured():
+    model = build("mra", "MaskedLM")
+    tok = configured(model, side="left")
+    tok.configure(model, probe=False)
+    assert tok(TEXTS)["position_ids"][2, 0] == 2
