@@ -99,7 +99,8 @@ class TrainerMixin(LoaderMixin, LossMixin, EvaluationMixin, PlacementMixin, Prom
         self._resumed_from = get_last_checkpoint(self.args.output_dir) if is_latest else resume_from_checkpoint or None
         self._meters = {key: Meter() for key in self._meters}
         is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
-        if self.args.world_size > 1 and self.model_wrapped is self.model and not is_sharded:
+        is_kept = self.model_init is None  # Otherwise the model is replaced, and between Optuna's trials it is None.
+        if self.args.world_size > 1 and is_kept and self.model_wrapped is self.model and not is_sharded:
             internals.allow_wrapping(self.model)  # or each rank would keep its gradients to itself
         return super().train(resume_from_checkpoint, *args, **kwargs)
 

@@ -32,7 +32,7 @@ CAUSES = {  # a family and head, and the outcomes on the right, on the left and 
     "no mask, but causal": ("rwkv", "CausalLM", "exact refused exact"),
     "neighbours mix": ("mobilebert", "TokenClassification", "warned warned"),
     "neighbours mix, under a head that reads column 0": ("convbert", "SequenceClassification", "warned refused"),
-    "position ids that fit only some widths": ("reformer", "MaskedLM", "warned warned"),
+    "attention in chunks": ("reformer", "MaskedLM", "warned refused"),
     "generation shifts the mask": ("xlnet", "CausalLM", "exact exact exact"),
     "generation drops the mask": ("git", "CausalLM", "exact exact exact"),
     "a temperature by column": ("llama4_text", "CausalLM", "exact refused exact"),
