@@ -1,4 +1,7 @@
-"""The command line. Commands import their work when they run, so that `--help` answers at once."""
+"""The command line. Commands import their work when they run, so that `--help` answers at once.
+
+Arguments, configs, files and columns are all checked before torch is imported.
+"""
 
 from __future__ import annotations
 
@@ -69,10 +72,11 @@ def inspect_file(
             raise HfpadError(f"{save_config} exists. To replace it, pass --overwrite.")
         if html is not None and html.exists() and html.suffix.lower() not in (".html", ".htm"):
             raise HfpadError(f"{html} exists, and is no page, so it is not replaced. Name a file that ends in .html.")
-        from hfpad.cli.inspect import check, run_inspect
         from hfpad.cli.job import Job
 
         job = Job.of(context.params)
+        from hfpad.cli.inspect import check, run_inspect
+
         report = run_inspect(job, batch_size, max_tokens, as_json=as_json, html=html, save_config=save_config)
         if fail_if_dropped is not None:
             check(report, fail_if_dropped)
@@ -110,9 +114,11 @@ def prepare_file(
     """Tokenize, label and pack a file into a folder that plain `datasets` opens."""
     with reporting(limits):
         from hfpad.cli.job import Job
-        from hfpad.cli.prepare import check_out, run_prepare
+        from hfpad.cli.prepare import check_out, check_ray, run_prepare
 
         check_out(out, overwrite)
+        if ray is not None:
+            check_ray()
         run_prepare(Job.of(context.params), out, overwrite=overwrite, num_proc=num_proc, ray_address=ray)
 
 

@@ -10,7 +10,6 @@ import typer
 
 from hfpad.errors import HfpadError, visible
 from hfpad.files.plain_text import read_text
-from hfpad.inference.qa_pipeline import pipeline
 
 
 def run_answer(
@@ -26,6 +25,10 @@ def run_answer(
     text = read_text(file, encoding=encoding)
     if not text.strip():
         raise HfpadError(f"{file} is empty.")
+    if not all(map(str.strip, questions)):
+        raise HfpadError("A question is empty.")
+    from hfpad.inference.qa_pipeline import pipeline  # This takes seconds, so all else is checked first.
+
     samples = ({"question": question, "context": text} for question in questions)
     results = pipeline(model=model)(samples, top_k=top_k, handle_impossible_answer=may_decline)
     for question, result in zip(questions, results, strict=True):

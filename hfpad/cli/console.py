@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import gc
 import os
 import sys
 import warnings
@@ -31,7 +33,7 @@ def reporting(settings: Iterable[str] | None = None) -> Iterator[None]:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may not take every script.
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _collecting_seldom():
         warnings.simplefilter("default", HfpadWarning)
         warnings.showwarning = _show_warning
         try:
@@ -43,6 +45,21 @@ def reporting(settings: Iterable[str] | None = None) -> Iterator[None]:
         except (EngineError, OSError, ValueError) as error:  # as transformers and datasets raise for bad names
             say(f"error: {error}".replace("pass on_invalid='skip'", "pass --skip-invalid"))
             raise typer.Exit(ERROR) from None
+
+
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Importing torch and transformers makes a million objects that live until the process ends.
+
+    The garbage collector would spend seconds going over them, again and again and once more at exit.
+    """
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000, 50)
+    atexit.register(gc.freeze)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _show_warning(message: object, *args: Any, **kwargs: Any) -> None:

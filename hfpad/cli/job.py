@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import datasets
 import pyarrow as pa
@@ -22,7 +22,9 @@ from hfpad.files.sources import read_dataset
 from hfpad.policies import Policy
 from hfpad.tasks.base import Task
 from hfpad.tasks.examples import list_columns
-from hfpad.tokenizer import PolicyTokenizer
+
+if TYPE_CHECKING:
+    from hfpad.tokenizer import PolicyTokenizer
 
 _SIGNS = (  # Tasks whose columns have names of their own, which settle the matter; and whether the first holds lists.
     (tasks.QuestionAnswering(answers="answers"), False),
@@ -60,8 +62,11 @@ class Job:
         name = flags["tokenizer"] or config.tokenizer
         if name is None:
             raise HfpadError("Name a tokenizer, with --tokenizer NAME or in the config.")
+        given = task_from(flags["task"]) if flags["task"] else config.task
+        if flags["max_length"] is not None:
+            replace(config.policy or Policy(), max_length=flags["max_length"])  # which checks it
         dataset = read_dataset(flags["source"], **{key: flags[key] for key in READING if flags[key] is not None})
-        task = _task(dataset, task_from(flags["task"]) if flags["task"] else config.task, flags)
+        task = _task(dataset, given, flags)
         kept = [find_column(dataset, column) for column in config.keep_columns]
         on_invalid = "skip" if flags.get("skip_invalid") else config.on_invalid
         config = replace(config, tokenizer=name, task=task, keep_columns=kept, on_invalid=on_invalid)
@@ -71,6 +76,8 @@ class Job:
 
 
 def _tokenizer(name: str, policy: Policy | None, task: Task, max_length: int | None) -> PolicyTokenizer:
+    from hfpad.tokenizer import PolicyTokenizer  # This takes seconds, so all else is checked first.
+
     try:
         tok = PolicyTokenizer.from_pretrained(name, policy)
     except HfpadError:

@@ -51,6 +51,11 @@ def check_out(out: Path, overwrite: bool) -> None:
         raise HfpadError(f"{out} exists. To replace it, pass --overwrite.")
 
 
+def check_ray() -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise HfpadError("--ray needs Ray. Install hfpad[ray].")
+
+
 def run_prepare(job: Job, out: Path, *, overwrite: bool, num_proc: int | None, ray_address: str | None) -> None:
     config: Any = job.config
     task = job.task.settled([job.dataset])
@@ -83,8 +88,6 @@ def run_prepare(job: Job, out: Path, *, overwrite: bool, num_proc: int | None, r
 
 @contextlib.contextmanager
 def _connected(address: str) -> Iterator[None]:
-    if importlib.util.find_spec("ray") is None:
-        raise HfpadError("--ray needs Ray. Install hfpad[ray].")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if address == "local":
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which means loopback, on any system

@@ -60,7 +60,7 @@ def length_report(
     task = mapper.task.settled([dataset]).for_split(dataset)
     schema = task.schema()
 
-    whole = outcomes.run_whole(dataset, task, own)
+    whole, last_block = outcomes.run_whole(dataset, task, own)
     if not len(whole.examples):
         raise HfpadError(f"No row can be used. {outcomes.problem_with(dataset, 0, task, own)}")
     # What a task cuts at any limit, such as a long question, belongs to its row's length, unless it is a decoder's.
@@ -69,7 +69,9 @@ def length_report(
     lengths = whole.widths + always_cut[np.searchsorted(whole.examples, whole.source)]
     best = own.with_policy(_recommended(own, task, int(whole.widths.max())))
     others = _other_limits(own, lengths)
-    outcome, best_outcome, *other_outcomes = outcomes.run_limited(dataset, task, [own, best, *others], whole)
+    outcome, best_outcome, *other_outcomes = outcomes.run_limited(
+        dataset, task, [own, best, *others], whole, last_block
+    )
     skipped = np.delete(np.arange(len(dataset)), outcome.examples)
     problem = outcomes.problem_with(dataset, int(skipped[0]), task, own) if len(skipped) else None
     if not len(outcome.examples):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import chain
 from typing import Any
 
 import datasets
 import numpy as np
-import pyarrow as pa
 
 from hfpad.arrays.ragged import Array, Nested, Ragged
 from hfpad.arrays.stored import row_order
@@ -80,30 +80,45 @@ class Outcome:
         return costs.ledger(len(self.source), rows_in - len(self.examples))
 
 
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Some examples, and their numbers in the dataset."""
+
+    examples: Examples
+    numbers: Array
+
+    def where(self, is_chosen: Array) -> Block:
+        return Block(self.examples.take(np.flatnonzero(is_chosen)), self.numbers[is_chosen])
+
+
 def has_token_targets(schema: Schema) -> bool:
     """Whether rows that have labels have one for each token."""
     return "labels" in schema.names_per("token")
 
 
-def run_whole(dataset: datasets.Dataset, task: Task, setup: Setup) -> Outcome:
-    """Every example, with no limit."""
-    mapper = Mapper(setup.unlimited(), task, "skip", ())
-    blocks = _blocks(dataset, mapper, np.arange(len(dataset)), "Measuring")
-    return Outcome.joined([_run(mapper, Examples.of(block, task.columns), numbers) for block, numbers in blocks])
+def run_whole(dataset: datasets.Dataset, task: Task, setup: Setup) -> tuple[Outcome, Block]:
+    """Every example, with no limit; and the last block, which remembers work such as rendering its conversations."""
+    mapper, parts = Mapper(setup.unlimited(), task, "skip", ()), []
+    for block in _blocks(dataset, mapper, np.arange(len(dataset)), "Measuring"):
+        parts.append(_run(mapper, block))
+    return Outcome.joined(parts), block
 
 
-def run_limited(dataset: datasets.Dataset, task: Task, setups: Sequence[Setup], whole: Outcome) -> list[Outcome]:
+def run_limited(
+    dataset: datasets.Dataset, task: Task, setups: Sequence[Setup], whole: Outcome, last: Block
+) -> list[Outcome]:
     """Every example under each setup. Only those over its limit are run, since a limit changes no other."""
     limits = [setup.max_length or int(whole.widths.max()) for setup in setups]
     parts, longest = [[whole.within(limit)] for limit in limits], whole.longest
     too_long = whole.examples[longest > min(limits)]
-    for block, numbers in _blocks(dataset, Mapper(setups[0], task, "skip", ()), too_long, "Cutting"):
-        widths, examples = longest[np.searchsorted(whole.examples, numbers)], Examples.of(block, task.columns)
+    earlier = _blocks(dataset, Mapper(setups[0], task, "skip", ()), too_long[too_long < last.numbers[0]], "Cutting")
+    for block in chain(earlier, [last.where(np.isin(last.numbers, too_long))]):
+        widths = longest[np.searchsorted(whole.examples, block.numbers)]
         vocabulary: Any = _MemoizedVocabulary(setups[0].vocabulary)
         for place in np.argsort(limits):  # The lowest limit has all the texts.
             if (is_over := widths > limits[place]).any():
                 mapper = Mapper(replace(setups[place], vocabulary=vocabulary), task, "skip", ())
-                parts[place].append(_run(mapper, examples.take(np.flatnonzero(is_over)), numbers[is_over]))
+                parts[place].append(_run(mapper, block.where(is_over)))
     return [Outcome.joined(each) for each in parts]
 
 
@@ -116,19 +131,20 @@ def problem_with(dataset: datasets.Dataset, row: int, task: Task, setup: Setup) 
     return None
 
 
-def _run(mapper: Mapper, examples: Examples, numbers: Array) -> Outcome:
-    rows, used = mapper.run(examples, numbers.tolist())
-    return Outcome.of(rows, numbers[used], mapper.task.schema())
+def _run(mapper: Mapper, block: Block) -> Outcome:
+    rows, used = mapper.run(block.examples, block.numbers.tolist())
+    return Outcome.of(rows, block.numbers[used], mapper.task.schema())
 
 
-def _blocks(dataset: datasets.Dataset, mapper: Mapper, rows: Array, doing: str) -> Iterator[tuple[pa.Table, Array]]:
+def _blocks(dataset: datasets.Dataset, mapper: Mapper, rows: Array, doing: str) -> Iterator[Block]:
     tables, order = dataset.with_format("arrow"), row_order(dataset)
     size = mapper.block_rows(dataset.data.table, rows if order is None else order[rows])
     with datasets.utils.tqdm(total=len(rows), desc=doing, unit=" rows", delay=1, leave=False) as bar:
         for start in range(0, len(rows), size):
             numbers = rows[start : start + size]
             is_run = numbers[-1] - numbers[0] == len(numbers) - 1
-            yield tables[int(numbers[0]) : int(numbers[-1]) + 1] if is_run else tables[numbers.tolist()], numbers
+            table = tables[int(numbers[0]) : int(numbers[-1]) + 1] if is_run else tables[numbers.tolist()]
+            yield Block(Examples.of(table, mapper.task.columns), numbers)
             bar.update(len(numbers))
 
 
