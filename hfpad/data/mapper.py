@@ -100,11 +100,7 @@ class Mapper:
 
     def block_rows(self, table: pa.Table, order: Array | None = None) -> int:
         """How many of a table's rows to map at a time, so that no block holds much more text than `BLOCK_BYTES`."""
-        sizes, rows = self.text_bytes(table, order), BLOCK_ROWS
-        most = BLOCK_BYTES + sizes.max(initial=0)
-        while len(sizes) and np.add.reduceat(sizes, np.arange(0, len(sizes), rows)).max() > most:
-            rows //= 2
-        return rows
+        return rows_per_block(self.text_bytes(table, order), BLOCK_BYTES)
 
     def rows(self, block: pa.Table | Mapping[str, Any], indices: Sequence[int]) -> tuple[Rows, Array]:
         """Run the task. Returns its rows, and the places in the block of the examples that were not skipped."""
@@ -151,3 +147,11 @@ class Mapper:
         if clashes := [name for name in self.keep_columns if name in columns]:
             raise HfpadError(f"keep_columns names {clashes[0]!r}, which the task writes itself. Rename that column.")
         return columns
+
+
+def rows_per_block(sizes: Array, limit: int) -> int:
+    """How many rows to take at a time, so that no block exceeds `limit` by more than the largest row's size."""
+    rows, most = BLOCK_ROWS, limit + sizes.max(initial=0)
+    while len(sizes) and np.add.reduceat(sizes, np.arange(0, len(sizes), rows)).max() > most:
+        rows //= 2
+    return rows

@@ -10,11 +10,11 @@ from typing import Any
 import datasets
 import numpy as np
 import pyarrow as pa
-from datasets.fingerprint import Hasher
+from datasets.fingerprint import Hasher, generate_random_fingerprint, get_temporary_cache_files_directory
 
 from hfpad import __version__
 from hfpad.arrays.stored import row_order
-from hfpad.data.mapper import Mapper
+from hfpad.data.mapper import Mapper, rows_per_block
 from hfpad.data.record import write_record
 from hfpad.encoding.encoder import Costs
 from hfpad.encoding.engines.base import Engine
@@ -27,6 +27,14 @@ from hfpad.tasks.examples import check_columns, list_columns
 # The costs are written beside the rows and summed afterwards. That is what keeps the ledger right
 # when the work was done by other processes, or long ago and cached.
 _COST_COLUMNS = {field.name: f"hfpad_{field.name}" for field in fields(Costs)}
+
+STREAM_BLOCK_CHARS = 1_000_000
+"""A stream's rows are Python lists, which take many times the memory of Arrow's, so its blocks are smaller."""
+
+IN_MEMORY_BYTES = 250_000_000
+"""From a dataset in memory with more text than this, the rows go to a temporary file."""
+
+_STREAM_ROWS, _BLOCK = 250, "hfpad_block"
 
 _Jobs = Mapping[str, tuple[datasets.Dataset, Mapper]]
 _Mapped = tuple[datasets.Dataset, Ledger, list[int]]  # the rows, their ledger, and the source rows that were skipped
@@ -97,9 +105,33 @@ def _map_stream(stream: datasets.IterableDataset, mapper: Mapper) -> datasets.It
     features = stream.features and mapper.features(stream.features)
     source = stream.with_format(None)
     if stream.column_names is None:
-        source = source.map(_checked_block, batched=True, fn_kwargs={"mapper": mapper})
-    source = source.select_columns(mapper.columns)
-    return source.map(mapper, batched=True, with_indices=True, remove_columns=mapper.columns, features=features)
+        source = source.map(_checked_block, batched=True, batch_size=_STREAM_ROWS, fn_kwargs={"mapper": mapper})
+    # `map` counts only rows. So each block is first made one row, and the mapper gets those one at a time.
+    options = {"batched": True, "fn_kwargs": {"mapper": mapper}}
+    blocks = source.select_columns(mapper.columns).map(
+        _into_blocks, batch_size=_STREAM_ROWS, with_indices=True, remove_columns=mapper.columns, **options
+    )
+    return blocks.map(_map_block, batch_size=1, remove_columns=_BLOCK, features=features, **options)
+
+
+def _into_blocks(rows: dict[str, Any], indices: Sequence[int], mapper: Mapper) -> dict[str, list[Any]]:
+    sizes = np.sum([list(map(_text_size, rows[name])) for name in mapper.task.columns], axis=0)
+    step = rows_per_block(sizes, STREAM_BLOCK_CHARS)
+    parts = (slice(start, start + step) for start in range(0, len(indices), step))
+    return {_BLOCK: [({name: rows[name][part] for name in mapper.columns}, indices[part]) for part in parts]}
+
+
+def _map_block(blocks: dict[str, Any], mapper: Mapper) -> Any:
+    [(block, indices)] = blocks[_BLOCK]
+    return mapper(block, indices)
+
+
+def _text_size(value: Any) -> int:
+    """The characters in a cell, at any depth."""
+    if isinstance(value, str):
+        return len(value)
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return sum(map(_text_size, parts))
 
 
 def _checked_block(block: dict[str, Any], mapper: Mapper) -> dict[str, Any]:
@@ -144,15 +176,17 @@ def _map_dataset(dataset: datasets.Dataset, mapper: Mapper, key: str, num_proc: 
         empty = datasets.Dataset(pa.Table.from_batches([], features.arrow_schema), split=dataset.split)
         return empty, Ledger(), []
     table, order = dataset.data.table, row_order(dataset)
+    size = int(mapper.text_bytes(table, order).sum())
     mapped = dataset.with_format("arrow").map(
         _map_with_costs,
-        fn_kwargs={"mapper": mapper, "job_size": int(mapper.text_bytes(table, order).sum()) // (num_proc or 1)},
+        fn_kwargs={"mapper": mapper, "job_size": size // (num_proc or 1)},
         batched=True,
         batch_size=mapper.block_rows(table, order),
         with_indices=True,
         features=datasets.Features({**features, **dict.fromkeys(_COST_COLUMNS.values(), datasets.Value("int32"))}),
         num_proc=None if num_proc == 1 else num_proc,
         new_fingerprint=key,
+        cache_file_name=_temporary_file() if size > IN_MEMORY_BYTES and not dataset.cache_files else None,
         desc="Tokenizing",
     )
     used, first_rows = np.unique(mapped.data["example_index"].to_numpy(), return_index=True)
@@ -160,6 +194,11 @@ def _map_dataset(dataset: datasets.Dataset, mapper: Mapper, key: str, num_proc: 
     skipped = np.delete(np.arange(len(dataset)), used).tolist()
     prepared = mapped.with_format(None).remove_columns(list(_COST_COLUMNS.values()))
     return prepared, costs.ledger(len(mapped), len(skipped)), skipped
+
+
+def _temporary_file() -> str:
+    """A new name in the folder that `datasets` deletes when the process ends."""
+    return str(Path(get_temporary_cache_files_directory(), f"cache-{generate_random_fingerprint()}.arrow"))
 
 
 def _map_with_costs(block: pa.Table, indices: Sequence[int], mapper: Mapper, job_size: int) -> pa.Table:

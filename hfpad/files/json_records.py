@@ -17,7 +17,7 @@ from hfpad.files.data_file import BLOCK_SIZE, EMPTY, Contents, File, in_blocks
 from hfpad.files.json_parser import parse_json
 from hfpad.files.json_types import InferredType, nested_array
 from hfpad.files.plain_text import Text
-from hfpad.files.squad import is_squad, squad_dataset
+from hfpad.files.squad import is_squad, squad_contents
 
 _TOKEN_KEYS = {"tokens": str, "words": str, "input_ids": int}  # Such a list is one sentence, and not a column.
 
@@ -39,8 +39,7 @@ def read_json(file: File) -> Contents:
         return _contents(file, "line", lambda: _line_records(file, text))
     document = parse_json(file, text.whole())
     if is_squad(document):
-        table = squad_dataset(document, str(file)).data.table
-        return Contents(table.schema, [table])
+        return squad_contents(document, str(file))
     values = [document] if is_jsonl and not isinstance(document, list) else _records_in(file, document)
     records = [_Record(n, value, _size(value)) for n, value in enumerate(values, 1)]
     return _contents(file, "record", lambda: records)

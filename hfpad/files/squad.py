@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import datasets
+import pyarrow as pa
 
+from hfpad import __version__
 from hfpad.errors import HfpadError, show
-from hfpad.files.data_file import File
+from hfpad.files.data_file import Contents, File, in_blocks
 from hfpad.files.json_parser import parse_json
 from hfpad.files.plain_text import read_text
+from hfpad.storage import cached_rows, write_rows
+
+IN_MEMORY_CHARS = 100_000_000
 
 _TEXT = datasets.Value("string")
 _FEATURES = datasets.Features(
@@ -27,10 +33,17 @@ _FEATURES = datasets.Features(
 def read_squad(path: str | Path) -> datasets.Dataset:
     """A SQuAD 1.1 or 2.0 file as a dataset with the hub's columns: `id`, `title`, `context`, `question`, `answers`.
 
-    An unanswerable question has empty `answers`.
+    An unanswerable question has empty `answers`. Each row holds its whole context, so a small file can make a huge
+    dataset. One of over 100 million characters is kept in the `datasets` cache, and not in memory.
     """
     file = File(Path(path))
-    return squad_dataset(parse_json(file, read_text(path)), str(file))
+    text = read_text(path)
+    rows = list(_questions(parse_json(file, text), str(file)))
+    if sum(map(_size, rows)) <= IN_MEMORY_CHARS:
+        return datasets.Dataset(_table(rows, str(file)))
+    key = hashlib.sha256(f"squad {__version__} {text}".encode(errors="surrogatepass")).hexdigest()[:32]
+    table, _ = cached_rows(key, lambda folder: write_rows(folder, *_contents(rows, str(file))))
+    return datasets.Dataset(table, fingerprint=key)
 
 
 def is_squad(content: Any) -> bool:
@@ -41,10 +54,21 @@ def is_squad(content: Any) -> bool:
     return False
 
 
-def squad_dataset(content: Any, path: str) -> datasets.Dataset:
-    rows = list(_questions(content, path))
+def squad_contents(content: Any, path: str) -> Contents:
+    return _contents(list(_questions(content, path)), path)
+
+
+def _contents(rows: list[dict[str, Any]], path: str) -> Contents:
+    return Contents(_FEATURES.arrow_schema, (_table(block, path) for block in in_blocks(rows, _size)))
+
+
+def _size(row: dict[str, Any]) -> int:
+    return len(row["context"])
+
+
+def _table(rows: list[dict[str, Any]], path: str) -> pa.Table:
     try:
-        return datasets.Dataset.from_dict({name: [row[name] for row in rows] for name in _FEATURES}, _FEATURES)
+        return pa.Table.from_pylist(rows, _FEATURES.arrow_schema)
     except (OverflowError, ValueError) as error:
         raise HfpadError(f"{path} holds a value that cannot be stored: {error}") from None
 

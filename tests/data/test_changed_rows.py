@@ -1,5 +1,7 @@
 """Prepared rows that were joined, split or renamed afterwards give the right result, or are refused."""
 
+from itertools import islice
+
 import datasets
 import numpy as np
 import pytest
@@ -87,13 +89,37 @@ def test_a_label_vector_that_is_as_long_as_its_row_stays_whole():
     [
         lambda data: tok().prepare(data, tasks.Classification()),
         lambda data: hfpad.length_report(data, tok(), tasks.Classification()),
+        lambda data: list(tok().prepare(data.to_iterable_dataset(), tasks.Classification())),
     ],
 )
 def test_blocks_are_bounded_by_size_as_well_as_by_rows(use, monkeypatch):
     sizes, rows = [], tasks.Classification.rows
     monkeypatch.setattr("hfpad.data.mapper.BLOCK_BYTES", 1000)
+    monkeypatch.setattr("hfpad.data.prepare.STREAM_BLOCK_CHARS", 1000)
     monkeypatch.setattr(
         tasks.Classification, "rows", lambda *args: sizes.append(len("".join(args[1]["text"]))) or rows(*args)
     )
     use(Dataset.from_dict({"text": ["a"] * 50 + [LONG * 3] * 50}).shuffle(seed=0))
     assert 500 < max(sizes) <= 1000 + len(LONG * 3)
+
+
+def test_a_stream_in_small_blocks_gives_the_datasets_rows(monkeypatch):
+    monkeypatch.setattr("hfpad.data.prepare.STREAM_BLOCK_CHARS", 300)
+    data = Dataset.from_dict({"text": ["a", LONG, None] * 100, "id": range(300)})
+    windowed, options = tok(policy=Policy(8, windows=Windows(2))), {"on_invalid": "skip", "keep_columns": ["id"]}
+    expected = windowed.prepare(data, tasks.Classification(), **options).to_list()
+    stream = windowed.prepare(data.to_iterable_dataset(), tasks.Classification(), **options)
+    first = list(islice(stream, 101))
+    state = stream.state_dict()
+    assert list(stream) == expected
+    stream.load_state_dict(state)
+    assert first + list(stream) == expected
+
+
+def test_the_rows_of_a_large_dataset_in_memory_go_to_a_file(monkeypatch):
+    data = Dataset.from_dict({"text": [LONG] * 3})
+    small = tok().prepare(data, tasks.Classification())
+    monkeypatch.setattr("hfpad.data.prepare.IN_MEMORY_BYTES", len(LONG))
+    large = tok().prepare(data, tasks.Classification())
+    assert (len(small.cache_files), len(large.cache_files)) == (0, 1)
+    assert large.to_list() == small.to_list()

@@ -134,6 +134,17 @@ def test_squad_is_known_by_its_content(start):
     assert rows[0]["answers"] == {"text": ["Köln"], "answer_start": [3]}
 
 
+def test_a_context_with_many_questions_is_never_copied_for_all_at_once(monkeypatch):
+    qas = [{"question": f"Wo {number}?"} for number in range(6)]
+    save("a.json", lines({"data": [{"paragraphs": [{"context": "In Köln. " * 10, "qas": qas}]}]}))
+    in_memory = read_squad("a.json")
+    monkeypatch.setattr("hfpad.files.squad.IN_MEMORY_CHARS", 500)
+    monkeypatch.setattr("hfpad.files.data_file.BLOCK_SIZE", 180)
+    for stored in (read_squad("a.json"), read_dataset("a.json")):
+        assert (stored.to_list(), stored.features) == (in_memory.to_list(), in_memory.features)
+        assert (len(in_memory.cache_files), len(stored.cache_files), stored.data["context"].num_chunks) == (0, 1, 3)
+
+
 def test_parquet_keeps_its_features():
     data = datasets.Dataset.from_list(ROWS).cast_column("label", datasets.ClassLabel(names=["no", "yes"]))
     data.to_parquet("a.parquet")
