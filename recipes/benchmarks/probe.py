@@ -1,4 +1,4 @@
-"""What trying a model costs, against one forward pass of that model on a row of 24 tokens.
+"""What trying a model costs, against one forward pass of that model on a row of 23 tokens.
 
 python recipes/benchmarks/probe.py
 """
@@ -26,7 +26,7 @@ CASES = [
 
 def measure(name: str, auto: Any, function: Callable[..., Any], options: dict[str, Any]) -> tuple[str, ...]:
     model, tok = auto.from_pretrained(name, dtype=torch.float32), hfpad.PolicyTokenizer.from_pretrained(name)
-    row, passes = torch.arange(1000, 1024)[None], []
+    row, passes = torch.arange(1000, 1023)[None], []
     model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
 
     def call(target: Any) -> int:
@@ -45,12 +45,11 @@ def measure(name: str, auto: Any, function: Callable[..., Any], options: dict[st
     # A shallow copy has the same weights, and is a model that hfpad has not seen.
     runs = (torch.no_grad()(lambda: model(row)), unprobed, lambda: call(copy.copy(model)), lambda: call(model))
     one_pass, without, first, later = race(*runs, rounds=7)
-    costs = [
-        f"{count} passes, {(time - without) / one_pass:.1f}" for count, time in zip(counts, (first, later), strict=True)
-    ]
-    return f"`{function.__name__}`, {name.split('/')[1]}", f"{one_pass * 1000:.0f} ms", *costs
+    shares = [round((time - without) / one_pass, 1) + 0 for time in (first, later)]  # Adding 0 turns -0.0 into 0.0.
+    cells = [str(cell) for pair in zip(counts, shares, strict=True) for cell in pair]
+    return f"`{function.__name__}`, {name.split('/')[1]}", f"{one_pass * 1000:.0f} ms", *cells
 
 
 if __name__ == "__main__":
-    header = ("probing", "one pass", "first call: added passes, and time in passes", "later calls")
+    header = ("probing", "one pass", "first call: passes added", "time added", "later: passes added", "time added")
     table(header, *(measure(*case) for case in CASES))
