@@ -6,7 +6,7 @@ pytest = OMP_NUM_THREADS=1 RAYON_NUM_THREADS=1 $(1)/bin/pytest -n 2 --dist loadf
 # pip compiles nothing here, so Python must keep what it compiles, or every new process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench sweep-engines sweep-templates test-lowest test-install
+.PHONY: demo test bench sweep-engines sweep-models sweep-templates test-lowest test-install
 
 demo: .venv/.installed
 	$(BIN)/python -m hfpad demo
@@ -25,6 +25,10 @@ bench: .venv/.installed
 # The fast engines against the stock tokenizers. ONLY="gpt2 bert" runs some.
 sweep-engines: .venv/.installed
 	$(BIN)/python -m tests.encoding.engines.sweep $(ONLY)
+
+# Every family in transformers, batched and alone, written into docs/models.md. ONLY="llama t5" only prints those.
+sweep-models: .venv/.installed
+	$(BIN)/python -m tests.modeling.sweep $(ONLY)
 
 # tasks.Chat on random conversations, under every chat template that TRL installs. ONLY="qwen3 gptoss" runs some.
 sweep-templates: .venv/.installed
