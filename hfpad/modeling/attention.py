@@ -8,76 +8,21 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping
-from contextvars import ContextVar
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
-from hfpad.arrays.ragged import Array, offsets_of, real_cells
+from hfpad.arrays.ragged import Array, real_cells
+from hfpad.modeling.segments import Segments, running
 
 PREFIX = "hfpad_"
 BASES = ("sdpa", "eager")
 
-# A call to attention costs as much as about so many cells of the score matrix, so padding by fewer is the faster way.
-_CALL_COST_ON_CPU = 32**2
-_CALL_COST_ELSEWHERE = 256**2
 _WHOLE_ROW = ("position_ids", "cache_position")  # which models pass along, and only FlashAttention reads
 _KNOWN_TO_KERNEL = ("scaling", "is_causal", "sliding_window", "use_cache", "deterministic", "num_items_in_batch")
-
-
-@dataclass(frozen=True, eq=False)
-class Segments:
-    """The sequences of a flat row.
-
-    Attributes:
-        may_fuse: Whether torch's variable-length kernel may be used where it applies.
-    """
-
-    lengths: Array
-    device: torch.device
-    may_fuse: bool
-
-    @cached_property
-    def bounds(self) -> torch.Tensor:
-        """`cu_seq_lens`: where each sequence starts, and where the last one stops."""
-        return torch.tensor(offsets_of(self.lengths), dtype=torch.int32, device=self.device)
-
-    @cached_property
-    def groups(self) -> list[Array]:
-        """The sequences that share a call to attention, longest first."""
-        cost = _CALL_COST_ON_CPU if self.device.type == "cpu" else _CALL_COST_ELSEWHERE
-        order = np.argsort(-self.lengths, kind="stable")
-        areas, groups = -(self.lengths[order] ** 2), []
-        while len(order):
-            size = np.searchsorted(areas, areas[0] + cost, "right")
-            groups.append(order[:size])
-            order, areas = order[size:], areas[size:]
-        return groups
-
-    @cached_property
-    def routes(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """For each cell of the groups' rectangles, its token; and for each token, its cell.
-
-        Padding repeats a token of its own sequence, so that not even a NaN can cross over.
-        """
-        starts, tokens, is_real = offsets_of(self.lengths), [], []
-        for group in self.groups:
-            columns, lengths = np.arange(self.lengths[group[0]]), self.lengths[group, None]
-            tokens.append((starts[group, None] + np.minimum(columns, lengths - 1)).ravel())
-            is_real.append((columns < lengths).ravel())
-        there, real = np.concatenate(tokens), np.flatnonzero(np.concatenate(is_real))
-        back = np.empty_like(real)
-        back[there[real]] = real
-        return torch.from_numpy(there).to(self.device), torch.from_numpy(back).to(self.device)
-
-
-running: ContextVar[Segments | None] = ContextVar("hfpad_segments", default=None)
-"""The row that a backbone is working on, while it makes its masks."""
 
 
 class SegmentMasks:
@@ -105,6 +50,7 @@ class SegmentMasks:
         return self._make(**{**self._request, **shape, "mask_function": lambda row, *rest: allows(row * 0, *rest)})
 
 
+@torch.compiler.disable
 def _mask(base: str, **request: Any) -> Any:
     make, segments = transformers.AttentionMaskInterface()[base], running.get()
     return make(**request) if segments is None else SegmentMasks(segments, make, request)
@@ -123,29 +69,30 @@ def _attention(
     attend = _eager_of(module.__class__) if base == "eager" else transformers.AttentionInterface()[base]
     if not isinstance(attention_mask, SegmentMasks):
         return attend(module, query, key, value, attention_mask, *args, **options)
+    return _attend_apart(attend, base, module, (query, key, value), attention_mask, args, options), None
 
-    segments = attention_mask.segments
+
+@torch.compiler.disable  # Its shapes and its number of calls change with every batch.
+def _attend_apart(
+    attend: Callable[..., Any],
+    base: str,
+    module: Any,
+    inputs: Sequence[torch.Tensor],
+    masks: SegmentMasks,
+    args: Sequence[Any],
+    options: Mapping[str, Any],
+) -> torch.Tensor:
+    segments = masks.segments
     options = {name: option for name, option in options.items() if name not in _WHOLE_ROW}
-    states = [state[0].transpose(0, 1) for state in (query, key, value)]  # (tokens, heads, size)
-    if (
-        base == "sdpa"
-        and segments.may_fuse
-        and not args
-        and _kernel_applies(states, options)
-        and attention_mask.are_plain
-    ):
-        return _fused(module, states, segments, options)[None], None
+    states = [state[0].transpose(0, 1) for state in inputs]  # (tokens, heads, size)
+    if base == "sdpa" and segments.may_fuse and not args and _kernel_applies(states, options) and masks.are_plain:
+        return _fused(module, states, segments, options)[None]
 
-    # One gather and one split: a slice for each sequence would give each a gradient the size of the whole row.
-    there, back = (route.to(query.device) for route in segments.routes)
-    shapes = [(len(group), int(segments.lengths[group[0]])) for group in segments.groups]
-    parts = [state.index_select(0, there).split([rows * width for rows, width in shapes]) for state in states]
-    outputs = []
-    for shape, mask, *part in zip(shapes, attention_mask.by_group, *parts, strict=True):
-        rectangles = (state.unflatten(0, shape).transpose(1, 2) for state in part)
-        output, _ = attend(module, *rectangles, None if mask is None else mask.to(query.device), *args, **options)
-        outputs.append(output.flatten(0, 1))
-    return torch.cat(outputs).index_select(0, back)[None], None
+    rectangles, outputs = segments.for_attention, []
+    for mask, *parts in zip(masks.by_group, *map(rectangles.split, states), strict=True):
+        mask = None if mask is None else mask.to(states[0].device)
+        outputs.append(attend(module, *(part.transpose(1, 2) for part in parts), mask, *args, **options)[0])
+    return rectangles.join(outputs)[None]
 
 
 @cache
@@ -170,6 +117,11 @@ def _kernel_dtype(value: torch.Tensor) -> torch.dtype | None:
         return None
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else value.dtype
     return dtype if dtype in (torch.float16, torch.bfloat16) else None
+
+
+def has_kernel(device: torch.device) -> bool:
+    """Whether torch's variable-length kernel can run on a device, in half precision."""
+    return _kernel_dtype(torch.empty(0, dtype=torch.float16, device=device)) is not None and _kernel() is not None
 
 
 def _kernel_applies(states: list[torch.Tensor], options: Mapping[str, Any]) -> bool:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,68 +13,126 @@ import torch
 from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.errors import HfpadError
-from hfpad.modeling.attention import BASES, PREFIX, Segments, running
+from hfpad.modeling.adapters import virtual_tokens
+from hfpad.modeling.attention import BASES, PREFIX
 from hfpad.modeling.facts import ModelFacts, pools
 from hfpad.modeling.flat_ids import FlatIds
+from hfpad.modeling.mixers import BOUNDS, FlatMixer, marked_mask
+from hfpad.modeling.neftune import noise_by_sequence
+from hfpad.modeling.segments import Segments, running
+from hfpad.modeling.stand_in import StandIn
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
-_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 _SWITCHES = ("use_cache", "return_dict", "output_attentions", "output_hidden_states", "output_router_logits")
 
 _scatter: ContextVar[Callable[[Any], Any] | None] = ContextVar("hfpad_scatter", default=None)
 
 
-class FlatForward:
+@dataclass(frozen=True, eq=False)
+class _Scatter:
+    """Puts the outputs of a flat row back in the shape of the caller's batch.
+
+    Attributes:
+        size: How many tokens the row has.
+        tokens: For each cell of the batch its token, or `size` for padding. None if the batch is that row.
+    """
+
+    size: int
+    tokens: torch.Tensor | None
+
+    @torch.compiler.disable
+    def __call__(self, output: Any, name: str = "") -> Any:
+        if self.tokens is None:
+            return output
+        if isinstance(output, dict):
+            for key in list(output):
+                output[key] = self(output[key], key)
+        elif isinstance(output, tuple):
+            return tuple(self(part, name) for part in output)
+        elif torch.is_tensor(output) and output.ndim == 3 and output.shape[:2] == (1, self.size):
+            return self._gather(output[0], self.tokens).unflatten(0, self.tokens.shape)
+        elif torch.is_tensor(output) and name == "router_logits":  # which have one axis for rows and columns
+            return self._gather(output, self.tokens)
+        return output
+
+    @staticmethod
+    def _gather(flat: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.pad(flat, (0, 0, 0, 1)).index_select(0, tokens.flatten().to(flat.device))
+
+
+@dataclass(frozen=True, eq=False)
+class _FlatCall:
+    inputs: dict[str, Any]
+    segments: Segments
+    scatter: _Scatter
+
+
+class FlatForward(StandIn):
     """Stands in for a backbone's `forward`.
 
     A flat batch, known by its `cu_seq_lens_q` or by position ids that restart, runs as it is. A padded batch is
-    flattened, and its outputs are scattered back with zeros at the padding. Any other call goes through untouched,
-    and so does a padded one to a model that generates, which may want its cache.
+    flattened, and its outputs are scattered back with zeros at the padding. Any other call goes through untouched.
+
+    Whatever depends on a batch's values is kept from `torch.compile`, which would make a graph for each batch.
 
     Attributes:
         attention: The model's own attention implementation.
+        may_fuse: Whether torch's variable-length kernel may be used.
+        keeps_padding: Whether padded batches go through untouched, as those of a model that may want its cache do.
     """
 
-    def __init__(self, model: Any, backbone: Any, attention: str) -> None:
-        self.backbone = backbone
+    def __init__(self, model: Any, backbone: Any, attention: str, mixers: Sequence[Any]) -> None:
+        super().__init__(backbone)
         self.attention = attention
-        self.may_fuse = True
-        self._replaced = vars(backbone).get("forward")  # accelerate's, if it has put one there
-        self._generates = model.can_generate()
+        self.mixers = [FlatMixer(mixer) for mixer in mixers]
+        self.may_fuse = False
+        self.keeps_padding = model.can_generate()
         self.pools = pools(model)
         self._pad_id = ModelFacts.of(model).position_pad_id
-        self._defaults = {name: p.default for name, p in self.__signature__.parameters.items() if name != "kwargs"}
-        self._hook: Any = None
+        self._hooks: list[Any] = []
 
-    @property
-    def _forward(self) -> Callable[..., Any]:
-        return self._replaced or partial(type(self.backbone).forward, self.backbone)
+    def attach(self, wrapper: Any) -> None:
+        """Install it, and all that it needs in the backbone and in the user's wrapper."""
+        for stand_in in (self, *self.mixers):
+            stand_in.install()
+        # BERT's pooler is inside the backbone, and reads column 0 of each row. ALBERT's is given only that column.
+        if isinstance(pooler := getattr(self.module, "pooler", None), torch.nn.Module):
+            if hasattr(self.module, "encoder"):
+                self._hooks.append(self.module.encoder.register_forward_hook(_scatter_for_pooler))
+            else:
+                self._hooks.append(pooler.register_forward_pre_hook(_scatter_for_pooler))
+        if virtual_tokens(wrapper):
+            self.keeps_padding = False
+            self._hooks.append(wrapper.register_forward_pre_hook(_refuse_flat_batches, with_kwargs=True))
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self._forward)
+    def detach(self) -> None:
+        for part in (self, *self.mixers, *self._hooks):
+            part.remove()
 
-    def install(self) -> None:
-        self.backbone.forward = self
-        if getattr(self.backbone, "pooler", None) is not None and hasattr(self.backbone, "encoder"):
-            self._hook = self.backbone.encoder.register_forward_hook(_scatter_for_pooler)
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        call = self._plan(args, kwargs)
+        return self.original(*args, **kwargs) if call is None else self._run_flat(call)
 
-    def remove(self) -> None:
-        del self.backbone.forward
-        if self._replaced:
-            self.backbone.forward = self._replaced
-        if self._hook:
-            self._hook.remove()
+    @torch.compiler.disable(recursive=False)
+    def _run_flat(self, call: _FlatCall) -> Any:
+        marks = running.set(call.segments), _scatter.set(call.scatter)
+        try:
+            with noise_by_sequence(self.module.get_input_embeddings(), call.segments):
+                return call.scatter(self.original(**call.inputs))
+        finally:
+            running.reset(marks[0])
+            _scatter.reset(marks[1])
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = {**dict(zip(self._defaults, args, strict=False)), **kwargs}
-        given = {name: value for name, value in given.items() if value is not None}
+    @torch.compiler.disable
+    def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _FlatCall | None:
+        """The flat call to make in place of this one, if any."""
+        given = {name: value for name, value in self.by_name(args, kwargs).items() if value is not None}
         obstacle = self._obstacle(given)
         is_declared = "cu_seq_lens_q" in given or isinstance(given.get("input_ids"), FlatIds)
         if obstacle and is_declared:
             raise HfpadError(f"A flat batch cannot be run {obstacle}. Use a padded batch, such as tok(texts).")
         if obstacle:
-            return self._forward(*args, **kwargs)
+            return None
 
         shape = _tokens(given).shape[:2]
         is_real = to_numpy(given["attention_mask"]) != 0 if "attention_mask" in given else np.ones(shape, bool)
@@ -87,9 +144,9 @@ class FlatForward:
                 raise HfpadError(
                     "This model's head gives one answer a row, so it cannot take several sequences in one."
                 )
-        elif not is_declared and (self._generates or given.get("use_cache") or not _is_padded(is_real)):
-            return self._forward(*args, **kwargs)
-        return self._run_flat(given, is_real, lengths)
+        elif not is_declared and (self.keeps_padding or given.get("use_cache") or not _is_padded(is_real)):
+            return None
+        return self._flatten(given, is_real, lengths)
 
     def _obstacle(self, given: Mapping[str, Any]) -> str | None:
         """Why this call cannot be flattened, if it cannot."""
@@ -103,38 +160,40 @@ class FlatForward:
             return "with this attention mask"
         if given.get("output_attentions"):
             return "with output_attentions"
-        for name in given.keys() - {*_PER_TOKEN, *_BOUNDS, *_SWITCHES, "attention_mask"}:
-            is_given = name in self._defaults and given[name] is not self._defaults[name]
+        for name in given.keys() - {*_PER_TOKEN, *BOUNDS, *_SWITCHES, "attention_mask"}:
+            is_given = name in self.defaults and given[name] is not self.defaults[name]
             if is_given or name in ("cache", "past_key_values"):
                 return f"with {name}"
         return None
 
-    def _run_flat(self, given: dict[str, Any], is_real: Array, lengths: Array) -> Any:
+    def _flatten(self, given: dict[str, Any], is_real: Array, lengths: Array) -> _FlatCall:
         expected = PREFIX + self.attention if self.attention in BASES else self.attention
-        if self.backbone.config._attn_implementation != expected:
+        if self.module.config._attn_implementation != expected or not all(mixer.is_reached for mixer in self.mixers):
             raise HfpadError("The model's attention was changed after padding_free checked it. Call that again.")
         device = _tokens(given).device
         segments, cells = Segments(lengths, device, self.may_fuse), torch.from_numpy(np.flatnonzero(is_real)).to(device)
 
-        inputs = {name: value for name, value in given.items() if name not in (*_BOUNDS, "attention_mask")}
+        inputs = {name: value for name, value in given.items() if name not in (*BOUNDS, "attention_mask")}
         for name in given.keys() & _PER_TOKEN:
             values = given[name].expand(*is_real.shape, *given[name].shape[2:])
             inputs[name] = values.flatten(0, 1).index_select(0, cells)[None]  # which is no `FlatIds`
         inputs["position_ids"] = self._positions(inputs, segments)
-        if "use_cache" in self._defaults:
+        if "use_cache" in self.defaults:
             inputs["use_cache"] = False
-        if self.attention in BASES:  # With no mask, transformers would look for the boundaries itself.
+        if self.mixers:
+            inputs["attention_mask"] = marked_mask(segments)
+        elif self.attention in BASES:  # With no mask, transformers would look for the boundaries itself.
             inputs["attention_mask"] = torch.ones_like(inputs["position_ids"])
-        else:
-            inputs.update(zip(_BOUNDS, [segments.bounds] * 2 + [int(lengths.max())] * 2, strict=True))
+        if self.attention not in BASES:
+            for side in "qk":
+                inputs |= {f"cu_seq_lens_{side}": segments.bounds, f"max_length_{side}": int(lengths.max())}
 
-        scatter = partial(_scattered, cells=cells, shape=is_real.shape)
-        marks = running.set(segments), _scatter.set(scatter)
-        try:
-            return scatter(self._forward(**inputs))
-        finally:
-            running.reset(marks[0])
-            _scatter.reset(marks[1])
+        tokens = np.full(is_real.shape, len(cells))
+        tokens[is_real] = np.arange(len(cells))
+        is_flat = is_real.shape == (1, len(cells))
+        return _FlatCall(
+            inputs, segments, _Scatter(len(cells), None if is_flat else torch.from_numpy(tokens).to(device))
+        )
 
     def _positions(self, inputs: Mapping[str, torch.Tensor], segments: Segments) -> torch.Tensor:
         """The positions that each sequence would have alone, unless the caller gave others than 0, 1, 2."""
@@ -180,18 +239,20 @@ def _lengths_by_position(given: Mapping[str, Any], is_real: Array) -> Array:
     return np.diff(np.flatnonzero(begins), append=len(begins))
 
 
-def _scattered(output: Any, cells: torch.Tensor, shape: tuple[int, ...]) -> Any:
-    """An output with each flat tensor in it back in the batch's shape."""
-    if torch.is_tensor(output) and output.ndim == 3 and output.shape[:2] == (1, len(cells)) != shape:
-        padded = output.new_zeros(shape[0] * shape[1], output.shape[2])
-        return padded.index_copy(0, cells.to(output.device), output[0]).unflatten(0, shape)
-    if isinstance(output, dict):
-        for name in list(output):
-            output[name] = _scattered(output[name], cells, shape)
-    return tuple(_scattered(part, cells, shape) for part in output) if isinstance(output, tuple) else output
+@torch.compiler.disable
+def _refuse_flat_batches(wrapper: torch.nn.Module, args: Any, given: Mapping[str, Any]) -> None:
+    """PEFT would put one prompt before the whole row, and drop the position ids that keep its sequences apart."""
+    positions = given.get("position_ids")
+    restarts = positions is not None and given.get("attention_mask") is None and (positions.diff() < 1).any()
+    if restarts or "cu_seq_lens_q" in given:
+        raise HfpadError(
+            "A model with a learned prompt cannot take a flat batch, since each sequence needs the prompt. Give it "
+            "padded batches, whose padding it skips. hfpad's collator makes those after tok.configure(model)."
+        )
 
 
-def _scatter_for_pooler(encoder: torch.nn.Module, args: Any, output: Any) -> Any:
-    """BERT's pooler is inside the backbone, and reads column 0 of each row."""
+@torch.compiler.disable
+def _scatter_for_pooler(module: torch.nn.Module, *inputs_and_output: Any) -> Any:
+    """A hook for the encoder's output, or for the pooler's input."""
     scatter = _scatter.get()
-    return None if scatter is None else scatter(output)
+    return None if scatter is None else scatter(inputs_and_output[-1])

@@ -3,29 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 import transformers
 
 from hfpad.errors import HfpadError
-from hfpad.modeling.attention import BASES, PREFIX
+from hfpad.modeling.attention import BASES, PREFIX, has_kernel
 from hfpad.modeling.facts import ModelFacts, unwrap
 from hfpad.modeling.flat_forward import FlatForward
-from hfpad.modeling.flat_ids import FlatIds
+from hfpad.modeling.flat_probe import FlatProbe
+from hfpad.modeling.trial import input_device, is_half_precision, on_trial, unnoticed
 
 M = TypeVar("M")
 
-_PROBE_LENGTHS = (9, 48, 7, 2, 9)
-_POISONED = 2
 _UNSEEN = {  # Settings whose effect a short probe may not show.
     "attn_temperature_tuning": "it scales attention by a token's column",
     "token_dropout": "it scales embeddings by the share of mask tokens in the whole row",
 }
-# The size of an error, against that of the output. A position that is wrong makes it about 1.
-_TOLERANCE = 5e-3
-_TOLERANCE_IN_HALF_PRECISION = 0.1
 
 
 def padding_free(model: M, *, enabled: bool = True) -> M:
@@ -45,17 +41,11 @@ def padding_free(model: M, *, enabled: bool = True) -> M:
     _undo(inner)
     if not enabled:
         return model
-    backbone = _backbone_of(inner)
-    with _probing(inner):
-        fault = _fault_in_design(inner, backbone)
-        if fault is None:
-            probe = _Probe(inner, backbone)
-            forward = FlatForward(inner, backbone, _attention_of(backbone))
-            try:
-                fault = _install(inner, forward, probe)
-            except BaseException:
-                _undo(inner)
-                raise
+    try:
+        fault = _fault_in_design(model) or _install(model)
+    except BaseException:
+        _undo(inner)
+        raise
     if fault is not None:
         _undo(inner)
         raise HfpadError(
@@ -66,7 +56,7 @@ def padding_free(model: M, *, enabled: bool = True) -> M:
 
 
 def is_padding_free(model: Any) -> bool:
-    return isinstance(vars(_backbone_of(unwrap(model))).get("forward"), FlatForward)
+    return FlatForward.on(_backbone_of(unwrap(model))) is not None
 
 
 def _backbone_of(model: Any) -> Any:
@@ -79,23 +69,80 @@ def _attention_of(backbone: Any) -> str:
     return (backbone.config._attn_implementation or "eager").removeprefix(PREFIX)
 
 
-def _install(model: Any, forward: FlatForward, probe: _Probe) -> str | None:
-    forward.install()
-    if forward.attention in BASES:
-        _set_attention(model, PREFIX + forward.attention)
-    fault = probe.fault()
-    if fault and not model._can_set_attn_implementation():
-        return "its attention cannot be replaced"
-    if fault and model.device.type == "cuda":  # It may be the kernel's.
-        forward.may_fuse = False
-        fault = probe.fault()
-    return fault
+def _install(wrapper: Any) -> str | None:
+    """Change a model and probe it. Returns what is wrong with it, if anything."""
+    model = unwrap(wrapper)
+    backbone = _backbone_of(model)
+    try:
+        with unnoticed():
+            with on_trial(model):
+                probe = FlatProbe(model, backbone)
+            forward = FlatForward(model, backbone, _attention_of(backbone), probe.mixers)
+            forward.attach(wrapper)
+            if forward.attention in BASES:
+                _set_attention(model, PREFIX + forward.attention)
+            with on_trial(model):
+                fault = _fault_in_use(model, forward, probe) or _choose_kernels(model, forward, probe)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:
+        batch = "a flat batch" if is_padding_free(model) else "a short row of ordinary tokens"
+        fault = f"{batch} fails in it ({type(failure).__name__}: {failure})"
+    return "its attention cannot be replaced" if fault and not model._can_set_attn_implementation() else fault
+
+
+def _fault_in_use(model: Any, forward: FlatForward, probe: FlatProbe) -> str | None:
+    if probe.leaks() and (forward.attention in BASES or not _only_tiles_leak(model, forward, probe)):
+        return "a layer other than attention mixes neighbouring tokens, so examples would see each other"
+    error = probe.error()
+    return f"its outputs differ from those of each example alone, by {error:.0%}" if error else None
+
+
+def _only_tiles_leak(model: Any, forward: FlatForward, probe: FlatProbe) -> bool:
+    """FlashAttention 3 and 4 load whole tiles of values, so NaN crosses over where no number would."""
+    flash, forward.attention = forward.attention, "eager"
+    model.config._attn_implementation = PREFIX + "eager"
+    try:
+        leaks = probe.leaks()
+    finally:
+        model.config._attn_implementation = forward.attention = flash
+    return not leaks and probe.kernels_hold()
+
+
+def _choose_kernels(model: Any, forward: FlatForward, probe: FlatProbe) -> str | None:
+    """Turn on each kernel that proves to keep sequences apart. Returns a fault if one cannot be done without."""
+    for is_training in (False, True):  # Mamba's layers take other kernels in training.
+        for mixer in forward.mixers:
+            mixer.has_kernels, mixer.module.training = True, is_training
+        has_kernels = not forward.mixers or _passes(probe.kernels_hold)
+        for mixer in forward.mixers:
+            mixer.has_kernels, mixer.module.training = has_kernels, False
+        if not has_kernels:
+            break
+    if not has_kernels and transformers.integrations.is_deepspeed_zero3_enabled():
+        return "without their own kernels its mixers run more often on one rank than on another, and ZeRO-3 would hang"
+
+    forward.may_fuse, device = True, input_device(model)
+    if forward.attention == "sdpa" and has_kernel(device):
+        # A model in float32 comes to the kernel too, once it is trained in mixed precision.
+        mixed = contextlib.nullcontext() if is_half_precision(model) else torch.autocast(device.type, torch.bfloat16)
+        with mixed:
+            forward.may_fuse = _passes(probe.kernels_hold)
+    return None
+
+
+def _passes(check: Callable[[], bool]) -> bool:
+    """For what the model can do without, a failure only means no."""
+    try:
+        return check()
+    except Exception:
+        return False
 
 
 def _undo(model: Any) -> None:
     backbone = _backbone_of(model)
-    if is_padding_free(model):
-        backbone.forward.remove()
+    if forward := FlatForward.on(backbone):
+        forward.detach()
         _set_attention(model, _attention_of(backbone))
 
 
@@ -106,7 +153,9 @@ def _set_attention(model: Any, name: str) -> None:
         model.config._attn_implementation = name
 
 
-def _fault_in_design(model: Any, backbone: Any) -> str | None:
+def _fault_in_design(wrapper: Any) -> str | None:
+    model = unwrap(wrapper)
+    backbone = _backbone_of(model)
     attention = _attention_of(backbone)
     if model.config.is_encoder_decoder:
         return "it is an encoder-decoder"
@@ -114,104 +163,7 @@ def _fault_in_design(model: Any, backbone: Any) -> str | None:
         return "it takes no position ids, so it cannot be told where a sequence begins"
     if attention not in BASES and "flash" not in attention:
         return f"it runs on {attention}, not on sdpa, eager or FlashAttention"
+    if any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values()):
+        return "its activated LoRA counts columns from the end of each row"
     config = model.config.get_text_config()
     return next((fault for setting, fault in _UNSEEN.items() if getattr(config, setting, False)), None)
-
-
-@contextlib.contextmanager
-def _probing(model: Any) -> Iterator[None]:
-    """No dropout, no gradients, and no trace in the random state."""
-    modes, device = {module: module.training for module in model.modules()}, model.device
-    devices = [] if device.type in ("cpu", "meta") else [device]
-    try:
-        with torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"), torch.no_grad():
-            model.eval()
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
-
-
-def _first(output: Any) -> torch.Tensor:
-    """The logits or the hidden states. A mixture of experts puts its auxiliary loss before them."""
-    return next(part for part in output[:] if torch.is_tensor(part) and part.ndim == 3)
-
-
-class _Probe:
-    """A few sequences, and what the unchanged model made of each alone."""
-
-    def __init__(self, model: Any, backbone: Any) -> None:
-        self._embedding = model.get_input_embeddings()
-        self._generates = model.can_generate()
-        self._model = model if self._generates else backbone
-        size, limit = model.config.get_text_config().vocab_size, ModelFacts.of(model).max_length or max(_PROBE_LENGTHS)
-        generator = torch.Generator().manual_seed(0)
-        self._rows = [  # Special tokens are at the ends of a vocabulary.
-            torch.randint(size // 4, size // 2 + 1, (min(length, limit),), generator=generator).to(model.device)
-            for length in _PROBE_LENGTHS
-        ]
-        self._lengths = [len(row) for row in self._rows]
-        # A model may look for its special tokens in the whole row, so one sequence is full of them.
-        special = (getattr(model.config, f"{name}_token_id", None) for name in ("mask", "sep", "eos", "bos"))
-        for place, number in enumerate(number for number in special if isinstance(number, int) and number < size):
-            self._rows[1][place + 1 :: 6] = number
-        self._alone = [self._model(input_ids=row[None]) for row in self._rows]
-        is_half = torch.is_autocast_enabled(model.device.type) or model.dtype.itemsize < 4
-        self._tolerance = _TOLERANCE_IN_HALF_PRECISION if is_half else _TOLERANCE
-
-    def fault(self) -> str | None:
-        """What is wrong with the changed model, if anything."""
-        try:
-            if self._leaks():
-                return "a layer other than attention mixes neighbouring tokens, so examples would see each other"
-            error = max(map(self._error, self._runs()))
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as failure:
-            return f"a flat batch fails in it ({type(failure).__name__}: {failure})"
-        return (
-            None if error <= self._tolerance else f"its outputs differ from those of each example alone, by {error:.0%}"
-        )
-
-    def _leaks(self) -> bool:
-        """Turn one sequence into NaN. However weak a leak is, even through weights of zero, NaN gets through."""
-        start = sum(self._lengths[:_POISONED])
-
-        def poison(module: Any, args: Any, embedded: torch.Tensor) -> torch.Tensor:
-            embedded = embedded.clone()
-            embedded[:, start : start + self._lengths[_POISONED]] = torch.nan
-            return embedded
-
-        with self._embedding.register_forward_hook(poison):
-            outputs = self._flat()
-        return any(output.isnan().any() for number, output in enumerate(outputs) if number != _POISONED)
-
-    def _flat(self) -> Sequence[torch.Tensor]:
-        ids = torch.cat(self._rows)[None]
-        bounds = torch.tensor([0, *self._lengths], device=ids.device).cumsum(0).int()
-        positions = torch.cat([torch.arange(length, device=ids.device) for length in self._lengths])[None]
-        forward = _backbone_of(self._model).forward
-        pools, forward.pools = forward.pools, False  # The head is not being run.
-        try:
-            output = self._model(input_ids=ids.as_subclass(FlatIds), position_ids=positions, cu_seq_lens_q=bounds)
-        finally:
-            forward.pools = pools
-        return _first(output)[0].split(self._lengths)
-
-    def _runs(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Pairs of what the changed model gives, and what it should."""
-        expected = [_first(alone)[0] for alone in self._alone]
-        yield from zip(self._flat(), expected, strict=True)
-        if self._generates:
-            return
-        pad = torch.nn.utils.rnn.pad_sequence
-        mask = pad([torch.ones_like(row) for row in self._rows], batch_first=True)
-        output = self._model(input_ids=pad(self._rows, batch_first=True), attention_mask=mask)
-        yield _first(output)[mask == 1], torch.cat(expected)
-        if getattr(output, "pooler_output", None) is not None:
-            yield output.pooler_output, torch.cat([alone.pooler_output for alone in self._alone])
-
-    @staticmethod
-    def _error(pair: tuple[torch.Tensor, torch.Tensor]) -> float:
-        actual, expected = (values.double() for values in pair)
-        return float(((actual - expected).norm() / expected.norm().clamp(min=1e-30)).nan_to_num(torch.inf))

@@ -5,14 +5,14 @@ import pickle
 import sys
 from itertools import product
 
-import numpy as np
 import peft
 import pytest
 import torch
 import transformers
 
 from hfpad import Collator, HfpadError, Padding, Policy, padding_free
-from hfpad.modeling import attention
+from hfpad.modeling import attention, flat_probe
+from tests.modeling.flat_support import alone, assert_flat_equals, causal_reference, examples, gradients
 from tests.support import TEXTS, assert_close, tiny
 
 FREE = Policy(padding=Padding("free"))
@@ -20,35 +20,6 @@ DECODERS = ["llama", "gpt2", "mistral", "opt"]
 ENCODERS = ["bert", "distilbert", "roberta", "modernbert"]
 either_attention = pytest.mark.parametrize("base", ["sdpa", "eager"])
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-
-
-def examples(lengths=(13, 1, 40, 7, 13, 2)):
-    rng = np.random.default_rng(0)
-    return [{"input_ids": rng.integers(5, 1000, length).tolist()} for length in lengths]
-
-
-def alone(model, rows):
-    return [model(torch.tensor([row["input_ids"]], device=model.device)) for row in rows]
-
-
-def gradients(model, loss):
-    model.zero_grad()
-    loss.backward()
-    return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None])
-
-
-def causal_reference(model, rows):
-    """The logits of the examples alone, their mean loss over all targets, and its gradient."""
-    logits = [output.logits[0] for output in alone(model, rows)]
-    targets = torch.tensor([token for row in rows for token in row["input_ids"][1:]], device=model.device)
-    loss = torch.nn.functional.cross_entropy(torch.cat([each[:-1] for each in logits]).float(), targets)
-    return torch.cat(logits), loss, gradients(model, loss)
-
-
-def assert_flat_equals(reference, model, batch, tolerance=1e-4):
-    output = model(**batch)
-    for actual, expected in zip((output.logits[0], output.loss, gradients(model, output.loss)), reference, strict=True):
-        assert_close(actual, expected, tolerance)
 
 
 @pytest.mark.parametrize(("kind", "base"), [*product(DECODERS, ["sdpa", "eager"]), ("gemma2", "eager")])
@@ -121,7 +92,7 @@ def test_a_window_longer_than_the_probe():
     assert_close(padding_free(model)(**Collator(tokenizer)(rows))[0], expected)
 
 
-@pytest.mark.parametrize("kind", ["mamba", "lfm2", "bloom", "t5", "mpnet", "esm"])
+@pytest.mark.parametrize("kind", ["mamba", "bloom", "t5", "mpnet", "esm"])
 def test_a_model_that_would_leak_is_refused_and_restored(kind):
     head = {"t5": "ForSeq2SeqLM", "mpnet": "", "esm": ""}.get(kind, "ForCausalLM")
     model, _ = tiny(kind, head, initializer_range=0.02)
@@ -157,7 +128,8 @@ def test_an_argument_at_its_default_is_no_obstacle():
         model(**batch, keep=1)
 
 
-def test_a_leak_through_weights_of_zero_is_caught():
+def test_a_leak_through_weights_of_zero_is_caught(monkeypatch):
+    monkeypatch.setattr(flat_probe, "find_mixers", lambda backbone: [])
     model, _ = tiny("lfm2", "ForCausalLM")
     torch.nn.init.zeros_(model.model.layers[0].conv.conv.weight)
     with pytest.raises(HfpadError, match="mixes neighbouring tokens"):

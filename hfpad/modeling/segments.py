@@ -1,0 +1,113 @@
+"""Where the sequences of a flat row lie, and how they are regrouped for layers that must see each one alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from hfpad.arrays.ragged import Array, Ragged, offsets_of
+
+# What one more call costs, so that padding by less than this is the faster way: on a CPU, and on an accelerator.
+_ATTENTION_CALL_IN_SCORES = (32**2, 256**2)
+_MIXER_CALL_IN_TOKENS = (8, 128)
+
+
+class Rectangles:
+    """Groups of sequences as right-padded batches.
+
+        tokens [[0, 1, 2], [3], [4, 5]], groups [[0, 2], [1]]  ->  0 1 2    3
+                                                                   4 5 5
+
+    Padding repeats a token of its own sequence, so that not even a NaN can cross over.
+
+    Args:
+        tokens: For each sequence, where its tokens are in the flat row.
+        groups: The sequences of each batch, longest first.
+    """
+
+    def __init__(self, tokens: Ragged, groups: Sequence[Array], device: torch.device) -> None:
+        lengths, cells, is_real = tokens.lengths, [], []
+        self.shapes = [(len(group), int(lengths[group[0]])) for group in groups]
+        for group, (_, width) in zip(groups, self.shapes, strict=True):
+            columns, ends = np.arange(width), lengths[group, None]
+            cells.append((tokens.starts[group, None] + np.minimum(columns, ends - 1)).ravel())
+            is_real.append((columns < ends).ravel())
+        self._tokens, self._real = tokens.values[np.concatenate(cells)], np.flatnonzero(np.concatenate(is_real))
+        self._there = torch.from_numpy(self._tokens).to(device)
+
+    @cached_property
+    def _back(self) -> torch.Tensor:
+        return torch.from_numpy(self._real[np.argsort(self._tokens[self._real], kind="stable")]).to(self._there.device)
+
+    def split(self, flat: torch.Tensor) -> list[torch.Tensor]:
+        """`(tokens, ...)` to a `(rows, width, ...)` for each group."""
+        # One gather and one split: a slice for each sequence would give each a gradient the size of the whole row.
+        parts = flat.index_select(0, self._there.to(flat.device)).split([rows * width for rows, width in self.shapes])
+        return [part.unflatten(0, shape) for part, shape in zip(parts, self.shapes, strict=True)]
+
+    def join(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The reverse of `split`."""
+        return torch.cat([part.flatten(0, 1) for part in parts]).index_select(0, self._back.to(parts[0].device))
+
+
+@dataclass(frozen=True, eq=False)
+class Segments:
+    """The sequences of a flat row.
+
+    Attributes:
+        may_fuse: Whether torch's variable-length kernel may be used where it applies.
+    """
+
+    lengths: Array
+    device: torch.device
+    may_fuse: bool = False
+
+    @cached_property
+    def bounds(self) -> torch.Tensor:
+        """`cu_seq_lens`: where each sequence starts, and where the last one stops."""
+        return torch.tensor(offsets_of(self.lengths), dtype=torch.int32, device=self.device)
+
+    @cached_property
+    def numbers(self) -> torch.Tensor:
+        """`seq_idx`: for each token of the row, its sequence."""
+        return torch.from_numpy(self._tokens.row_numbers().astype(np.int32)).to(self.device)[None]
+
+    @cached_property
+    def groups(self) -> list[Array]:
+        """The sequences that share a call to attention."""
+        return _group(self.lengths, self.lengths, _ATTENTION_CALL_IN_SCORES[self.device.type != "cpu"])
+
+    @cached_property
+    def for_attention(self) -> Rectangles:
+        return Rectangles(self._tokens, self.groups, self.device)
+
+    @cached_property
+    def for_mixers(self) -> Rectangles:
+        groups = _group(self.lengths, np.ones_like(self.lengths), _MIXER_CALL_IN_TOKENS[self.device.type != "cpu"])
+        return Rectangles(self._tokens, groups, self.device)
+
+    @cached_property
+    def _tokens(self) -> Ragged:
+        return Ragged.from_lengths(np.arange(self.lengths.sum()), self.lengths)
+
+
+def _group(heights: Array, widths: Array, call_cost: int) -> list[Array]:
+    """Let the largest rectangle take in those that fit inside it and waste less than a call costs; and so on."""
+    areas, groups = heights * widths, []
+    rest = np.argsort(-areas, kind="stable")
+    while len(rest):
+        first = rest[0]
+        joins = (heights[rest] <= heights[first]) & (widths[rest] <= widths[first])
+        joins &= areas[rest] >= areas[first] - call_cost
+        groups.append(rest[joins])
+        rest = rest[~joins]
+    return groups
+
+
+running: ContextVar[Segments | None] = ContextVar("hfpad_segments", default=None)
+"""The row that a backbone is working on, while it makes its masks."""
