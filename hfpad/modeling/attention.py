@@ -2,6 +2,7 @@
 
 Each sequence goes through the model's own attention function under the model's own mask, as it would alone. That is
 why sliding windows, soft caps and attention sinks need no code here. No mask over the whole row is ever made.
+A sequence that borrows a prefix attends as if that were in a cache: its own queries, over all its keys and values.
 """
 
 from __future__ import annotations
@@ -12,10 +13,12 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
 from hfpad.arrays.ragged import Array, real_cells
+from hfpad.errors import HfpadError
 from hfpad.modeling.segments import Segments, running
 
 PREFIX = "hfpad_"
@@ -32,22 +35,32 @@ class SegmentMasks:
         self.segments = segments
         self._make = make
         self._request = request
+        if segments.shares and request["mask_function"](*torch.tensor([0, 0, 0, 1])):
+            raise HfpadError("Prefixes cannot be shared where a token attends to those after it.")
 
     @cached_property
     def by_group(self) -> list[Any]:
-        return [self._for(self.segments.lengths[group]) for group in self.segments.groups]
+        tree = self.segments.tree
+        return [self._for(tree.lengths[group], tree.shared[group]) for group in self.segments.groups]
 
     @cached_property
     def are_plain(self) -> bool:
         """Whether even the longest sequence needs no mask but, in a decoder, the causal one."""
-        return self._for(self.segments.lengths.max(keepdims=True)) is None
+        return self._for(self.segments.tree.lengths.max(keepdims=True), np.zeros(1, int)) is None
 
-    def _for(self, lengths: Array) -> Any:
+    def _for(self, lengths: Array, shared: Array) -> Any:
         width, device, allows = int(lengths[0]), self.segments.device, self._request["mask_function"]
-        padding = None if lengths[-1] == width else torch.from_numpy(real_cells(lengths, width)).to(device)
-        shape = {"batch_size": len(lengths), "q_length": width, "kv_length": width, "attention_mask": padding}
-        # The model made its rule for a batch of one row.
-        return self._make(**{**self._request, **shape, "mask_function": lambda row, *rest: allows(row * 0, *rest)})
+        padding = None if lengths.min() == width else torch.from_numpy(real_cells(lengths, width)).to(device)
+        request = {**self._request, "batch_size": len(lengths), "kv_length": width, "attention_mask": padding}
+        request["q_length"] = width - int(shared[0])
+        if not shared[0]:  # The model made its rule for a batch of one row.
+            return self._make(**{**request, "mask_function": lambda row, *rest: allows(row * 0, *rest)})
+        firsts, lasts = (torch.from_numpy(each).to(request.get("device", device)) for each in (shared, lengths - 1))
+
+        def allows_after_prefix(row: Any, head: Any, query: Any, key: Any) -> Any:
+            return allows(row * 0, head, torch.minimum(firsts[row] + query, lasts[row]), key)
+
+        return self._make(**{**request, "mask_function": allows_after_prefix, "allow_is_causal_skip": False})
 
 
 @torch.compiler.disable
@@ -88,11 +101,11 @@ def _attend_apart(
     if base == "sdpa" and segments.may_fuse and not args and _kernel_applies(states, options) and masks.are_plain:
         return _fused(module, states, segments, options)[None]
 
-    rectangles, outputs = segments.for_attention, []
-    for mask, *parts in zip(masks.by_group, *map(rectangles.split, states), strict=True):
+    queries, keys, outputs = segments.queries, segments.keys, []
+    for mask, *parts in zip(masks.by_group, queries.split(states[0]), *map(keys.split, states[1:]), strict=True):
         mask = None if mask is None else mask.to(states[0].device)
         outputs.append(attend(module, *(part.transpose(1, 2) for part in parts), mask, *args, **options)[0])
-    return rectangles.join(outputs)[None]
+    return queries.join(outputs)[None]
 
 
 @cache
@@ -137,10 +150,13 @@ def _fused(module: Any, states: list[torch.Tensor], segments: Segments, options:
     assert kernel is not None
     assert dtype is not None
     is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-    bounds, longest = segments.bounds.to(states[0].device), int(segments.lengths.max())
+    bounds = key_bounds = segments.bounds.to(states[0].device)
+    if segments.shares:  # The kernel lines a sequence's queries up with its last keys.
+        keys, key_bounds = (each.to(bounds.device) for each in segments.all_keys)
+        states = [states[0], *(state.index_select(0, keys) for state in states[1:])]
     return kernel(
         *(state.to(dtype).repeat_interleave(heads // state.shape[1], 1) for state in states),
-        *(bounds, bounds, longest, longest),
+        *(bounds, key_bounds, int(segments.tree.own.max()), int(segments.tree.lengths.max())),
         scale=options.get("scaling"),
         window_size=(-1, 0 if is_causal else -1),
     )

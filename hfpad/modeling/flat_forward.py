@@ -21,6 +21,7 @@ from hfpad.modeling.mixers import BOUNDS, FlatMixer, marked_mask
 from hfpad.modeling.neftune import noise_by_sequence
 from hfpad.modeling.segments import Segments, running
 from hfpad.modeling.stand_in import StandIn
+from hfpad.planning.prefix_trees import PrefixTree, plan_prefixes
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
 _SWITCHES = ("use_cache", "return_dict", "output_attentions", "output_hidden_states", "output_router_logits")
@@ -79,6 +80,7 @@ class FlatForward(StandIn):
         attention: The model's own attention implementation.
         may_fuse: Whether torch's variable-length kernel may be used.
         keeps_padding: Whether padded batches go through untouched, as those of a model that may want its cache do.
+        shares_prefixes: Whether tokens that rows begin with alike are run once.
     """
 
     def __init__(self, model: Any, backbone: Any, attention: str, mixers: Sequence[Any]) -> None:
@@ -87,6 +89,7 @@ class FlatForward(StandIn):
         self.mixers = [FlatMixer(mixer) for mixer in mixers]
         self.may_fuse = False
         self.keeps_padding = model.can_generate()
+        self.shares_prefixes = False
         self.pools = pools(model)
         self._pad_id = ModelFacts.of(model).position_pad_id
         self._hooks: list[Any] = []
@@ -139,14 +142,24 @@ class FlatForward(StandIn):
         lengths = (
             _declared_lengths(given, is_real) if "cu_seq_lens_q" in given else _lengths_by_position(given, is_real)
         )
-        if len(lengths) > len(is_real):
-            if self.pools:
-                raise HfpadError(
-                    "This model's head gives one answer a row, so it cannot take several sequences in one."
-                )
-        elif not is_declared and (self.keeps_padding or given.get("use_cache") or not _is_padded(is_real)):
+        if len(lengths) > len(is_real) and self.pools:
+            raise HfpadError("This model's head gives one answer a row, so it cannot take several sequences in one.")
+        is_flat = is_declared or len(lengths) > len(is_real)
+        if not is_flat and (self.keeps_padding or given.get("use_cache") or not _are_unbroken(is_real)):
             return None
-        return self._flatten(given, is_real, lengths)
+        tree = self._tree(given, is_real, lengths)
+        return self._flatten(given, is_real, tree) if is_flat or tree.own.sum() < is_real.size else None
+
+    def _tree(self, given: Mapping[str, Any], is_real: Array, lengths: Array) -> PrefixTree:
+        """Equal embeddings may each want their own gradient, and token types may make a prefix bidirectional."""
+        config = self.module.config.get_text_config()
+        is_causal = given.get("is_causal", getattr(config, "is_causal", True))
+        if not self.shares_prefixes or not is_causal or given.keys() & {"inputs_embeds", "token_type_ids"}:
+            return PrefixTree.unshared(lengths)
+        ids = to_numpy(given["input_ids"]).astype(np.int64)
+        if "position_ids" in given:  # A token at another position is another token.
+            ids = ids + (to_numpy(given["position_ids"]).astype(np.int64) << 32)
+        return plan_prefixes(Ragged.from_lengths(ids[is_real], lengths), config.hidden_size)
 
     def _obstacle(self, given: Mapping[str, Any]) -> str | None:
         """Why this call cannot be flattened, if it cannot."""
@@ -158,6 +171,8 @@ class FlatForward(StandIn):
             != (tokens.shape[:2])
         ):
             return "with this attention mask"
+        if "position_ids" in given and given["position_ids"].ndim > 2:
+            return "with position ids of several axes"
         if given.get("output_attentions"):
             return "with output_attentions"
         for name in given.keys() - {*_PER_TOKEN, *BOUNDS, *_SWITCHES, "attention_mask"}:
@@ -166,18 +181,19 @@ class FlatForward(StandIn):
                 return f"with {name}"
         return None
 
-    def _flatten(self, given: dict[str, Any], is_real: Array, lengths: Array) -> _FlatCall:
+    def _flatten(self, given: dict[str, Any], is_real: Array, tree: PrefixTree) -> _FlatCall:
         expected = PREFIX + self.attention if self.attention in BASES else self.attention
         if self.module.config._attn_implementation != expected or not all(mixer.is_reached for mixer in self.mixers):
             raise HfpadError("The model's attention was changed after padding_free checked it. Call that again.")
         device = _tokens(given).device
-        segments, cells = Segments(lengths, device, self.may_fuse), torch.from_numpy(np.flatnonzero(is_real)).to(device)
+        segments = Segments(tree, device, self.may_fuse)
+        cells = torch.from_numpy(np.flatnonzero(is_real)[tree.computed]).to(device)
 
         inputs = {name: value for name, value in given.items() if name not in (*BOUNDS, "attention_mask")}
         for name in given.keys() & _PER_TOKEN:
             values = given[name].expand(*is_real.shape, *given[name].shape[2:])
             inputs[name] = values.flatten(0, 1).index_select(0, cells)[None]  # which is no `FlatIds`
-        inputs["position_ids"] = self._positions(inputs, segments)
+        inputs["position_ids"] = self._positions(inputs, tree)
         if "use_cache" in self.defaults:
             inputs["use_cache"] = False
         if self.mixers:
@@ -186,36 +202,35 @@ class FlatForward(StandIn):
             inputs["attention_mask"] = torch.ones_like(inputs["position_ids"])
         if self.attention not in BASES:
             for side in "qk":
-                inputs |= {f"cu_seq_lens_{side}": segments.bounds, f"max_length_{side}": int(lengths.max())}
+                inputs |= {f"cu_seq_lens_{side}": segments.bounds, f"max_length_{side}": int(tree.lengths.max())}
 
         tokens = np.full(is_real.shape, len(cells))
-        tokens[is_real] = np.arange(len(cells))
-        is_flat = is_real.shape == (1, len(cells))
-        return _FlatCall(
-            inputs, segments, _Scatter(len(cells), None if is_flat else torch.from_numpy(tokens).to(device))
-        )
+        tokens[is_real] = tree.sources.values
+        cell_tokens = None if is_real.shape == (1, len(cells)) else torch.from_numpy(tokens).to(device)
+        return _FlatCall(inputs, segments, _Scatter(len(cells), cell_tokens))
 
-    def _positions(self, inputs: Mapping[str, torch.Tensor], segments: Segments) -> torch.Tensor:
+    def _positions(self, inputs: Mapping[str, torch.Tensor], tree: PrefixTree) -> torch.Tensor:
         """The positions that each sequence would have alone, unless the caller gave others than 0, 1, 2."""
-        rows = Ragged.from_lengths(np.ones(segments.lengths.sum(), bool), segments.lengths)
+        rows = tree.sources
         positions = rows.positions()
-        if "position_ids" in inputs and not np.array_equal(to_numpy(inputs["position_ids"][0]), positions):
-            return inputs["position_ids"]
+        given = inputs.get("position_ids")
+        if given is not None and not np.array_equal(to_numpy(given[0]), positions[tree.computed]):
+            return given
         if self._pad_id is not None:  # RoBERTa counts from just above its pad id, and skips that token.
-            counts = to_numpy(inputs["input_ids"][0]) != self._pad_id if "input_ids" in inputs else rows.values
+            ids = inputs.get("input_ids")
+            counts = np.ones(len(positions), bool) if ids is None else to_numpy(ids[0])[rows.values] != self._pad_id
             totals = counts.cumsum()
             positions = (totals - np.repeat((totals - counts)[rows.starts], rows.lengths)) * counts + self._pad_id
-        return torch.from_numpy(positions).to(segments.device)[None]
+        return torch.from_numpy(positions[tree.computed]).to(_tokens(inputs).device)[None]
 
 
 def _tokens(given: Mapping[str, Any]) -> Any:
     return given.get("input_ids", given.get("inputs_embeds"))
 
 
-def _is_padded(is_real: Array) -> bool:
-    """Whether there is padding, and each row is one unbroken run of tokens."""
-    runs = np.diff(is_real, axis=1, prepend=False, append=False).sum(1) // 2
-    return bool((runs == 1).all() and not is_real.all())
+def _are_unbroken(is_real: Array) -> bool:
+    """Whether each row is one run of tokens."""
+    return bool((np.diff(is_real, axis=1, prepend=False, append=False).sum(1) == 2).all())
 
 
 def _declared_lengths(given: Mapping[str, Any], is_real: Array) -> Array:

@@ -67,6 +67,16 @@ class FlatProbe:
         error = max(relative_error(*pair) for pair in self._runs())
         return error if error > tolerance_of(self._model) else 0.0
 
+    def can_share(self) -> bool:
+        """Whether rows that branch off one another, repeat one or end inside one give what they give unshared."""
+        trunk, other = self._rows[1], self._rows[0]
+        branch = torch.cat([trunk[: len(trunk) * 3 // 4], other])[: len(trunk)]
+        rows = [branch, trunk, other, trunk[: len(trunk) // 2], torch.cat([branch[:-3], other[:1]]), trunk]
+        with self._set(shares_prefixes=False):
+            expected = self._flat(rows)
+        with self._set(shares_prefixes=True):
+            return max(map(relative_error, self._flat(rows), expected)) <= tolerance_of(self._model)
+
     def kernels_hold(self) -> bool:
         """Whether a long flat row gives the outputs and gradients of its sequences alone, and no gradient crosses over.
 
@@ -110,14 +120,19 @@ class FlatProbe:
         ids, lengths = torch.cat(list(rows))[None], [len(row) for row in rows]
         bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=ids.device)
         positions = torch.cat([torch.arange(length, device=ids.device) for length in lengths])[None]
-        forward = FlatForward.on(self._backbone)
-        assert forward is not None
-        pools, forward.pools = forward.pools, False  # The head is not being run.
-        try:
+        with self._set(pools=False):  # The head is not being run.
             output = self._model(input_ids=ids.as_subclass(FlatIds), position_ids=positions, cu_seq_lens_q=bounds)
-        finally:
-            forward.pools = pools
         return _first(output)[0].split(lengths)
+
+    @contextlib.contextmanager
+    def _set(self, **settings: bool) -> Iterator[None]:
+        own = vars(FlatForward.on(self._backbone))
+        before = {name: own[name] for name in settings}
+        own.update(settings)
+        try:
+            yield
+        finally:
+            own.update(before)
 
     def _runs(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Pairs of what the changed model gives, and what it should."""

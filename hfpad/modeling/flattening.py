@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from hfpad.errors import HfpadError
+from hfpad.modeling.adapters import virtual_tokens
 from hfpad.modeling.attention import BASES, PREFIX, has_kernel
 from hfpad.modeling.facts import ModelFacts, unwrap
 from hfpad.modeling.flat_forward import FlatForward
@@ -24,7 +25,7 @@ _UNSEEN = {  # Settings whose effect a short probe may not show.
 }
 
 
-def padding_free(model: M, *, enabled: bool = True) -> M:
+def padding_free(model: M, *, enabled: bool = True, share_prefixes: bool = False) -> M:
     """Make a model run sequences end to end, each seeing only itself. It is changed in place, and returned.
 
     A decoder then takes the flat batches of `Padding("free")`. An encoder takes ordinary padded batches, and skips
@@ -33,6 +34,9 @@ def padding_free(model: M, *, enabled: bool = True) -> M:
     Args:
         model: A transformers model, or a wrapper around one, such as PEFT's.
         enabled: False undoes it.
+        share_prefixes: Compute the tokens that rows of a batch begin with alike only once, in padded batches too. A
+            model that cannot, such as an encoder or a hybrid, only skips the padding. A decoder then returns a cache
+            only for `use_cache=True`, and under dropout a shared token has the same noise in all its rows.
 
     Raises:
         HfpadError: If its answers would change. The model is then as it was.
@@ -42,7 +46,7 @@ def padding_free(model: M, *, enabled: bool = True) -> M:
     if not enabled:
         return model
     try:
-        fault = _fault_in_design(model) or _install(model)
+        fault = _fault_in_design(model) or _install(model, share_prefixes)
     except BaseException:
         _undo(inner)
         raise
@@ -59,6 +63,12 @@ def is_padding_free(model: Any) -> bool:
     return FlatForward.on(_backbone_of(unwrap(model))) is not None
 
 
+def shares_prefixes(model: Any) -> bool:
+    """Whether `padding_free` was asked to share prefixes, and found that this model can."""
+    forward = FlatForward.on(_backbone_of(unwrap(model)))
+    return forward is not None and forward.shares_prefixes
+
+
 def _backbone_of(model: Any) -> Any:
     """The module that goes from ids to hidden states. OPT's head reaches past its base model to a decoder."""
     decoder = getattr(model.base_model, "decoder", None)
@@ -69,7 +79,7 @@ def _attention_of(backbone: Any) -> str:
     return (backbone.config._attn_implementation or "eager").removeprefix(PREFIX)
 
 
-def _install(wrapper: Any) -> str | None:
+def _install(wrapper: Any, share_prefixes: bool) -> str | None:
     """Change a model and probe it. Returns what is wrong with it, if anything."""
     model = unwrap(wrapper)
     backbone = _backbone_of(model)
@@ -82,7 +92,13 @@ def _install(wrapper: Any) -> str | None:
             if forward.attention in BASES:
                 _set_attention(model, PREFIX + forward.attention)
             with on_trial(model):
-                fault = _fault_in_use(model, forward, probe) or _choose_kernels(model, forward, probe)
+                fault = _fault_in_use(model, forward, probe)
+                if share_prefixes and not fault:
+                    # A mixer's state cannot be gathered as keys are, and FlashAttention's calls are the model's own.
+                    may_share = forward.attention in BASES and not forward.mixers and not virtual_tokens(wrapper)
+                    forward.shares_prefixes = may_share and _passes(probe.can_share)
+                    forward.keeps_padding = False
+                fault = fault or _choose_kernels(model, forward, probe)
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:
@@ -127,7 +143,7 @@ def _choose_kernels(model: Any, forward: FlatForward, probe: FlatProbe) -> str |
         # A model in float32 comes to the kernel too, once it is trained in mixed precision.
         mixed = contextlib.nullcontext() if is_half_precision(model) else torch.autocast(device.type, torch.bfloat16)
         with mixed:
-            forward.may_fuse = _passes(probe.kernels_hold)
+            forward.may_fuse = _passes(probe.kernels_hold) and (not forward.shares_prefixes or _passes(probe.can_share))
     return None
 
 

@@ -18,6 +18,7 @@ from hfpad.arrays.convert import to_numpy
 from hfpad.modeling.attention import SegmentMasks
 from hfpad.modeling.segments import Rectangles, Segments
 from hfpad.modeling.stand_in import StandIn
+from hfpad.planning.prefix_trees import PrefixTree
 
 BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 """The arguments in which transformers gives a flat row's boundaries to kernels."""
@@ -67,7 +68,7 @@ class FlatMixer(StandIn):
     def _run_apart(self, inputs: dict[str, Any], segments: Segments) -> Any:
         if self.has_kernels:
             return self.original(**inputs, seq_idx=segments.numbers, cu_seq_lens_q=segments.bounds)
-        rectangles, size = segments.for_mixers, int(segments.lengths.sum())
+        rectangles, size = segments.for_mixers, int(segments.tree.lengths.sum())
         calls = zip(*(_split(value, rectangles, size) for value in inputs.values()), strict=True)
         return _joined([self.original(**dict(zip(inputs, call, strict=True))) for call in calls], rectangles)
 
@@ -80,7 +81,7 @@ def _may_be_marked(mask: Any) -> bool:
 def _segments_in(mask: Any) -> Segments | None:
     """Every layer gets the same tensor, and the answer is kept on it, so that only the first waits for the device."""
     if "segments" not in vars(mask) and len(starts := np.flatnonzero(to_numpy(mask > 1))):
-        mask.segments = Segments(np.diff(starts, prepend=0, append=mask.shape[1]), mask.device)
+        mask.segments = Segments(PrefixTree.unshared(np.diff(starts, prepend=0, append=mask.shape[1])), mask.device)
     return getattr(mask, "segments", None)
 
 

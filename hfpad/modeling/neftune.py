@@ -28,7 +28,7 @@ def noise_by_sequence(embedding: Any, segments: Segments) -> Iterator[None]:
     def add_noise(module: Any, args: Any, embedded: torch.Tensor) -> torch.Tensor:
         if module is not embedding:  # DataParallel's replicas share their hooks.
             return embedded
-        sizes = np.repeat(alpha / np.sqrt(segments.lengths * embedded.shape[-1]), segments.lengths)
+        sizes = np.repeat(alpha / np.sqrt(segments.tree.lengths * embedded.shape[-1]), segments.tree.own)
         return embedded + torch.empty_like(embedded).uniform_(-1, 1) * embedded.new_tensor(sizes)[:, None]
 
     embedding.neftune_noise_alpha = 0.0

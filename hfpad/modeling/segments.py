@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from hfpad.arrays.ragged import Array, Ragged, offsets_of
+from hfpad.planning.prefix_trees import PrefixTree
 
 # What one more call costs, so that padding by less than this is the faster way: on a CPU, and on an accelerator.
 _ATTENTION_CALL_IN_SCORES = (32**2, 256**2)
@@ -60,40 +61,67 @@ class Segments:
     """The sequences of a flat row.
 
     Attributes:
+        tree: What they share. The row holds only each sequence's own tokens: those are its queries, while its keys are
+            all its tokens, wherever they lie.
         may_fuse: Whether torch's variable-length kernel may be used where it applies.
     """
 
-    lengths: Array
+    tree: PrefixTree
     device: torch.device
     may_fuse: bool = False
 
     @cached_property
+    def shares(self) -> bool:
+        return bool(self.tree.shared.any())
+
+    @cached_property
     def bounds(self) -> torch.Tensor:
-        """`cu_seq_lens`: where each sequence starts, and where the last one stops."""
-        return torch.tensor(offsets_of(self.lengths), dtype=torch.int32, device=self.device)
+        """`cu_seq_lens_q`: where each sequence starts, and where the last one stops."""
+        return self._on_device(offsets_of(self.tree.own[self._active]))
+
+    @cached_property
+    def all_keys(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Where the keys of one sequence after another are in the row, and their `cu_seq_lens_k`."""
+        keys = self.tree.sources.take(self._active)
+        return self._on_device(keys.values), self._on_device(keys.offsets)
 
     @cached_property
     def numbers(self) -> torch.Tensor:
         """`seq_idx`: for each token of the row, its sequence."""
-        return torch.from_numpy(self._tokens.row_numbers().astype(np.int32)).to(self.device)[None]
+        return self._on_device(self._tokens.row_numbers())[None]
 
     @cached_property
     def groups(self) -> list[Array]:
-        """The sequences that share a call to attention."""
-        return _group(self.lengths, self.lengths, _ATTENTION_CALL_IN_SCORES[self.device.type != "cpu"])
+        """The sequences that share a call to attention. Those that borrow nothing stay apart: they need no mask."""
+        tree, cost = self.tree, _ATTENTION_CALL_IN_SCORES[self.device.type != "cpu"]
+        borrows = tree.shared[self._active] > 0
+        kinds = self._active[~borrows], self._active[borrows]
+        return [rows[group] for rows in kinds for group in _group(tree.own[rows], tree.lengths[rows], cost)]
 
     @cached_property
-    def for_attention(self) -> Rectangles:
+    def queries(self) -> Rectangles:
         return Rectangles(self._tokens, self.groups, self.device)
 
     @cached_property
+    def keys(self) -> Rectangles:
+        return Rectangles(self.tree.sources, self.groups, self.device) if self.shares else self.queries
+
+    @cached_property
     def for_mixers(self) -> Rectangles:
-        groups = _group(self.lengths, np.ones_like(self.lengths), _MIXER_CALL_IN_TOKENS[self.device.type != "cpu"])
-        return Rectangles(self._tokens, groups, self.device)
+        lengths, cost = self.tree.lengths, _MIXER_CALL_IN_TOKENS[self.device.type != "cpu"]
+        return Rectangles(self._tokens, _group(lengths, np.ones_like(lengths), cost), self.device)
+
+    @cached_property
+    def _active(self) -> Array:
+        """The sequences with any token of their own."""
+        return np.flatnonzero(self.tree.own)
 
     @cached_property
     def _tokens(self) -> Ragged:
-        return Ragged.from_lengths(np.arange(self.lengths.sum()), self.lengths)
+        return Ragged.from_lengths(np.arange(self.tree.own.sum()), self.tree.own)
+
+    def _on_device(self, values: Array) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
 
 
 def _group(heights: Array, widths: Array, call_cost: int) -> list[Array]:

@@ -1,10 +1,26 @@
 """What the tests of `padding_free` share: examples, and what a model makes of each alone."""
 
+import contextlib
+
 import numpy as np
 import torch
 import transformers
 
 from tests.support import assert_close
+
+_TRUNK = list(range(10, 34))
+TREE = [  # Nested branches, equal rows, a row that ends inside another, and one that shares nothing.
+    {"input_ids": ids}
+    for ids in (
+        [*_TRUNK[:15], 70, 71, 72, 73],
+        _TRUNK,
+        [90, 91, 92],
+        _TRUNK[:9],
+        [*_TRUNK[:15], 70, 71, 80],
+        _TRUNK,
+        [*_TRUNK[:6], *range(50, 66)],
+    )
+]
 
 
 def examples(lengths=(13, 1, 40, 7, 13, 2), vocabulary=1000):
@@ -57,8 +73,23 @@ def assert_flat_equals(reference, model, batch, tolerance=1e-4):
         assert_close(actual, expected, tolerance)
 
 
+@contextlib.contextmanager
 def embedded_shapes(model):
-    """A list that gets the shape of each batch that is embedded from now on."""
+    """The shape of each batch that is embedded."""
     shapes = []
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: shapes.append(tuple(args[0].shape)))
-    return shapes
+    with model.get_input_embeddings().register_forward_pre_hook(lambda _, args: shapes.append(tuple(args[0].shape))):
+        yield shapes
+
+
+def distinct_tokens(rows):
+    return len({tuple(row["input_ids"][: stop + 1]) for row in rows for stop in range(len(row["input_ids"]))})
+
+
+def attend_apart(query, key, value, query_bounds, key_bounds, scale):
+    """Causal attention over `(tokens, heads, size)`, in which a sequence's queries are its last tokens."""
+    outputs, sizes = [], [bounds.diff().tolist() for bounds in (query_bounds, key_bounds, key_bounds)]
+    for parts in zip(*map(torch.Tensor.split, (query, key, value), sizes), strict=True):
+        mask = torch.ones(len(parts[0]), len(parts[1]), dtype=torch.bool).tril(len(parts[1]) - len(parts[0]))
+        heads = (part.transpose(0, 1) for part in parts)
+        outputs.append(torch.nn.functional.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=True))
+    return torch.cat(outputs, 1).transpose(0, 1)

@@ -15,6 +15,7 @@ from tests.modeling.families import WORDS, build
 from tests.modeling.flat_support import (
     alone,
     assert_flat_equals,
+    attend_apart,
     causal_reference,
     examples,
     flat,
@@ -120,16 +121,6 @@ def test_a_device_without_float64_as_apples_mps():
     reference = causal_reference(model, ROWS)
     with NoFloat64():
         assert_flat_equals(reference, padding_free(model), flat(ROWS))
-
-
-def attend_apart(query, key, value, query_bounds, key_bounds, scale):
-    """Causal attention over `(tokens, heads, size)`, in which a sequence's queries are its last tokens."""
-    outputs, sizes = [], [bounds.diff().tolist() for bounds in (query_bounds, key_bounds, key_bounds)]
-    for parts in zip(*map(torch.Tensor.split, (query, key, value), sizes), strict=True):
-        mask = torch.ones(len(parts[0]), len(parts[1]), dtype=torch.bool).tril(len(parts[1]) - len(parts[0]))
-        heads = (part.transpose(0, 1) for part in parts)
-        outputs.append(torch.nn.functional.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=True))
-    return torch.cat(outputs, 1).transpose(0, 1)
 
 
 @pytest.mark.parametrize("leak", [0, 1e-4])
