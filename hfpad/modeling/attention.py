@@ -19,6 +19,7 @@ import transformers
 
 from hfpad.arrays.ragged import Array, real_cells
 from hfpad.errors import HfpadError
+from hfpad.modeling.compiling import passed_over, uncompiled
 from hfpad.modeling.segments import Segments, running
 
 PREFIX = "hfpad_"
@@ -63,12 +64,13 @@ class SegmentMasks:
         return self._make(**{**request, "mask_function": allows_after_prefix, "allow_is_causal_skip": False})
 
 
-@torch.compiler.disable
+@uncompiled
 def _mask(base: str, **request: Any) -> Any:
     make, segments = transformers.AttentionMaskInterface()[base], running.get()
     return make(**request) if segments is None else SegmentMasks(segments, make, request)
 
 
+@passed_over
 def _attention(
     base: str,
     module: Any,
@@ -85,7 +87,7 @@ def _attention(
     return _attend_apart(attend, base, module, (query, key, value), attention_mask, args, options), None
 
 
-@torch.compiler.disable  # Its shapes and its number of calls change with every batch.
+@uncompiled  # Its shapes and its number of calls change with every batch.
 def _attend_apart(
     attend: Callable[..., Any],
     base: str,

@@ -15,6 +15,7 @@ from hfpad.arrays.ragged import Array, Ragged
 from hfpad.errors import HfpadError
 from hfpad.modeling.adapters import virtual_tokens
 from hfpad.modeling.attention import BASES, PREFIX
+from hfpad.modeling.compiling import pass_over_decorators, passed_over, uncompiled
 from hfpad.modeling.facts import ModelFacts, pools
 from hfpad.modeling.flat_ids import FlatIds
 from hfpad.modeling.mixers import BOUNDS, FlatMixer, marked_mask
@@ -41,7 +42,7 @@ class _Scatter:
     size: int
     tokens: torch.Tensor | None
 
-    @torch.compiler.disable
+    @uncompiled
     def __call__(self, output: Any, name: str = "") -> Any:
         if self.tokens is None:
             return output
@@ -74,8 +75,6 @@ class FlatForward(StandIn):
     A flat batch, known by its `cu_seq_lens_q` or by position ids that restart, runs as it is. A padded batch is
     flattened, and its outputs are scattered back with zeros at the padding. Any other call goes through untouched.
 
-    Whatever depends on a batch's values is kept from `torch.compile`, which would make a graph for each batch.
-
     Attributes:
         attention: The model's own attention implementation.
         may_fuse: Whether torch's variable-length kernel may be used.
@@ -98,6 +97,7 @@ class FlatForward(StandIn):
         """Install it, and all that it needs in the backbone and in the user's wrapper."""
         for stand_in in (self, *self.mixers):
             stand_in.install()
+        pass_over_decorators(wrapper.modules())
         # BERT's pooler is inside the backbone, and reads column 0 of each row. ALBERT's is given only that column.
         if isinstance(pooler := getattr(self.module, "pooler", None), torch.nn.Module):
             if hasattr(self.module, "encoder"):
@@ -112,11 +112,12 @@ class FlatForward(StandIn):
         for part in (self, *self.mixers, *self._hooks):
             part.remove()
 
+    @passed_over
     def run(self, *args: Any, **kwargs: Any) -> Any:
         call = self._plan(args, kwargs)
         return self.original(*args, **kwargs) if call is None else self._run_flat(call)
 
-    @torch.compiler.disable(recursive=False)
+    @passed_over
     def _run_flat(self, call: _FlatCall) -> Any:
         marks = running.set(call.segments), _scatter.set(call.scatter)
         try:
@@ -126,7 +127,7 @@ class FlatForward(StandIn):
             running.reset(marks[0])
             _scatter.reset(marks[1])
 
-    @torch.compiler.disable
+    @uncompiled
     def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _FlatCall | None:
         """The flat call to make in place of this one, if any."""
         given = {name: value for name, value in self.by_name(args, kwargs).items() if value is not None}
@@ -254,7 +255,7 @@ def _lengths_by_position(given: Mapping[str, Any], is_real: Array) -> Array:
     return np.diff(np.flatnonzero(begins), append=len(begins))
 
 
-@torch.compiler.disable
+@uncompiled
 def _refuse_flat_batches(wrapper: torch.nn.Module, args: Any, given: Mapping[str, Any]) -> None:
     """PEFT would put one prompt before the whole row, and drop the position ids that keep its sequences apart."""
     positions = given.get("position_ids")
@@ -266,7 +267,7 @@ def _refuse_flat_batches(wrapper: torch.nn.Module, args: Any, given: Mapping[str
         )
 
 
-@torch.compiler.disable
+@uncompiled
 def _scatter_for_pooler(module: torch.nn.Module, *inputs_and_output: Any) -> Any:
     """A hook for the encoder's output, or for the pooler's input."""
     scatter = _scatter.get()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from hfpad.modeling.trial import input_device, is_half_precision, on_trial, unno
 
 M = TypeVar("M")
 
+_RANDOM = re.compile("drop|jitter")
 _UNSEEN = {  # Settings whose effect a short probe may not show.
     "attn_temperature_tuning": "it scales attention by a token's column",
     "token_dropout": "it scales embeddings by the share of mask tokens in the whole row",
@@ -57,6 +59,35 @@ def padding_free(model: M, *, enabled: bool = True, share_prefixes: bool = False
             "with max_tokens or train_sampling_strategy='group_by_length', and a policy without Padding('free')."
         )
     return model
+
+
+def padding_free_for_training(model: Any, share_prefixes: bool | None, *, adds_noise: bool) -> None:
+    """`padding_free`, as a Trainer calls it.
+
+    Args:
+        share_prefixes: With None, a model that the user has set to share goes on doing so. Any other shares only where
+            no result changes: if nothing in it is random, and not in the padded batches of a model that generates.
+        adds_noise: Whether the Trainer itself does, as with NEFTune.
+    """
+    backbone = _backbone_of(unwrap(model))
+    before = FlatForward.on(backbone)
+    if share_prefixes is None and before and before.shares_prefixes and not before.keeps_padding:
+        share_prefixes = True
+    is_safe = share_prefixes is None and not adds_noise and not _has_dropout(model)
+    padding_free(model, share_prefixes=share_prefixes or is_safe)
+    if is_safe and (forward := FlatForward.on(backbone)):
+        forward.keeps_padding = unwrap(model).can_generate() and not virtual_tokens(model)
+
+
+def _has_dropout(model: Any) -> bool:
+    """In a layer, or as a rate that a module or the config keeps, as for attention."""
+    rates = (
+        value
+        for holder in (*model.modules(), unwrap(model).config.get_text_config())
+        for name, value in vars(holder).items()
+        if _RANDOM.search(type(holder).__name__.lower() if name == "p" else name)
+    )
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
 def is_padding_free(model: Any) -> bool:

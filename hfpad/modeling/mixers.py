@@ -16,6 +16,7 @@ import transformers
 
 from hfpad.arrays.convert import to_numpy
 from hfpad.modeling.attention import SegmentMasks
+from hfpad.modeling.compiling import passed_over, uncompiled
 from hfpad.modeling.segments import Rectangles, Segments
 from hfpad.modeling.stand_in import StandIn
 from hfpad.planning.prefix_trees import PrefixTree
@@ -55,6 +56,7 @@ class FlatMixer(StandIn):
         """False once something, such as `kernelize`, has replaced it. accelerate only wraps it."""
         return any(vars(self.module).get(name) is self for name in ("forward", "_old_forward"))
 
+    @passed_over
     def run(self, *args: Any, **kwargs: Any) -> Any:
         given = self.by_name(args, kwargs)
         masks = {name: mask for name, mask in given.items() if "mask" in name and mask is not None}
@@ -64,7 +66,7 @@ class FlatMixer(StandIn):
         inputs = {name: None if name in masks else value for name, value in given.items() if name not in BOUNDS}
         return self._run_apart(inputs, segments)
 
-    @torch.compiler.disable
+    @uncompiled
     def _run_apart(self, inputs: dict[str, Any], segments: Segments) -> Any:
         if self.has_kernels:
             return self.original(**inputs, seq_idx=segments.numbers, cu_seq_lens_q=segments.bounds)
@@ -77,7 +79,7 @@ def _may_be_marked(mask: Any) -> bool:
     return torch.is_tensor(mask) and mask.ndim == 2 and len(mask) == 1 and mask.is_floating_point()
 
 
-@torch.compiler.disable
+@uncompiled
 def _segments_in(mask: Any) -> Segments | None:
     """Every layer gets the same tensor, and the answer is kept on it, so that only the first waits for the device."""
     if "segments" not in vars(mask) and len(starts := np.flatnonzero(to_numpy(mask > 1))):

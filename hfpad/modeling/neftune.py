@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from hfpad.modeling.compiling import uncompiled
 from hfpad.modeling.segments import Segments
 
 
+@uncompiled
 @contextlib.contextmanager
 def noise_by_sequence(embedding: Any, segments: Segments) -> Iterator[None]:
     """Scale NEFTune's noise by each sequence's own length.
@@ -24,7 +26,7 @@ def noise_by_sequence(embedding: Any, segments: Segments) -> Iterator[None]:
         yield
         return
 
-    @torch.compiler.disable
+    @uncompiled
     def add_noise(module: Any, args: Any, embedded: torch.Tensor) -> torch.Tensor:
         if module is not embedding:  # DataParallel's replicas share their hooks.
             return embedded

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+from hfpad.modeling.compiling import passed_over
+
 S = TypeVar("S", bound="StandIn")
 
 _MARK = "_hfpad_stand_in"
@@ -50,6 +52,7 @@ class StandIn:
             if self._replaced:
                 own["forward"] = self._replaced
 
+    @passed_over
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.run(*args, **kwargs) if self._is_installed else self.original(*args, **kwargs)
 

@@ -39,19 +39,18 @@ def test_a_pooler_reads_the_first_token_of_each_row(kind, head):
     assert_close(padding_free(model)(**inputs(ROWS))[name], expected)
 
 
-@pytest.mark.parametrize(("kind", "head"), [("lfm2", "CausalLM"), ("bert", "")])
-def test_the_number_of_compiled_graphs_stops_growing(kind, head):
+@pytest.mark.parametrize(("kind", "head", "dynamic"), [("lfm2", "CausalLM", None), ("bert", "", True)])
+def test_the_number_of_compiled_graphs_stops_growing(kind, head, dynamic):
     layers = {"layer_types": ["conv", "full_attention"]} if head else {}
-    model, graphs, counts = padding_free(build(kind, head, num_hidden_layers=2, **layers)), [], []
     torch.compiler.reset()
-    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward, dynamic=True)
+    model, graphs, counts = padding_free(build(kind, head, num_hidden_layers=2, **layers)), [], []
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward, dynamic=dynamic)
     with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
         for step in range(8):
             rows = examples([5 + 7 * step, *range(3, 6 + step)], WORDS)
             batch = flat(rows) if head else inputs(rows)
             assert_close(compiled(**batch)[0], model(**batch)[0])
             counts.append(len(graphs))
-    torch.compiler.reset()
     assert 0 < counts[1] == counts[-1]
 
 
