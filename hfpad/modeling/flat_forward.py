@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +19,8 @@ from hfpad.modeling.facts import ModelFacts, pools
 from hfpad.modeling.flat_ids import FlatIds
 from hfpad.modeling.mixers import BOUNDS, FlatMixer, marked_mask
 from hfpad.modeling.neftune import noise_by_sequence
+from hfpad.modeling.rotary import FlatRotary, find_rescaling_rotaries
+from hfpad.modeling.scatter import CACHES, NoCache, Scatter, pending, scatter_before_pooler
 from hfpad.modeling.segments import Segments, running
 from hfpad.modeling.stand_in import StandIn
 from hfpad.planning.prefix_trees import PrefixTree, plan_prefixes
@@ -27,46 +28,12 @@ from hfpad.planning.prefix_trees import PrefixTree, plan_prefixes
 _PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
 _SWITCHES = ("use_cache", "return_dict", "output_attentions", "output_hidden_states", "output_router_logits")
 
-_scatter: ContextVar[Callable[[Any], Any] | None] = ContextVar("hfpad_scatter", default=None)
-
-
-@dataclass(frozen=True, eq=False)
-class _Scatter:
-    """Puts the outputs of a flat row back in the shape of the caller's batch.
-
-    Attributes:
-        size: How many tokens the row has.
-        tokens: For each cell of the batch its token, or `size` for padding. None if the batch is that row.
-    """
-
-    size: int
-    tokens: torch.Tensor | None
-
-    @uncompiled
-    def __call__(self, output: Any, name: str = "") -> Any:
-        if self.tokens is None:
-            return output
-        if isinstance(output, dict):
-            for key in list(output):
-                output[key] = self(output[key], key)
-        elif isinstance(output, tuple):
-            return tuple(self(part, name) for part in output)
-        elif torch.is_tensor(output) and output.ndim == 3 and output.shape[:2] == (1, self.size):
-            return self._gather(output[0], self.tokens).unflatten(0, self.tokens.shape)
-        elif torch.is_tensor(output) and name == "router_logits":  # which have one axis for rows and columns
-            return self._gather(output, self.tokens)
-        return output
-
-    @staticmethod
-    def _gather(flat: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.pad(flat, (0, 0, 0, 1)).index_select(0, tokens.flatten().to(flat.device))
-
 
 @dataclass(frozen=True, eq=False)
 class _FlatCall:
     inputs: dict[str, Any]
     segments: Segments
-    scatter: _Scatter
+    scatter: Scatter
 
 
 class FlatForward(StandIn):
@@ -87,29 +54,25 @@ class FlatForward(StandIn):
         self.attention = attention
         self.mixers = [FlatMixer(mixer) for mixer in mixers]
         self.may_fuse = False
-        self.keeps_padding = model.can_generate()
+        self.keeps_padding = self._generates = model.can_generate()
         self.shares_prefixes = False
         self.pools = pools(model)
-        self._pad_id = ModelFacts.of(model).position_pad_id
+        self._rotaries = [FlatRotary(rotary) for rotary in find_rescaling_rotaries(backbone)]
+        self._facts = ModelFacts.of(model)
         self._hooks: list[Any] = []
 
     def attach(self, wrapper: Any) -> None:
         """Install it, and all that it needs in the backbone and in the user's wrapper."""
-        for stand_in in (self, *self.mixers):
+        for stand_in in (self, *self.mixers, *self._rotaries):
             stand_in.install()
         pass_over_decorators(wrapper.modules())
-        # BERT's pooler is inside the backbone, and reads column 0 of each row. ALBERT's is given only that column.
-        if isinstance(pooler := getattr(self.module, "pooler", None), torch.nn.Module):
-            if hasattr(self.module, "encoder"):
-                self._hooks.append(self.module.encoder.register_forward_hook(_scatter_for_pooler))
-            else:
-                self._hooks.append(pooler.register_forward_pre_hook(_scatter_for_pooler))
+        self._hooks += scatter_before_pooler(self.module)
         if virtual_tokens(wrapper):
             self.keeps_padding = False
             self._hooks.append(wrapper.register_forward_pre_hook(_refuse_flat_batches, with_kwargs=True))
 
     def detach(self) -> None:
-        for part in (self, *self.mixers, *self._hooks):
+        for part in (self, *self.mixers, *self._rotaries, *self._hooks):
             part.remove()
 
     @passed_over
@@ -119,18 +82,20 @@ class FlatForward(StandIn):
 
     @passed_over
     def _run_flat(self, call: _FlatCall) -> Any:
-        marks = running.set(call.segments), _scatter.set(call.scatter)
+        marks = running.set(call.segments), pending.set(call.scatter)
         try:
             with noise_by_sequence(self.module.get_input_embeddings(), call.segments):
                 return call.scatter(self.original(**call.inputs))
         finally:
             running.reset(marks[0])
-            _scatter.reset(marks[1])
+            pending.reset(marks[1])
 
     @uncompiled
     def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _FlatCall | None:
         """The flat call to make in place of this one, if any."""
         given = {name: value for name, value in self.by_name(args, kwargs).items() if value is not None}
+        if any(isinstance(given.get(name), NoCache) for name in CACHES):
+            raise HfpadError("The call before this one ran without padding, and kept no cache. Give it use_cache=True.")
         obstacle = self._obstacle(given)
         is_declared = "cu_seq_lens_q" in given or isinstance(given.get("input_ids"), FlatIds)
         if obstacle and is_declared:
@@ -148,8 +113,24 @@ class FlatForward(StandIn):
         is_flat = is_declared or len(lengths) > len(is_real)
         if not is_flat and (self.keeps_padding or given.get("use_cache") or not _are_unbroken(is_real)):
             return None
-        tree = self._tree(given, is_real, lengths)
-        return self._flatten(given, is_real, tree) if is_flat or tree.own.sum() < is_real.size else None
+        rescales = self._rescales(given, lengths)  # A prefix is then not the same in a long row and in a short one.
+        tree = PrefixTree.unshared(lengths) if rescales else self._tree(given, is_real, lengths)
+        if not is_flat and tree.own.sum() == is_real.size:
+            return None
+        segments = Segments(tree, _tokens(given).device, self.may_fuse, rescales)
+        return self._flatten(given, is_real, segments, owes_cache=not is_flat and self._would_cache(given))
+
+    def _would_cache(self, given: Mapping[str, Any]) -> bool:
+        """Whether stock code returns a cache unasked. A loop that decodes by hand may count on that."""
+        by_default = getattr(self.module.config.get_text_config(), "use_cache", False)
+        return self._generates and not self.module.training and given.get("use_cache", by_default)
+
+    def _rescales(self, given: Mapping[str, Any], lengths: Array) -> bool:
+        """Whether a sequence is so long that the rotary embedding takes other frequencies for it."""
+        if not self._rotaries or self._facts.threshold is None:
+            return False
+        longest = given["position_ids"].max() + 1 if "position_ids" in given else lengths.max()
+        return bool(longest >= self._facts.threshold.tokens)
 
     def _tree(self, given: Mapping[str, Any], is_real: Array, lengths: Array) -> PrefixTree:
         """Equal embeddings may each want their own gradient, and token types may make a prefix bidirectional."""
@@ -167,10 +148,7 @@ class FlatForward(StandIn):
         tokens = _tokens(given)
         if tokens is None or tokens.ndim != (2 if "input_ids" in given else 3):
             return "in this shape"
-        if (
-            getattr(given.get("attention_mask", tokens[..., 0] if tokens.ndim == 3 else tokens), "shape", None)
-            != (tokens.shape[:2])
-        ):
+        if "attention_mask" in given and getattr(given["attention_mask"], "shape", None) != tokens.shape[:2]:
             return "with this attention mask"
         if "position_ids" in given and given["position_ids"].ndim > 2:
             return "with position ids of several axes"
@@ -178,16 +156,15 @@ class FlatForward(StandIn):
             return "with output_attentions"
         for name in given.keys() - {*_PER_TOKEN, *BOUNDS, *_SWITCHES, "attention_mask"}:
             is_given = name in self.defaults and given[name] is not self.defaults[name]
-            if is_given or name in ("cache", "past_key_values"):
+            if is_given or name in CACHES:
                 return f"with {name}"
         return None
 
-    def _flatten(self, given: dict[str, Any], is_real: Array, tree: PrefixTree) -> _FlatCall:
+    def _flatten(self, given: dict[str, Any], is_real: Array, segments: Segments, *, owes_cache: bool) -> _FlatCall:
         expected = PREFIX + self.attention if self.attention in BASES else self.attention
         if self.module.config._attn_implementation != expected or not all(mixer.is_reached for mixer in self.mixers):
             raise HfpadError("The model's attention was changed after padding_free checked it. Call that again.")
-        device = _tokens(given).device
-        segments = Segments(tree, device, self.may_fuse)
+        tree, device = segments.tree, segments.device
         cells = torch.from_numpy(np.flatnonzero(is_real)[tree.computed]).to(device)
 
         inputs = {name: value for name, value in given.items() if name not in (*BOUNDS, "attention_mask")}
@@ -208,7 +185,7 @@ class FlatForward(StandIn):
         tokens = np.full(is_real.shape, len(cells))
         tokens[is_real] = tree.sources.values
         cell_tokens = None if is_real.shape == (1, len(cells)) else torch.from_numpy(tokens).to(device)
-        return _FlatCall(inputs, segments, _Scatter(len(cells), cell_tokens))
+        return _FlatCall(inputs, segments, Scatter(len(cells), cell_tokens, owes_cache))
 
     def _positions(self, inputs: Mapping[str, torch.Tensor], tree: PrefixTree) -> torch.Tensor:
         """The positions that each sequence would have alone, unless the caller gave others than 0, 1, 2."""
@@ -217,11 +194,12 @@ class FlatForward(StandIn):
         given = inputs.get("position_ids")
         if given is not None and not np.array_equal(to_numpy(given[0]), positions[tree.computed]):
             return given
-        if self._pad_id is not None:  # RoBERTa counts from just above its pad id, and skips that token.
+        pad_id = self._facts.position_pad_id
+        if pad_id is not None:  # RoBERTa counts from just above its pad id, and skips that token.
             ids = inputs.get("input_ids")
-            counts = np.ones(len(positions), bool) if ids is None else to_numpy(ids[0])[rows.values] != self._pad_id
+            counts = np.ones(len(positions), bool) if ids is None else to_numpy(ids[0])[rows.values] != pad_id
             totals = counts.cumsum()
-            positions = (totals - np.repeat((totals - counts)[rows.starts], rows.lengths)) * counts + self._pad_id
+            positions = (totals - np.repeat((totals - counts)[rows.starts], rows.lengths)) * counts + pad_id
         return torch.from_numpy(positions[tree.computed]).to(_tokens(inputs).device)[None]
 
 
@@ -265,10 +243,3 @@ def _refuse_flat_batches(wrapper: torch.nn.Module, args: Any, given: Mapping[str
             "A model with a learned prompt cannot take a flat batch, since each sequence needs the prompt. Give it "
             "padded batches, whose padding it skips. hfpad's collator makes those after tok.configure(model)."
         )
-
-
-@uncompiled
-def _scatter_for_pooler(module: torch.nn.Module, *inputs_and_output: Any) -> Any:
-    """A hook for the encoder's output, or for the pooler's input."""
-    scatter = _scatter.get()
-    return None if scatter is None else scatter(inputs_and_output[-1])

@@ -64,11 +64,13 @@ class Segments:
         tree: What they share. The row holds only each sequence's own tokens: those are its queries, while its keys are
             all its tokens, wherever they lie.
         may_fuse: Whether torch's variable-length kernel may be used where it applies.
+        rescales: Whether one is so long that a rotary embedding takes other frequencies for it. None then shares.
     """
 
     tree: PrefixTree
     device: torch.device
     may_fuse: bool = False
+    rescales: bool = False
 
     @cached_property
     def shares(self) -> bool:

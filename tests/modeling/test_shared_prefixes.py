@@ -11,7 +11,7 @@ import trl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hfpad import Collator, Padding, Policy, padding_free
+from hfpad import Collator, HfpadError, Padding, Policy, padding_free
 from hfpad.modeling import attention
 from hfpad.modeling.flattening import shares_prefixes
 from tests.modeling.families import build, word_tokenizer
@@ -136,6 +136,30 @@ def test_it_still_generates(use_cache):
     del batch["labels"]
     expected, actual = (model.generate(**batch, max_new_tokens=3, use_cache=use_cache) for model in pair("plain"))
     assert torch.equal(actual, expected)
+
+
+def test_a_loop_that_decodes_by_hand_is_told_to_ask_for_the_cache():
+    stock, model = pair("plain")
+    ids = torch.tensor([[5, 6, 7, 20, 21], [5, 6, 7, 30, 31]])
+    with pytest.raises(HfpadError, match="use_cache=True"):
+        model(ids[:, -1:], past_key_values=model(ids[:, :-1]).past_key_values)
+    logits = model(ids[:, -1:], past_key_values=model(ids[:, :-1], use_cache=True).past_key_values).logits
+    assert_close(logits, stock(ids).logits[:, -1:])
+
+
+@pytest.mark.parametrize("layout", ["flat", "left"])
+@pytest.mark.parametrize("kind", ["longrope", "dynamic"])
+def test_a_long_row_does_not_rescale_the_rotary_embedding_of_the_others(kind, layout):
+    half = build("llama").config.head_dim // 2
+    factors = {"short_factor": [1.0] * half, "long_factor": [4.0] * half, "original_max_position_embeddings": 18}
+    rope = {"rope_type": kind, "rope_theta": 100.0, "factor": 4.0, **(factors if kind == "longrope" else {})}
+    model = build("llama", "CausalLM", rope_parameters=rope, max_position_embeddings=72 if kind == "longrope" else 18)
+    rows = sorted(TREE, key=lambda row: len(row["input_ids"]))  # Dynamic NTK remembers a longer row.
+    reference = causal_reference(model, rows)
+    assert_flat_equals(reference, padding_free(model, share_prefixes=True), LAYOUTS[layout](rows))
+    with embedded_shapes(model) as shapes:
+        assert_flat_equals(causal_reference(model, rows[:2] * 2), model, LAYOUTS[layout](rows[:2] * 2))
+    assert shapes[-1] == (1, 12)
 
 
 def test_it_is_off_unless_asked_for():
