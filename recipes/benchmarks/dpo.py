@@ -11,6 +11,7 @@ import sys
 import tempfile
 from functools import partial
 from itertools import islice
+from statistics import mean
 from typing import Any
 
 import datasets
@@ -39,20 +40,16 @@ def pairs(count: int) -> datasets.Dataset:
     )
 
 
-def run_steps(trainer: Any) -> None:
+def step(trainer: Any, rows: list[dict[str, Any]]) -> None:
     """The reference model's forward pass, and the model's forward and backward passes, without the optimizer."""
-    rows = list(trainer.train_dataset)
-    trainer.model.zero_grad()
-    for start in range(0, len(rows), PAIRS_IN_A_STEP):
-        batch = trainer.data_collator(rows[start : start + PAIRS_IN_A_STEP])
-        trainer.compute_loss(trainer.model.train(), batch).backward()
+    trainer.compute_loss(trainer.model.train(), trainer.data_collator(rows)).backward()
 
 
 def gradient(trainer: Any) -> torch.Tensor:
     return torch.cat([weight.grad.flatten() for weight in trainer.model.parameters()])
 
 
-def main(steps: int = 3) -> None:
+def main(steps: int = 2) -> None:
     stock = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     tokenizer, data = transformers.AutoTokenizer.from_pretrained(MODEL), pairs(steps * PAIRS_IN_A_STEP)
 
@@ -66,12 +63,18 @@ def main(steps: int = 3) -> None:
             trl.DPOTrainer(*map(model, way), args=copy.copy(args), train_dataset=data, processing_class=tokenizer)
             for way in ((False, False), *ways.values())
         ]
-        plain_time, *times = race(*(partial(run_steps, trainer) for trainer in trainers), rounds=min(steps, 2))
-    rows = [("plain `DPOTrainer`", f"{plain_time / steps:.1f} s", "", "")]
+        rows, seconds = list(plain.train_dataset), []
+        for trainer in trainers:  # to warm up
+            step(trainer, [{name: rows[0][name][:8] for name in ("prompt_ids", "chosen_ids", "rejected_ids")}])
+        for start in range(0, len(rows), PAIRS_IN_A_STEP):
+            batch = rows[start : start + PAIRS_IN_A_STEP]
+            seconds.append(race(*(partial(step, trainer, batch) for trainer in trainers), rounds=1))
+    plain_time, *times = map(mean, zip(*seconds, strict=True))
+    lines = [("plain `DPOTrainer`", f"{plain_time:.1f} s", "", "")]
     for name, trainer, time in zip(ways, sharing, times, strict=True):
         error = torch.dist(gradient(trainer), gradient(plain)) / gradient(plain).norm()
-        rows.append((name, f"{time / steps:.1f} s", f"{error:.0e}", f"{plain_time / time:.2f}"))
-    table(("a DPO step", "time", "relative error of the gradient", "times as fast"), *rows)
+        lines.append((name, f"{time:.1f} s", f"{error:.0e}", f"{plain_time / time:.2f}"))
+    table(("a DPO step", "time", "relative error of the gradient", "times as fast"), *lines)
 
 
 if __name__ == "__main__":
