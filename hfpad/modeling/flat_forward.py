@@ -136,7 +136,8 @@ class FlatForward(StandIn):
         """Equal embeddings may each want their own gradient, and token types may make a prefix bidirectional."""
         config = self.module.config.get_text_config()
         is_causal = given.get("is_causal", getattr(config, "is_causal", True))
-        if not self.shares_prefixes or not is_causal or given.keys() & {"inputs_embeds", "token_type_ids"}:
+        may_share = self.shares_prefixes and is_causal and "inputs_embeds" not in given
+        if not may_share or ("token_type_ids" in given and given["token_type_ids"].any()):
             return PrefixTree.unshared(lengths)
         ids = to_numpy(given["input_ids"]).astype(np.int64)
         if "position_ids" in given:  # A token at another position is another token.

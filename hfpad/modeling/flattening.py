@@ -61,21 +61,20 @@ def padding_free(model: M, *, enabled: bool = True, share_prefixes: bool = False
     return model
 
 
-def padding_free_for_training(model: Any, share_prefixes: bool | None, *, adds_noise: bool) -> None:
+def padding_free_for_training(model: Any, share_prefixes: bool | None, *, has_own_loss: bool, neftune: bool) -> None:
     """`padding_free`, as a Trainer calls it.
 
-    Args:
-        share_prefixes: With None, a model that the user has set to share goes on doing so. Any other shares only where
-            no result changes: if nothing in it is random, and not in the padded batches of a model that generates.
-        adds_noise: Whether the Trainer itself does, as with NEFTune.
+    With `share_prefixes=None`, a model that the user has set to share goes on doing so. Any other shares where the
+    expected gradient stays the same. That rules out NEFTune, whose scale is a row's own, and dropout under a loss of
+    the user's, which may compare two noisy copies of a row, as SimCSE and R-Drop do.
     """
     backbone = _backbone_of(unwrap(model))
     before = FlatForward.on(backbone)
     if share_prefixes is None and before and before.shares_prefixes and not before.keeps_padding:
         share_prefixes = True
-    is_safe = share_prefixes is None and not adds_noise and not _has_dropout(model)
-    padding_free(model, share_prefixes=share_prefixes or is_safe)
-    if is_safe and (forward := FlatForward.on(backbone)):
+    is_unasked = share_prefixes is None and not neftune and not (has_own_loss and _has_dropout(model))
+    padding_free(model, share_prefixes=share_prefixes or is_unasked)
+    if is_unasked and (forward := FlatForward.on(backbone)):  # The user may yet want a padded batch's cache.
         forward.keeps_padding = unwrap(model).can_generate() and not virtual_tokens(model)
 
 

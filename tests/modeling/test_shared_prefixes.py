@@ -85,6 +85,16 @@ def test_rows_of_equal_length_need_no_mask_and_keep_their_own_positions():
     assert shapes == [(1, 5), (1, 9)]
 
 
+@pytest.mark.parametrize(("last_type", "computed"), [(0, 5), (1, 8)])
+def test_token_types_stop_the_sharing_unless_all_are_zero(last_type, computed):
+    stock, model = pair("learned positions")
+    batch = {"input_ids": torch.tensor([[5, 6, 7, 8], [5, 6, 7, 9]])}
+    batch["token_type_ids"] = torch.tensor([[0] * 4, [last_type] * 4])
+    with embedded_shapes(model) as shapes:
+        assert_close(model(**batch).logits, stock(**batch).logits)
+    assert shapes[0][0] * shapes[0][1] == computed
+
+
 def test_hfpads_own_flat_batches():
     model, tokenizer = tiny("llama", "ForCausalLM", Policy(padding=Padding("free")))
     reference, batch = causal_reference(model, TREE), Collator(tokenizer, task="causal_lm")(TREE)
