@@ -6,7 +6,7 @@ pytest = OMP_NUM_THREADS=1 RAYON_NUM_THREADS=1 $(1)/bin/pytest -n 2 --dist loadf
 # pip compiles nothing here, so Python must keep what it compiles, or every new process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench sweep-engines sweep-models sweep-templates test-lowest test-install
+.PHONY: demo test bench sweep-engines sweep-models sweep-prefixes sweep-templates test-lowest test-install
 
 demo: .venv/.installed
 	$(BIN)/python -m hfpad demo
@@ -29,6 +29,10 @@ sweep-engines: .venv/.installed
 # Every family in transformers, batched and alone, written into docs/models.md. ONLY="llama t5" only prints those.
 sweep-models: .venv/.installed
 	$(BIN)/python -m tests.modeling.sweep $(ONLY)
+
+# padding_free with shared prefixes on every family, against each row alone. ONLY="llama jamba" runs some.
+sweep-prefixes: .venv/.installed
+	$(BIN)/python -m tests.modeling.sweep_prefixes $(ONLY)
 
 # tasks.Chat on random conversations, under every chat template that TRL installs. ONLY="qwen3 gptoss" runs some.
 sweep-templates: .venv/.installed

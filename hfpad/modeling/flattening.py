@@ -61,7 +61,7 @@ def padding_free(model: M, *, enabled: bool = True, share_prefixes: bool = False
     return model
 
 
-def padding_free_for_training(model: Any, share_prefixes: bool | None, *, has_own_loss: bool, neftune: bool) -> None:
+def padding_free_for_training(model: Any, share_prefixes: bool | None, *, neftune: bool, own_loss: bool) -> None:
     """`padding_free`, as a Trainer calls it.
 
     With `share_prefixes=None`, a model that the user has set to share goes on doing so. Any other shares where the
@@ -72,7 +72,7 @@ def padding_free_for_training(model: Any, share_prefixes: bool | None, *, has_ow
     before = FlatForward.on(backbone)
     if share_prefixes is None and before and before.shares_prefixes and not before.keeps_padding:
         share_prefixes = True
-    is_unasked = share_prefixes is None and not neftune and not (has_own_loss and _has_dropout(model))
+    is_unasked = share_prefixes is None and not neftune and not (own_loss and _has_dropout(model))
     padding_free(model, share_prefixes=share_prefixes or is_unasked)
     if is_unasked and (forward := FlatForward.on(backbone)):  # The user may yet want a padded batch's cache.
         forward.keeps_padding = unwrap(model).can_generate() and not virtual_tokens(model)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from hfpad.collating.collator import Collator
-from hfpad.modeling.flattening import padding_free
+from hfpad.modeling.flattening import padding_free_for_training, shares_prefixes
 from hfpad.training.trainer_base import TrainerBase
 
 
@@ -64,9 +64,10 @@ class PlacementMixin(TrainerBase):
         with self.accelerator.autocast():
             if self._collators_tokenizer is not None:
                 self._collators_tokenizer.configure(model)
-            if self._is_free:
+            if self._is_free or (self.share_prefixes is False and shares_prefixes(model)):
+                neftune = bool(self.args.neftune_noise_alpha)
                 with root_gathered(model):
-                    padding_free(model)
+                    padding_free_for_training(model, self.share_prefixes, neftune=neftune, own_loss=self._has_own_loss)
         self._tried = {circumstances, *(self._tried or ())}
 
 

@@ -42,6 +42,8 @@ class TrainerMixin(LoaderMixin, LossMixin, EvaluationMixin, PlacementMixin, Prom
             per-device batch sizes. Under `Padding("free")` it counts real tokens, and the model goes through
             `padding_free`. `"auto"` is the budget that gives about as many steps as the batch size would.
         quadratic_length: See `LengthBatchSampler`.
+        share_prefixes: See `padding_free`. By default prefixes are shared under `Padding("free")`, except with NEFTune,
+            or with dropout under a loss of your own.
         task, pad_values: For the `Collator`. The task is by default the one in each dataset's record.
     """
 
@@ -52,11 +54,13 @@ class TrainerMixin(LoaderMixin, LossMixin, EvaluationMixin, PlacementMixin, Prom
         *args: Any,
         max_tokens: int | Literal["auto"] | None = None,
         quadratic_length: int | None = None,
+        share_prefixes: bool | None = None,
         task: Task | str | None = None,
         pad_values: Mapping[str, float] | None = None,
         **kwargs: Any,
     ) -> None:
         self.max_tokens, self.quadratic_length = checked_max_tokens(max_tokens), quadratic_length
+        self.share_prefixes = share_prefixes
         super().__init__(*args, **kwargs)
         internals.check(self)
         tok, is_default = self.processing_class, has_default_collator(self, [*args, *kwargs.values()])
@@ -85,9 +89,12 @@ class TrainerMixin(LoaderMixin, LossMixin, EvaluationMixin, PlacementMixin, Prom
         if find_model(model) is not None:
             self._head = CTC_LABELS if ctc_reduction(model) else schema_of_head(ModelFacts.of(model))
             self._adopt(model)
-        has_own_loss = self.compute_loss_func is not None or not self._has_stock_loss
-        self._labels = LabelContract(model, has_own_loss=has_own_loss)
+        self._labels = LabelContract(model, has_own_loss=self._has_own_loss)
         self._labels.relabel(self.train_dataset, self.data_collator, is_training=True)
+
+    @property
+    def _has_own_loss(self) -> bool:
+        return self.compute_loss_func is not None or not self._has_stock_loss
 
     @property
     def _has_stock_loss(self) -> bool:

@@ -22,6 +22,7 @@ _Trainer: Any = transformers.Trainer if TYPE_CHECKING else object
 class TrainerBase(_Trainer):
     """The state that the loaders, the losses and the evaluation share. `TrainerMixin.__init__` sets it."""
 
+    share_prefixes: bool | None
     _head: Schema  # what the model's head makes of labels
     _labels: LabelContract
     _meters: dict[str, Meter]
@@ -29,8 +30,9 @@ class TrainerBase(_Trainer):
 
     @property
     def _is_free(self) -> bool:
+        """Whether the model goes through `padding_free`."""
         tok = self.data_collator.tokenizer if isinstance(self.data_collator, Collator) else self.processing_class
-        return is_hfpad_tokenizer(tok) and setup_of(tok, "Trainer").is_free
+        return bool(self.share_prefixes) or (is_hfpad_tokenizer(tok) and setup_of(tok, "Trainer").is_free)
 
     @property
     def _loss_scales_itself(self) -> bool:
