@@ -28,10 +28,12 @@ class Batch(BatchEncoding):
         indices: From hfpad's loader, the places of the rows in the dataset.
         schema: From the collator, what the columns mean.
         buffer_checksum: For a stream, a checksum of the rows that this batch was drawn from, equal on all ranks.
+        real_tokens: From hfpad's loader, how many tokens the rows have, if the batch has no mask that tells.
     """
 
     # All that `BatchEncoding.__init__` would add, and slowly, for a batch with no `tokenizers` encodings.
     _encodings = _n_sequences = None
+    real_tokens: int | None = None
 
     def __init__(
         self,

@@ -34,6 +34,8 @@ def collate_batch(collate: Collate, rows: Any, seed: MaskSeed, *, is_filler: boo
         raise HfpadError(f"The collator must return a dict of tensors, not {show(made)}.")
     batch = made if type(made) is Batch else Batch(made)
     batch.indices = [] if is_filler else list(seed.rows)
+    if type(made) is not Batch and "cu_seq_lens_q" in batch:  # TRL's collator lists its padding as one more sequence.
+        batch.real_tokens = sum(len(row.get("input_ids", ())) for row in rows)
     if is_filler:
         if torch.is_tensor(labels := batch.get("labels")) and not labels.is_floating_point():
             batch["labels"] = torch.full_like(labels, IGNORE)

@@ -15,6 +15,7 @@ from hfpad.data.foreign_rows import label_column
 from hfpad.modeling.facts import find_model
 from hfpad.policies import Padding, Policy
 from hfpad.schema import IGNORE
+from hfpad.tokenizer import is_hfpad_tokenizer, setup_of
 
 
 def has_default_collator(trainer: Any, arguments: Iterable[Any]) -> bool:
@@ -69,7 +70,12 @@ def foreign_policy(collator: Any) -> Policy | None:
     multiple, width = getattr(collator, "pad_to_multiple_of", None), getattr(collator, "max_length", None)
     if getattr(collator, "padding", None) == "max_length" and isinstance(width, int):
         return Policy(width, padding=Padding("max_length"))
-    return Policy(padding=Padding(multiple_of=multiple)) if isinstance(multiple, int) and multiple > 1 else None
+    if isinstance(multiple, int) and multiple > 1:
+        return Policy(padding=Padding(multiple_of=multiple))
+    if is_hfpad_tokenizer(tok := getattr(collator, "tokenizer", None)):  # whose `pad` follows its policy
+        setup = setup_of(tok, "Trainer")
+        return None if setup.is_free else setup.policy
+    return None
 
 
 def lays_end_to_end(collator: Any) -> bool:

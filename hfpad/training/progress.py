@@ -11,7 +11,8 @@ from typing import Any
 def size_of(batch: Mapping[str, Any], *, skips_padding: bool) -> tuple[int, int]:
     """A batch's real tokens, and the cells that the model works on."""
     if "cu_seq_lens_q" in batch:
-        real = cells = int(batch["cu_seq_lens_q"][-1])
+        cells = int(batch["cu_seq_lens_q"][-1])
+        real = getattr(batch, "real_tokens", None) or cells
     elif "attention_mask" in batch:
         real = int(batch["attention_mask"].sum())
         cells = real if skips_padding else batch["attention_mask"].numel()

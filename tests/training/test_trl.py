@@ -81,6 +81,9 @@ def test_the_step_is_the_plain_trainers(name, max_tokens, plain, tmp_path):
     assert len(sizes) > 1
     assert max_tokens != 64 or 32 < max(sizes) <= 64
     assert_close(step(trainer), expected)
+    if name.startswith("sft"):
+        real = sum(map(len, trainer.train_dataset["input_ids"]))
+        assert_close(trainer.state.log_history[-1]["padding_share"], 1 - real / sum(sizes))
 
 
 @pytest.mark.parametrize("name", ["sft_padding_free", "dpo", "reward"])
