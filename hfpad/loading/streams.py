@@ -87,7 +87,13 @@ def _check_same_on_all_ranks(stream: Any) -> None:
         )
     steps = [getattr(stream, "_ex_iterable", None)]
     for step in steps:
-        if _is_unseeded(getattr(step, "generator", None)):
+        is_seeded = _is_seeded(getattr(step, "generator", None))
+        if is_seeded is None:
+            warn(
+                "Under NumPy 1, hfpad cannot tell whether this stream was shuffled or interleaved with a seed. "
+                "Without one, each rank reads another order, and rows are repeated and missed."
+            )
+        elif not is_seeded:
             raise HfpadError(
                 "This stream is shuffled or interleaved without a seed, so each rank would read another order, and "
                 "rows would be repeated and missed. Pass a seed, as in stream.shuffle(seed=42)."
@@ -95,12 +101,13 @@ def _check_same_on_all_ranks(stream: Any) -> None:
         steps += [*filter(None, [getattr(step, "ex_iterable", None)]), *getattr(step, "ex_iterables", ())]
 
 
-def _is_unseeded(generator: Any) -> bool:
-    """Whether NumPy seeded this generator from the system, which gives it 128 bits."""
+def _is_seeded(generator: Any) -> bool | None:
+    """False if NumPy seeded this generator from the system, which gives it 128 bits. None if that cannot be told."""
     bits = getattr(generator, "bit_generator", None)
     if not isinstance(bits, np.random.PCG64):
-        return False
+        return True
     seed: Any = bits.seed_seq
     # Before NumPy 2, a copy forgets its seed. The increment shows whether this one is the true one.
-    is_true_seed = np.random.PCG64(seed).state["state"]["inc"] == bits.state["state"]["inc"]
-    return is_true_seed and isinstance(seed.entropy, int) and seed.entropy.bit_length() > 64
+    if np.random.PCG64(seed).state["state"]["inc"] != bits.state["state"]["inc"]:
+        return None if int(np.__version__.split(".")[0]) < 2 else True
+    return not (isinstance(seed.entropy, int) and seed.entropy.bit_length() > 64)

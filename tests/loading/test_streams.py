@@ -3,6 +3,7 @@
 import warnings
 
 import datasets
+import numpy as np
 import pytest
 from datasets.distributed import split_dataset_by_node
 
@@ -25,7 +26,6 @@ def ids_on(rank, stream):
     [
         (lambda stream: stream.shuffle(buffer_size=100), "without a seed"),
         (lambda stream: stream.shuffle(buffer_size=100).map(dict).filter(bool), "without a seed"),
-        (lambda stream: datasets.interleave_datasets([stream, stream], [0.5, 0.5]), "without a seed"),
         (lambda stream: split_dataset_by_node(stream, 0, 2).map(dict), "split_dataset_by_node"),
     ],
 )
@@ -34,6 +34,16 @@ def test_a_stream_that_differs_between_ranks_is_refused(change, message):
     with pytest.raises(HfpadError, match=message):
         ids_on(0, stream)
     assert next(iter(make_loader(stream, tok(), batch_size=8)))
+
+
+def test_interleaving_without_a_seed_is_refused_or_where_numpy_forgets_the_seed_doubted():
+    stream = datasets.interleave_datasets([ROWS.to_iterable_dataset(4)] * 2, [0.5, 0.5])
+    doubted, refused = (
+        pytest.warns(HfpadWarning, match="cannot tell"),
+        pytest.raises(HfpadError, match="without a seed"),
+    )
+    with doubted if np.__version__.startswith("1.") else refused:
+        ids_on(0, stream)
 
 
 def test_a_seeded_shuffle_gives_each_row_once():
