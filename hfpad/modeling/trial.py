@@ -54,6 +54,7 @@ def evaluating(model: Any) -> Iterator[Switches]:
             yield switches
     finally:
         switches.restore()
+        torch.clear_autocast_cache()  # Weights that were cast without gradients must not serve a training step.
         for module in unscaled:
             module.training = True
             module._rescale_layers()

@@ -7,9 +7,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import transformers
 
 from hfpad.collating.collator import Collator
+from hfpad.encoding.configuring import probe_tokens
+from hfpad.errors import HfpadError, warn
 from hfpad.modeling.flattening import padding_free_for_training, shares_prefixes
+from hfpad.modeling.probe import probed_facts
+from hfpad.policies import Policy
+from hfpad.tokenizer import as_hfpad_tokenizer, is_hfpad_tokenizer, setup_of
+from hfpad.training.collators import foreign_policy
 from hfpad.training.trainer_base import TrainerBase
 
 
@@ -22,6 +29,7 @@ class PlacementMixin(TrainerBase):
 
     _tried: set[tuple[torch.device, torch.dtype]] | None = None  # None for a model that is not from transformers
     _was_renumbered = False
+    _has_warned = False
 
     def _adopt(self, model: Any) -> None:
         """Take a new transformers model."""
@@ -59,7 +67,25 @@ class PlacementMixin(TrainerBase):
     def _first_position(self) -> int | None:
         return None if self._collators_tokenizer is None else self.data_collator.setup.first_position
 
+    def _warn_if_padding_disturbs(self, model: Any) -> None:
+        """For another library's collator. Its side is unknown, so nothing is refused, and both sides must differ."""
+        tok, policy = self.processing_class, foreign_policy(self.data_collator) or Policy()
+        is_tokenizer = is_hfpad_tokenizer(tok) or isinstance(tok, transformers.PreTrainedTokenizerBase)
+        if not is_tokenizer or policy.padding.strategy != "longest" or self._is_free or self._has_warned:
+            return
+        try:
+            tokens = probe_tokens(setup_of(as_hfpad_tokenizer(tok), "Trainer").vocabulary)
+        except HfpadError:  # The tokenizer needs more than text.
+            return
+        with self.accelerator.autocast():
+            facts = probed_facts(model, tokens)
+        if facts.left_difference and (caution := facts.caution("right")):
+            self._has_warned = True
+            warn(caution)
+
     def _try(self, model: Any) -> None:
+        if not isinstance(self.data_collator, Collator):
+            self._warn_if_padding_disturbs(model)
         circumstances = _circumstances(model)
         with self.accelerator.autocast():
             if self._collators_tokenizer is not None:

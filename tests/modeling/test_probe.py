@@ -282,3 +282,11 @@ def test_configuring_again_without_the_probe_keeps_what_was_measured():
     tok = configured(model, side="left")
     tok.configure(model, probe=False)
     assert tok(TEXTS)["position_ids"][2, 0] == 2
+
+
+def test_a_step_in_the_same_autocast_as_the_probe_gives_every_layer_a_gradient():
+    model = build("llama", "CausalLM")
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = model(**configured(model)(TEXTS)).logits
+    logits.sum().backward()
+    assert all(weight.grad is not None for weight in model.parameters())

@@ -46,6 +46,17 @@ def test_training_a_model_that_padding_disturbs_warns_once_and_goes_on(tmp_path)
     assert [warning.category for warning in heard].count(HfpadWarning) == result.global_step == 1
 
 
+def test_a_collator_of_another_library_gets_the_warning_too_and_no_refusal(tmp_path):
+    extra = {
+        "data_collator": transformers.DataCollatorWithPadding(word_tokenizer()),
+        "processing_class": word_tokenizer(),
+    }
+    with pytest.warns(HfpadWarning, match="differ by"):
+        hfpad.Trainer(build("fnet", "MaskedLM"), arguments(tmp_path), **extra)
+    with no_warning():
+        hfpad.Trainer(build("xlnet", "SequenceClassification"), arguments(tmp_path), **extra)
+
+
 def test_a_model_from_model_init_gets_its_own_positions_even_in_the_first_batch(tmp_path):
     def make():
         return build("mra", "TokenClassification")
