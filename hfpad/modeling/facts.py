@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import inspect
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -17,17 +16,12 @@ from typing import Any, Literal
 import transformers
 
 from hfpad.errors import HfpadError, show
+from hfpad.modeling import structure
 from hfpad.modeling.adapters import virtual_columns, virtual_tokens
 from hfpad.modeling.thresholds import Threshold, find_threshold
 from hfpad.settings import Settings
 
 _POSITION_TABLE = re.compile(r"(^|\.)(position_embeddings?|embed_positions|positions_embed|pos_emb|wpe)$")
-_POOLING_HEADS = ("ForSequenceClassification", "ForMultipleChoice", "ForNextSentencePrediction")
-_LABELS_BY_HEAD = {
-    "ForSequenceClassification": "classification",
-    "ForTokenClassification": "token_classification",
-    "ForMaskedLM": "token_classification",
-}
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
@@ -95,20 +89,20 @@ class ModelFacts(Settings):
             # A config names the head it was saved with, which is often not the one that will be trained.
             return cls._read(skeleton, skeleton, "seq2seq" if model.is_encoder_decoder else None)
         inner = unwrap(model)
-        return cls._read(model, inner, _labels_of(inner))
+        return cls._read(model, inner, structure.labels_of(inner))
 
     @classmethod
     def _read(cls, outer: Any, model: Any, labels: str | None) -> ModelFacts:
         import torch
 
-        inputs = {name for layer in _layers_around(outer, model) for name in _parameters(layer)}
+        inputs = {name for layer in _layers_around(outer, model) for name in structure.forward_parameters(layer)}
         tables = [module for name, module in model.named_modules() if _POSITION_TABLE.search(name)]
         skipped = [table.padding_idx for table in tables if getattr(table, "padding_idx", None) is not None]
         learned = any(isinstance(table, torch.nn.Embedding) for table in tables)
         max_length = _positions_in(model.config)
         if max_length and skipped and learned:
             max_length -= skipped[0] + 1
-        takes_positions = "position_ids" in inputs | _parameters(model.base_model)
+        takes_positions = "position_ids" in inputs | structure.forward_parameters(model.base_model)
         # With a prompt in the input, PEFT drops the position ids.
         is_fixed = virtual_columns(outer) > 0 if takes_positions else bool(tables) and not skipped
         virtual = virtual_tokens(outer)
@@ -119,13 +113,13 @@ class ModelFacts(Settings):
             inputs=sorted(inputs),
             positions="fixed" if is_fixed else "supplied" if takes_positions else "relative",
             position_pad_id=skipped[0] if skipped else None,
-            pooled_column=_pooled_column(model),
+            pooled_column=structure.pooled_column(model),
             labels=labels,
-            is_decoder=_is_decoder(model.config),
+            is_decoder=structure.is_decoder(model.config),
             virtual_tokens=virtual,
             virtual_columns=virtual_columns(outer),
-            skips_pad_id=_skips_pad_id(model),
-            counted_id=_counted_id(model),
+            skips_pad_id=structure.skips_pad_id(model),
+            counted_id=structure.counted_id(model),
             threshold=find_threshold(model.config, virtual, modules=model.modules()),
         )
 
@@ -253,64 +247,6 @@ def _layers_around(outer: Any, model: Any) -> list[Any]:
     return layers
 
 
-def _parameters(module: Any) -> set[str]:
-    parameters = inspect.signature(module.forward).parameters.values()
-    return {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-
-
 def _positions_in(config: Any) -> int | None:
     positions = getattr(config.get_text_config(), "max_position_embeddings", None)
     return positions if isinstance(positions, int) and positions > 0 else None
-
-
-def has_head(model: Any, suffixes: str | tuple[str, ...]) -> bool:
-    """Whether a model's class, or one that it inherits from, is named like `ForMultipleChoice`."""
-    return any(kind.__name__.endswith(suffixes) for kind in type(model).__mro__)
-
-
-def _labels_of(model: Any) -> str | None:
-    generative = ("seq2seq" if model.config.is_encoder_decoder else "causal_lm") if model.can_generate() else None
-    return next((task for head, task in _LABELS_BY_HEAD.items() if has_head(model, head)), generative)
-
-
-def _is_decoder(config: Any) -> bool:
-    from transformers.models.auto import modeling_auto
-
-    return (
-        config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        and config.model_type not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-        and not config.is_encoder_decoder
-    )
-
-
-def pools(model: Any) -> bool:
-    """Whether a model's head gives one answer for a whole row."""
-    return has_head(model, (*_POOLING_HEADS, "ForQuestionAnswering"))
-
-
-def _pooled_column(model: Any) -> Literal["first", "last"] | None:
-    config = model.config
-    if not has_head(model, _POOLING_HEADS) or config.is_encoder_decoder:
-        return None
-    if getattr(config, "summary_type", None) == "last":
-        return "last"
-    is_masked_mean = getattr(config, "classifier_pooling", None) in ("mean", "late")
-    return None if is_masked_mean or _skips_pad_id(model) else "first"
-
-
-def _skips_pad_id(model: Any) -> bool:
-    """A decoder's classifier, whose output layer transformers calls `score`."""
-    return has_head(model, _POOLING_HEADS) and (_is_decoder(model.config) or hasattr(model, "score"))
-
-
-def _counted_id(model: Any) -> int | None:
-    """BART's classifier reads the last EOS. Longformer's QA head finds the question by the separators."""
-    config, number = model.config, None
-    if config.is_encoder_decoder:
-        if has_head(model, "ForSequenceClassification") and hasattr(model, "classification_head"):
-            number = getattr(config, "eos_token_id", None)
-    elif has_head(model, ("ForQuestionAnswering", "ForMultipleChoice")) and "global_attention_mask" in _parameters(
-        model
-    ):
-        number = getattr(config, "sep_token_id", None)
-    return number if isinstance(number, int) else None

@@ -15,7 +15,7 @@ from hfpad.errors import HfpadError
 from hfpad.modeling.adapters import virtual_tokens
 from hfpad.modeling.attention import BASES, PREFIX
 from hfpad.modeling.compiling import pass_over_decorators, passed_over, uncompiled
-from hfpad.modeling.facts import ModelFacts, pools
+from hfpad.modeling.facts import ModelFacts
 from hfpad.modeling.flat_ids import FlatIds
 from hfpad.modeling.mixers import BOUNDS, FlatMixer, marked_mask
 from hfpad.modeling.neftune import noise_by_sequence
@@ -23,6 +23,7 @@ from hfpad.modeling.rotary import FlatRotary, find_rescaling_rotaries
 from hfpad.modeling.scatter import CACHES, NoCache, Scatter, pending, scatter_before_pooler
 from hfpad.modeling.segments import Segments, running
 from hfpad.modeling.stand_in import StandIn
+from hfpad.modeling.structure import pools
 from hfpad.planning.prefix_trees import PrefixTree, plan_prefixes
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")

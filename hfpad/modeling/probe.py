@@ -23,9 +23,10 @@ import torch
 from hfpad import limits
 from hfpad.modeling.backbone import backbone_of, run_backbone
 from hfpad.modeling.comparison import Comparison, Inputs, compared
-from hfpad.modeling.facts import ModelFacts, has_head, pools, unwrap
+from hfpad.modeling.facts import ModelFacts, unwrap
 from hfpad.modeling.pad_token import embedding_rows, pad_id_in_config
 from hfpad.modeling.probe_rows import ProbeTokens
+from hfpad.modeling.structure import has_head, pools
 from hfpad.modeling.trial import input_device
 
 T = TypeVar("T")

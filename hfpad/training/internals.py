@@ -5,9 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import datasets
+import torch
 import transformers
 
 from hfpad.errors import HfpadError
+from hfpad.training.progress import size_of
+from hfpad.training.trainer_base import TrainerBase
 
 _NEEDED = (
     "_get_collator_with_removed_columns",
@@ -17,6 +20,16 @@ _NEEDED = (
     "_train_batch_size",
     "gather_function",
 )
+
+
+class TokenCountMixin(TrainerBase):
+    """Makes `include_num_input_tokens_seen="non_padding"` count real tokens."""
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        # The Trainer would count a filler's tokens, and in a batch with no mask skip an EOS that is the pad id.
+        if "cu_seq_lens_q" in inputs or getattr(inputs, "is_filler", False):
+            inputs = {**inputs, "attention_mask": torch.tensor(size_of(inputs, skips_padding=False)[0])}
+        super()._track_num_input_tokens(inputs)
 
 
 def check(trainer: Any) -> None:

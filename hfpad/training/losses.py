@@ -110,12 +110,6 @@ class LossMixin(TrainerBase):
             loss = span_loss(output, inputs)
         return (loss, output) if return_outputs else loss
 
-    def _track_num_input_tokens(self, inputs: Any) -> None:
-        """The Trainer would count a filler's tokens, and in a batch with no mask skip an EOS that is the pad id."""
-        if "cu_seq_lens_q" in inputs or getattr(inputs, "is_filler", False):
-            inputs = {**inputs, "attention_mask": torch.tensor(size_of(inputs, skips_padding=False)[0])}
-        super()._track_num_input_tokens(inputs)
-
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         for key in self._meters.keys() & logs.keys():
             logs.update(self._meters[key].logs())

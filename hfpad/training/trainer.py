@@ -30,7 +30,7 @@ from hfpad.training.prompts import PromptMixin
 from hfpad.training.resuming import EpochKeeper
 
 
-class TrainerMixin(LoaderMixin, LossMixin, EvaluationMixin, PlacementMixin, PromptMixin):
+class TrainerMixin(LoaderMixin, LossMixin, EvaluationMixin, PlacementMixin, PromptMixin, internals.TokenCountMixin):
     """hfpad's batching and losses, for any Trainer: `class Mine(TrainerMixin, OtherTrainer)`.
 
     A step's loss and the evaluation loss are means over real examples or target tokens, however those were split among

@@ -90,7 +90,7 @@ def test_a_sharded_model_is_not_run_before_the_engine_has_started(flag, padding,
         assert not shapes
         with pytest.warns(HfpadWarning, match="differ by") if padding == "longest" else no_warning():
             trainer.train()
-    assert shapes[-1] == ((4, 36) if padding == "longest" else (1, 64))
+    assert shapes[-1] == ((4, 36) if padding == "longest" else (1, 61))  # The four rows share their BOS.
 
 
 def test_under_zero_3_the_embedding_is_measured_and_written_whole(monkeypatch):

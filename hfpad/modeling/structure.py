@@ -1,0 +1,70 @@
+"""What a model's class and config suggest about its head. Nothing is run."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, Literal
+
+_POOLING_HEADS = ("ForSequenceClassification", "ForMultipleChoice", "ForNextSentencePrediction")
+_LABELS_BY_HEAD = {
+    "ForSequenceClassification": "classification",
+    "ForTokenClassification": "token_classification",
+    "ForMaskedLM": "token_classification",
+}
+
+
+def forward_parameters(module: Any) -> set[str]:
+    parameters = inspect.signature(module.forward).parameters.values()
+    return {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+
+
+def has_head(model: Any, suffixes: str | tuple[str, ...]) -> bool:
+    """Whether a model's class, or one that it inherits from, is named like `ForMultipleChoice`."""
+    return any(kind.__name__.endswith(suffixes) for kind in type(model).__mro__)
+
+
+def labels_of(model: Any) -> str | None:
+    generative = ("seq2seq" if model.config.is_encoder_decoder else "causal_lm") if model.can_generate() else None
+    return next((task for head, task in _LABELS_BY_HEAD.items() if has_head(model, head)), generative)
+
+
+def is_decoder(config: Any) -> bool:
+    from transformers.models.auto import modeling_auto
+
+    return (
+        config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        and config.model_type not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        and not config.is_encoder_decoder
+    )
+
+
+def pools(model: Any) -> bool:
+    """Whether a model's head gives one answer for a whole row."""
+    return has_head(model, (*_POOLING_HEADS, "ForQuestionAnswering"))
+
+
+def pooled_column(model: Any) -> Literal["first", "last"] | None:
+    config = model.config
+    if not has_head(model, _POOLING_HEADS) or config.is_encoder_decoder:
+        return None
+    if getattr(config, "summary_type", None) == "last":
+        return "last"
+    is_masked_mean = getattr(config, "classifier_pooling", None) in ("mean", "late")
+    return None if is_masked_mean or skips_pad_id(model) else "first"
+
+
+def skips_pad_id(model: Any) -> bool:
+    """A decoder's classifier, whose output layer transformers calls `score`."""
+    return has_head(model, _POOLING_HEADS) and (is_decoder(model.config) or hasattr(model, "score"))
+
+
+def counted_id(model: Any) -> int | None:
+    """BART's classifier reads the last EOS. Longformer's QA head finds the question by the separators."""
+    config, number = model.config, None
+    if config.is_encoder_decoder:
+        if has_head(model, "ForSequenceClassification") and hasattr(model, "classification_head"):
+            number = getattr(config, "eos_token_id", None)
+    elif "global_attention_mask" in forward_parameters(model):
+        finds_question = has_head(model, ("ForQuestionAnswering", "ForMultipleChoice"))
+        number = getattr(config, "sep_token_id", None) if finds_question else None
+    return number if isinstance(number, int) else None
