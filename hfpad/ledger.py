@@ -13,7 +13,7 @@ from hfpad.formats import is_joined, read_records
 CHAT_FIELDS = (
     *("content", "reasoning_content", "thinking", "reasoning", "reasoning in <think> tags", "tool_plan", "refusal"),
     *("tool_calls", "tools", "system message", "developer message", "user message", "tool message", "ipython message"),
-    "other message",
+    *("other message", "function_calls"),
 )
 """What a chat template may leave out. Beside a row, a set of these is stored as bits, so add only at the end."""
 

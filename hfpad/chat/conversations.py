@@ -120,6 +120,8 @@ class ChatEncoder:
             return template, chat, self._row_texts(template, chat)
         except HfpadError as error:
             return error
+        except RecursionError:
+            return HfpadError("is nested too deeply to render. Flatten its tool arguments and schemas.")
 
     def _row_texts(self, template: ChatTemplate, chat: Conversation) -> RowTexts:
         if self._purpose == "train":

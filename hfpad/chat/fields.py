@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hfpad.chat.messages import REASONING_KEYS, ROLES, Message, has_parts, is_text_part
+from hfpad.chat.messages import REPLY_KEYS, ROLES, Message, has_parts, is_text_part
 
 THINK_TAGS = ("<think>", "</think>")
 INLINE_REASONING = "reasoning in <think> tags"
@@ -67,7 +67,7 @@ def with_fields(message: Message, rewrite: Callable[[Field], str]) -> Message:
     if role == "assistant":
         rewritten: dict[str, str] = {}  # The same reasoning under several keys is one field.
         for key, text in message.items():
-            if key in (*REASONING_KEYS, "tool_plan", "refusal") and isinstance(text, str):
+            if key in REPLY_KEYS and isinstance(text, str):
                 message[key] = rewritten[text] = rewritten.get(text) or visit(key, text)
     content = message.get("content", "")
     if isinstance(content, str):

@@ -81,14 +81,14 @@ class MessageFormat:
             message["content"] = ""
         content = message.get("content", "")
         if has_parts(message):
-            if all(map(is_text_part, content)):
-                if len(content) == 1 or not self._takes_parts_from(message["role"]):
-                    message["content"] = content = "".join(part["text"] for part in content)
-            elif not self._takes_parts_from(message["role"]):
-                other = next(part for part in content if not is_text_part(part))
-                raise HfpadError(
-                    f"has the part {show(other)} in message {number}, and the chat template can only express text."
-                )
+            for part in content:
+                if not is_text_part(part) and not self._takes_part(message["role"], part):
+                    raise HfpadError(
+                        f"has the part {show(part)} in message {number}, which the chat template cannot express. "
+                        "Give it as text, or as tool_calls."
+                    )
+            if all(map(is_text_part, content)) and (len(content) == 1 or not self._takes_parts_from(message["role"])):
+                message["content"] = content = "".join(part["text"] for part in content)
         elif not isinstance(content, str) and not self._takes_result(content):
             message["content"] = content = _to_json(content)
         if not isinstance(message.get("content"), str):
@@ -126,13 +126,22 @@ class MessageFormat:
         probe = [_QUESTION, text_message("assistant", "Text1")]
         return "Text1" in self._as_given(probe) or not self._writes_parts([*map(_as_parts, probe)])
 
+    def _with_parts(self, role: str, *more: Any) -> list[Message]:
+        """A probe in which a role says "Text1" as a part, and then more parts."""
+        tried = result_message(None) if role == "tool" else {"role": role}
+        tried["content"] = [{"type": "text", "text": "Text1"}, *more]
+        before = {"user": [], "assistant": [_QUESTION], "tool": [_QUESTION, call_message({"key": "Text2"})]}
+        return [*self.adapt(before[role]), tried] if role in before else [tried, *self.adapt([_QUESTION])]
+
     def _takes_parts_from(self, role: str) -> bool:
         if role not in self._takes_parts:
-            before = {"user": [], "assistant": [_QUESTION], "tool": [_QUESTION, call_message({"key": "Text2"})]}
-            tried = _as_parts(result_message("Text1") if role == "tool" else text_message(role, "Text1"))
-            probe = [*self.adapt(before[role]), tried] if role in before else [tried, *self.adapt([_QUESTION])]
-            self._takes_parts[role] = self._writes_parts(probe)
+            self._takes_parts[role] = self._writes_parts(self._with_parts(role))
         return self._takes_parts[role]
+
+    def _takes_part(self, role: str, part: Any) -> bool:
+        """Whether a part that is not text, such as an image, leaves any trace."""
+        with_it, without = (self._as_given(self._with_parts(role, *more)) for more in ([part], []))
+        return self._takes_parts_from(role) and with_it != without
 
     def _takes_result(self, data: Any) -> bool:
         """Whether the template itself writes a tool's result that is a dict, or a list, and not as a Python repr."""

@@ -13,6 +13,8 @@ Message = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 """Where templates look for a reply's reasoning."""
+REPLY_KEYS = (*REASONING_KEYS, "tool_plan", "refusal", "function_calls")
+"""Where a reply may have text, besides its content."""
 
 _TOOL_ROLES = ("tool", "ipython")
 ROLES = ("system", "developer", "user", "assistant", *_TOOL_ROLES)
@@ -29,10 +31,10 @@ def is_conversation(value: Any) -> bool:
 
 
 def read_messages(value: Any) -> list[Message]:
-    """A conversation from OpenAI's form, old or new, or from ShareGPT's `from` and `value`."""
-    if not is_conversation(value):
+    """A conversation from OpenAI's form, old or new, or from ShareGPT's `from` and `value`. It may be JSON text."""
+    if not is_conversation(messages := from_json(value)):
         raise HfpadError(f"is {show(value)}, not a list of messages such as {{'role': 'user', 'content': 'Hi'}}.")
-    return [_read_message(number, _present(item)) for number, item in enumerate(value)]
+    return [_read_message(number, _present(item)) for number, item in enumerate(messages)]
 
 
 def read_turns(value: Any, role: str) -> list[Message]:
@@ -59,7 +61,7 @@ def _read_message(number: int, message: Message) -> Message:
         calls = [message.pop("content", None)]
     if made := [_read_call(number, call) for listed in calls for call in _listed(from_json(listed))]:
         message["tool_calls"] = made
-    if not message.keys() & {"content", "tool_calls", "refusal", *REASONING_KEYS}:
+    if not message.keys() & {"content", "tool_calls", *REPLY_KEYS}:
         raise HfpadError(f"has no content in message {number}.")
 
     content = message.get("content", "")
@@ -96,6 +98,7 @@ def _read_call(number: int, call: Any) -> Message:
     """A call as `{"type": "function", "function": {"name": ..., "arguments": ...}}`, with its arguments parsed."""
     call = _present(call) if isinstance(call, Mapping) else {"function": call}
     if "function" not in call:
+        call.pop("type", None)
         call = {"function": call, **({"id": call.pop("id")} if "id" in call else {})}
     function = call["function"]
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
@@ -103,7 +106,7 @@ def _read_call(number: int, call: Any) -> Message:
             f"has the tool call {show(function)} in message {number}. Write {{'name': ..., 'arguments': {{...}}}}."
         )
     function = _present(function)
-    key = "parameters" if "arguments" not in function and "parameters" in function else "arguments"
+    key = next((key for key in ("arguments", "parameters", "args", "input") if key in function), "arguments")
     arguments = from_json(function.get(key)) or {}
     function = {name: value for name, value in function.items() if name == "arguments" or name != key}
     return {"type": "function", **call, "function": {**function, "arguments": arguments}}

@@ -95,7 +95,7 @@ class ReplyFinder:
         """A reply, if it lies in the whole conversation as an earlier one does."""
         text, ends, ending = self.text, self.whole.ends[number], pattern.reply.ending
         start = anchor + len(pattern.separator)
-        is_unknown = not ends and not pattern.reply.is_lost
+        is_unknown = self._fields[number] and not ends and not pattern.reply.is_lost
         if is_unknown or not text.startswith(pattern.separator, anchor):
             return None
         if not all(text.endswith(self._fields[number][field].text.strip(), start, end) for field, end in ends.items()):

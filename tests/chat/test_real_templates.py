@@ -87,6 +87,7 @@ def test_a_field_that_the_template_leaves_out_is_counted_with_one_warning(num_pr
     ("name", "messages", "names"),
     [
         ("gptoss", [user("A?"), calls({"q": "x"}, {"q": "x"})], ("tool_calls",)),
+        ("qwen2_5", [user("A?"), reply("ok", function_calls="ok")], ("function_calls",)),
         ("qwen2_5", [user("A?"), reply("ok", thinking="ok")], ("thinking",)),
         ("phi3", [user("A?"), calls({"q": "x"}), result("A"), reply("a.")], ("tool message", "tool_calls", "tools")),
     ],
@@ -183,7 +184,9 @@ def test_a_refusal_says_that_the_template_cannot_express_the_conversation():
 def test_time_is_linear_where_the_template_does_not_rewrite(name, monkeypatch):
     rendered, plain = [], Renderer.plain
     monkeypatch.setattr(Renderer, "plain", lambda self, m, *a, **k: rendered.append(len(m)) or plain(self, m, *a, **k))
-    steps = [[user("A?"), calls({"q": n}), result(f"{n}"), reply(f"a{n}", weight=int(n % 3 > 0))] for n in range(101)]
+    blank = "." if "mistral" in name else ""  # which refuses an empty reply
+    answers = [reply(f"a{n}" if n % 2 else blank, weight=int(n % 3 > 0)) for n in range(101)]
+    steps = [[user("A?"), calls({"q": n}), result(f"{n}"), answer] for n, answer in enumerate(answers)]
     messages = [message for step in steps for message in step]
     assert run(real(name), messages, TOOLS, {})[1].rows_out == 1
     assert sum(rendered) < 6 * len(messages)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import reduce
 
 import datasets
 import pytest
@@ -37,6 +38,7 @@ def written(tmp_path, *rows):
         ({"prompt": "A?", "completion": "a."}, tasks.Chat(), TALK[:2]),
         ({"instruction": "A?", "input": "", "output": "a."}, tasks.Chat(), TALK[:2]),
         ({"instruction": "A?", "input": "x", "output": "a."}, tasks.Chat(), [user("A?\n\nx"), reply("a.")]),
+        ({"messages": json.dumps(TALK)}, tasks.Chat(train_on="last"), TALK),
         ({"conversations": SHAREGPT, "system": "S"}, tasks.Chat(), [SYSTEM, *TALK[:2]]),
     ],
 )
@@ -69,9 +71,12 @@ def test_a_role_of_the_templates_own():
         said(real("qwen2"), messages)
 
 
-def test_an_image_is_refused_by_a_template_that_would_print_it():
-    with pytest.raises(HfpadError, match="can only express text"):
-        said(real("llama3"), [user([{"type": "image"}]), reply("a.")])
+def test_a_part_that_the_template_would_print_or_drop_is_refused():
+    pictured = [user([{"type": "image"}]), reply("a.")]
+    assert said(real("qwen3_vl"), pictured) == ["a.<|im_end|>"]
+    for name, messages in [("llama3", pictured), ("qwen3_vl", [user("A?"), reply([{"type": "tool_use"}])])]:
+        with pytest.raises(HfpadError, match=r"has the part .* cannot express"):
+            said(real(name), messages)
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "deepseekv3_v2", "glm4moe"])
@@ -80,6 +85,7 @@ def test_an_image_is_refused_by_a_template_that_would_print_it():
     [
         calls('{"q":"x"}'),
         calls({"q": "x"}, content=[]),
+        {"role": "assistant", "tool_calls": [{"type": "tool_call", "name": "look_up", "args": {"q": "x"}}]},
         {"role": "assistant", "content": None, "function_call": {"name": "look_up", "arguments": '{"q": "x"}'}},
         {"role": "assistant", "tool_calls": '[{"name": "look_up", "arguments": {"q": "x"}}]'},
         {"from": "function_call", "value": '{"name": "look_up", "arguments": {"q": "x"}}'},
@@ -150,6 +156,7 @@ def test_a_stream_that_hides_its_tools_column_is_warned_of():
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "'chat_template', which is no variable"),
         ({"chat_template_kwargs": "thinking"}, "column 'chat_template_kwargs' is 'thinking', not a dict"),
         ({"tools": "weather"}, "column 'tools' is 'weather', not a list of tool schemas"),
+        ({"messages": [user("A?"), calls(reduce(lambda inner, _: {"a": inner}, range(5000), {}))]}, "too deeply"),
         ({"messages": [user(3), reply("a.")]}, "has the content 3 in message 0"),
         ({"messages": [user("\ud800"), reply("a.")]}, "lone surrogate"),
         ({"messages": [user("A?"), reply("a.", thinking=["x"])]}, r"has the reasoning \['x'\] in message 1"),
