@@ -12,7 +12,7 @@ import typer
 
 from hfpad import __version__
 from hfpad.cli import options
-from hfpad.cli.console import reporting
+from hfpad.cli.console import importing, reporting
 from hfpad.errors import HfpadError
 
 _ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -72,7 +72,8 @@ def inspect_file(
             raise HfpadError(f"{save_config} exists. To replace it, pass --overwrite.")
         if html is not None and html.exists() and html.suffix.lower() not in (".html", ".htm"):
             raise HfpadError(f"{html} exists, and is no page, so it is not replaced. Name a file that ends in .html.")
-        from hfpad.cli.job import Job
+        with importing():
+            from hfpad.cli.job import Job
 
         job = Job.of(context.params)
         from hfpad.cli.inspect import check, run_inspect
@@ -113,8 +114,9 @@ def prepare_file(
 ) -> None:
     """Tokenize, label and pack a file into a folder that plain `datasets` opens."""
     with reporting(limits):
-        from hfpad.cli.job import Job
-        from hfpad.cli.prepare import check_out, check_ray, run_prepare
+        with importing():
+            from hfpad.cli.job import Job
+            from hfpad.cli.prepare import check_out, check_ray, run_prepare
 
         check_out(out, overwrite)
         if ray is not None:
@@ -147,6 +149,7 @@ def demo(
 ) -> None:
     """Run real models on a small sample: what each policy wastes and loses, and an answer from a long text."""
     with reporting():
-        from hfpad.cli.demo import run_demo
+        with importing():
+            from hfpad.cli.demo import run_demo
 
         run_demo(model, qa_model)

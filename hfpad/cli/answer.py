@@ -8,6 +8,7 @@ from pathlib import Path
 
 import typer
 
+from hfpad.cli.console import importing
 from hfpad.errors import HfpadError, visible
 from hfpad.files.plain_text import read_text
 
@@ -27,10 +28,12 @@ def run_answer(
         raise HfpadError(f"{file} is empty.")
     if not all(map(str.strip, questions)):
         raise HfpadError("A question is empty.")
-    from hfpad.inference.qa_pipeline import pipeline  # This takes seconds, so all else is checked first.
+    with importing():  # This takes seconds, so all else is checked first.
+        from hfpad.inference.qa_pipeline import pipeline
 
+        answer = pipeline(model=model)
     samples = ({"question": question, "context": text} for question in questions)
-    results = pipeline(model=model)(samples, top_k=top_k, handle_impossible_answer=may_decline)
+    results = answer(samples, top_k=top_k, handle_impossible_answer=may_decline)
     for question, result in zip(questions, results, strict=True):
         found = result if isinstance(result, list) else [result]
         answers = [

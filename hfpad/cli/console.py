@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import gc
 import os
@@ -33,7 +32,7 @@ def reporting(settings: Iterable[str] | None = None) -> Iterator[None]:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may not take every script.
-    with warnings.catch_warnings(), _collecting_seldom():
+    with warnings.catch_warnings():
         warnings.simplefilter("default", HfpadWarning)
         warnings.showwarning = _show_warning
         try:
@@ -48,18 +47,17 @@ def reporting(settings: Iterable[str] | None = None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """Importing torch and transformers makes a million objects that live until the process ends.
+def importing() -> Iterator[None]:
+    """For code that imports large libraries, which make a million objects that live until the process ends.
 
     The garbage collector would spend seconds going over them, again and again and once more at exit.
     """
-    thresholds = gc.get_threshold()
-    gc.set_threshold(100_000, 50)
-    atexit.register(gc.freeze)
+    gc.disable()
     try:
         yield
     finally:
-        gc.set_threshold(*thresholds)
+        gc.freeze()
+        gc.enable()
 
 
 def _show_warning(message: object, *args: Any, **kwargs: Any) -> None:

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from hfpad import tasks
 from hfpad.arrays.arrow import is_list
 from hfpad.cli.config import Config, task_from
-from hfpad.cli.console import say
+from hfpad.cli.console import importing, say
 from hfpad.cli.options import READING
 from hfpad.errors import HfpadError, show
 from hfpad.files.column_names import find_column, name_key, text_column
@@ -75,6 +75,7 @@ class Job:
         )
 
 
+@importing()
 def _tokenizer(name: str, policy: Policy | None, task: Task, max_length: int | None) -> PolicyTokenizer:
     from hfpad.tokenizer import PolicyTokenizer  # This takes seconds, so all else is checked first.
 

@@ -19,7 +19,6 @@ from hfpad.files.delimited import read_delimited
 from hfpad.files.json_records import read_json
 from hfpad.files.json_types import nested_array
 from hfpad.files.plain_text import Text
-from hfpad.files.workbooks import read_workbook
 
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
 _MAX_PARQUET_ROWS = 2048  # Dictionary encoding hides how long the rows are.
@@ -44,6 +43,12 @@ def read_files(files: Sequence[File]) -> Contents:
     return Contents(schema, (block for file, contents in parts for block in _cast(file, contents, schema)))
 
 
+def _read_workbook(file: File) -> Contents:
+    from hfpad.files.workbooks import read_workbook  # Importing openpyxl takes longer than reading most other files.
+
+    return read_workbook(file)
+
+
 def _read(file: File) -> Contents:
     with file.open() as stream:
         head = stream.read(8)
@@ -54,12 +59,12 @@ def _read(file: File) -> Contents:
     is_table = file.options.delimiter or file.options.header_line is not None
     match file.format:
         case _ if head.startswith(b"PK\x03\x04") and suffix_of(file.path) != ".zip":
-            return read_workbook(file)
+            return _read_workbook(file)
         case name if name == "parquet" or head.startswith(b"PAR1\x15"):
             with _open_parquet(file) as parquet:
                 return Contents(parquet.schema_arrow, _parquet_blocks(file))
         case "xlsx":
-            return read_workbook(file)
+            return _read_workbook(file)
         case "json" | "jsonl":
             return read_json(file)
         case "conll":

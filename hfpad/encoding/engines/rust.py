@@ -128,11 +128,13 @@ class RustEngine:
 
 
 def ids_by_piece(tokenizer: Any) -> dict[str, int]:
-    """`tokenizer.get_vocab()`, as a new dict. A Unigram vocabulary is large, and far quicker to read in id order."""
-    is_stock = type(tokenizer).get_vocab is transformers.PreTrainedTokenizerFast.get_vocab
-    if not is_stock or not isinstance(model := tokenizer.backend_tokenizer.model, tokenizers.models.Unigram):
+    """`tokenizer.get_vocab()`, as a new dict. It is far quicker to read in id order, unless the ids have gaps."""
+    if type(tokenizer).get_vocab is not transformers.PreTrainedTokenizerFast.get_vocab:
         return dict(tokenizer.get_vocab())
     backend = tokenizer.backend_tokenizer
-    ids = {model.id_to_token(number): number for number in range(backend.get_vocab_size(with_added_tokens=False))}
+    numbers = range(backend.get_vocab_size(with_added_tokens=False))
+    ids = dict(zip(map(backend.model.id_to_token, numbers), numbers, strict=True))
+    if None in ids:
+        return dict(tokenizer.get_vocab())
     ids.update((token.content, number) for number, token in backend.get_added_tokens_decoder().items())
     return ids

@@ -54,11 +54,15 @@ def test_the_digest_is_that_of_the_sorted_vocabulary():
     assert Vocabulary(tokenizer, PadToken()).identity["vocabulary"] == expected
 
 
-def test_a_unigram_vocabulary_is_read_as_stock_reads_it():
+def test_a_vocabulary_is_read_as_stock_reads_it():
     backend = tokenizers.Tokenizer(models.Unigram([(piece, -1.0) for piece in ["<unk>", "a", "b", "a", "c"]], 0))
     repeating = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>")
     repeating.add_tokens(["b", "new"])
-    for tokenizer in (repeating, stock("t5")):
+    models_with_gaps = (models.WordLevel({"<unk>": 0, "a": 1, "b": last}, "<unk>") for last in (1, 5))
+    with_gaps = (
+        transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(m)) for m in models_with_gaps
+    )
+    for tokenizer in (repeating, *with_gaps, stock("t5"), stock("smollm")):
         assert ids_by_piece(tokenizer) == tokenizer.get_vocab()
 
 
