@@ -24,13 +24,15 @@ if TYPE_CHECKING:
     from hfpad.files.sources import read_dataset as read_dataset
     from hfpad.files.squad import read_squad as read_squad
     from hfpad.inference.answers import decode_answers as decode_answers
+    from hfpad.inference.chunking import chunk as chunk
+    from hfpad.inference.embedding import embed as embed
     from hfpad.inference.generation import generate as generate
     from hfpad.inference.metrics import squad_metrics as squad_metrics
     from hfpad.inference.pooled import classify as classify
-    from hfpad.inference.pooled import embed as embed
     from hfpad.inference.predictions import decode_tags as decode_tags
     from hfpad.inference.qa_pipeline import pipeline as pipeline
     from hfpad.inference.qa_pipeline import register_pipelines as register_pipelines
+    from hfpad.inference.reranking import rerank as rerank
     from hfpad.inference.tagging import tag as tag
     from hfpad.ledger import Ledger as Ledger
     from hfpad.loading.loader import make_loader as make_loader
@@ -62,11 +64,14 @@ _EXPORTS = {
     "encoding.batch": ("Batch",),
     "errors": ("EngineError", "HfpadError", "HfpadWarning"),
     "inference.answers": ("decode_answers",),
+    "inference.chunking": ("chunk",),
+    "inference.embedding": ("embed",),
     "inference.generation": ("generate",),
     "inference.metrics": ("squad_metrics",),
-    "inference.pooled": ("classify", "embed"),
+    "inference.pooled": ("classify",),
     "inference.predictions": ("decode_tags",),
     "inference.qa_pipeline": ("pipeline", "register_pipelines"),
+    "inference.reranking": ("rerank",),
     "inference.tagging": ("tag",),
     "ledger": ("Ledger",),
     "collating.collator": ("Collator",),

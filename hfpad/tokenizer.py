@@ -143,7 +143,7 @@ class PolicyTokenizer:
             rows["offset_mapping"] = encoded.offset_mapping()
         arrays, _ = pad_rows(rows, STANDARD, encoder.setup)
         ledger = encoded.costs().ledger(len(encoded.input_ids))
-        self._tally.add(ledger, encoder.remedy)
+        self._tally.add(ledger, encoder.remedy if text_pair is None else encoder.pair_remedy)
 
         is_bare = isinstance(text, str) and return_tensors is None and self.policy.windows is None
 

@@ -114,3 +114,12 @@ def test_time_series_learns_to_tell_rising_from_falling(tmp_path, monkeypatch, c
     monkeypatch.setattr(sys, "argv", ["time_series.py", str(path), "--batch-size", "8"])
     runpy.run_path(str(ROOT / "recipes" / "time_series.py"), run_name="__main__")
     assert json.loads(capsys.readouterr().out) == {"accuracy": 1.0}
+
+
+def test_search(tmp_path, monkeypatch, capsys):
+    (tmp_path / "a.txt").write_text("\n".join(TEXTS))
+    (tmp_path / "b.md").write_text(f"{TEXTS[1]}.\n" * 20 + "\nThe last train leaves at noon.\n")
+    monkeypatch.setattr(sys, "argv", ["search.py", str(tmp_path), "When does the last train leave?"])
+    runpy.run_path(str(ROOT / "recipes" / "search.py"), run_name="__main__")
+    result = json.loads(capsys.readouterr().out)
+    assert (result["answer"], result["file"], result["line"]) == ("noon", str(tmp_path / "b.md"), 22)

@@ -126,7 +126,7 @@ def prepare_file(
 
 @app.command("answer")
 def answer_questions(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A text file of any length.")],
+    file: Annotated[Path, typer.Argument(metavar="PATH...", help="Text files of any length, or folders of them.")],
     questions: Annotated[list[str], typer.Argument(metavar="QUESTION...", help="Each in quotes.")],
     model: Annotated[str, typer.Option(help="A question-answering model's name or folder.")] = _READER,
     top_k: Annotated[int, typer.Option(min=1, help="How many answers to give.")] = 1,
@@ -135,7 +135,7 @@ def answer_questions(
     encoding: options.Encoding = None,
     limits: options.Limits = None,
 ) -> None:
-    """Answer questions about a text file."""
+    """Answer questions about text files."""
     with reporting(limits):
         from hfpad.cli.answer import run_answer
 

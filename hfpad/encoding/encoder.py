@@ -118,6 +118,16 @@ class Encoder:
         stride = (self.max_length or 0) // 4
         return f"To keep more, raise max_length (now {self.max_length}) or add windows=Windows({stride}) to the policy."
 
+    @property
+    def pair_remedy(self) -> str:
+        """How to drop fewer tokens of pairs, whose windows must know which text to slide over."""
+        limit, stride = self.max_length or 0, (self.max_length or 0) // 4
+        longer = "" if limit >= (self.setup.model_limit or limit + 1) else f"raise max_length (now {limit}) or "
+        return (
+            f"To keep more, {longer}give the policy truncation=Truncation('only_second'), windows=Windows({stride}). "
+            "If the first text is the long one, use 'only_first'."
+        )
+
     def tokenize(self, texts: Sequence[str], *, spans: bool = False, words: bool = False) -> Tokens:
         """Whole texts to tokens. The texts must have passed `check_texts`."""
         return self.vocabulary.tokenize(texts, escape=self.policy.special_text == "escape", spans=spans, words=words)

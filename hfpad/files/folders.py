@@ -11,6 +11,8 @@ from pathlib import Path
 from hfpad.errors import HfpadError, count, show, suggest
 from hfpad.files.data_file import FORMATS, option, suffix_of
 
+TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst")
+
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
@@ -22,7 +24,8 @@ def data_files(source: Path, split: str | None, format: str | None) -> tuple[lis
     """The data files of a folder or a glob in order of name, and notes on those that were left out."""
     where, is_folder = str(source), source.is_dir()
     matches = [source] if is_folder else [Path(match) for match in glob.glob(str(source), recursive=True)]
-    found = sorted({path for match in matches for path in _files_in(match)}, key=_natural_order)
+    files = {path for match in matches for path in _files_in(match) if path.name.lower().split(".")[0] != "readme"}
+    found = sorted(files, key=_natural_order)
     formats = {path: FORMATS.get(suffix_of(path)) for path in found}
     if format:
         paths = [path for path in found if is_folder and formats[path] == format] or found
@@ -46,6 +49,16 @@ def data_files(source: Path, split: str | None, format: str | None) -> tuple[lis
     if others := [path for path in paths if splits[path] != chosen]:
         notes.append(f"In {where}, {_listed(others, f'outside split {chosen!r}')}. See {option('split')}.")
     return [path for path in paths if splits[path] == chosen], notes
+
+
+def text_files(folder: Path) -> tuple[list[Path], list[str]]:
+    """The files of prose in a folder and below it in order of name, and a note on those that were left out."""
+    found = sorted(_files_in(folder), key=_natural_order)
+    paths = [path for path in found if suffix_of(path) in TEXT_SUFFIXES]
+    if not paths:
+        raise HfpadError(f"No text file is in {folder}. The extensions are {', '.join(TEXT_SUFFIXES)}.")
+    others = [path for path in found if suffix_of(path) not in TEXT_SUFFIXES]
+    return paths, [f"In {folder}, {_listed(others, 'of another type')}. Name a file to have it read."] if others else []
 
 
 def choose_split(source: str, names: Sequence[str], split: str | None) -> str:
@@ -72,7 +85,7 @@ def _files_in(path: Path) -> Iterator[Path]:
                 yield from _files_in(child)
     elif not path.exists():
         raise HfpadError(f"{path} is a link that leads nowhere. Mend it or remove it.")
-    elif not path.name.startswith("~$") and path.name.lower().split(".")[0] != "readme":  # ~$ marks Excel's lock
+    elif not path.name.startswith("~$"):  # ~$ marks Excel's lock
         yield path
 
 

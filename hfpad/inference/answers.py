@@ -1,4 +1,4 @@
-"""From start and end logits to answers, with all the windows of a document on one scale."""
+"""From start and end logits to answers, with all windows on one scale."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ import numpy as np
 
 from hfpad.arrays.ragged import Array, Ragged, ranges
 from hfpad.data.record import Record, find_record
+from hfpad.encoding.words import Words
 from hfpad.errors import HfpadError, RowError, check_int
 from hfpad.inference.predictions import at_real_tokens, joined_error, read_columns
-from hfpad.inference.words import Words
 from hfpad.policies import Side
 from hfpad.tasks.examples import check_columns
 from hfpad.tasks.question_answering import CONTEXT, no_answer_columns
@@ -51,12 +51,28 @@ class Scored:
             )
 
 
+@dataclass(frozen=True, eq=False)
+class Candidates:
+    """What one document offers in answer to a question. The defaults are those of a document without windows.
+
+    Attributes:
+        spans: The best ones, as their logit and their start and stop in the context.
+        total: The log-sum-exp of the logits of all its spans.
+        no_answer: The lowest logit that one of its windows gives to "no answer".
+    """
+
+    context: str
+    spans: Sequence[tuple[float, int, int]] = ()
+    total: float = -np.inf
+    no_answer: float = np.inf
+
+
 @dataclass(frozen=True)
 class Decoder:
-    """Ranks spans by start logit + end logit over the whole document.
+    """Ranks spans by start logit + end logit over all the windows of all documents.
 
-    A softmax for each window would let windows without the answer vote as loudly as the one that has it. Here a span
-    that several windows hold counts once, and one softmax over all spans and "no answer" gives the scores.
+    A softmax for each window or document would let those without the answer vote as loudly as the one that has it. Here
+    a span that several windows hold counts once, and one softmax over all spans and "no answer" gives the scores.
     """
 
     top_k: int = 1
@@ -70,25 +86,44 @@ class Decoder:
 
     def decode(self, windows: Scored, contexts: Sequence[str]) -> Iterator[list[Answer]]:
         """For each question, its best answers; the empty one if there is no other."""
+        return (self.ranked([each])[1] for each in self.candidates(windows, contexts))
+
+    def candidates(self, windows: Scored, contexts: Sequence[str]) -> Iterator[Candidates]:
+        """For each question and its context, the best spans."""
         if not np.isfinite(windows.logits.values).all():
             rows = windows.logits.row_numbers()[~np.isfinite(windows.logits.values).all(1)]
             raise RowError(np.unique(windows.source[rows]), "has logits that are NaN or infinite. Check the model.")
         words = lru_cache(maxsize=1)(Words)  # Questions about one context usually come together.
         for own, context in zip(windows.by_question(len(contexts)), contexts, strict=True):
-            yield self._answers(own, context, words(context)) if len(own.source) else [_answer(context, 0, 0, 0)]
+            yield self._candidates(own, context, words(context)) if len(own.source) else Candidates(context)
 
-    def _answers(self, windows: Scored, context: str, words: Words) -> list[Answer]:
-        starts, stops, scores = self._spans(windows, words)
-        # The window that is surest of an answer speaks for the document: the others were bound to have none.
+    def ranked(self, documents: Sequence[Candidates]) -> tuple[list[int | None], list[Answer]]:
+        """The best answers to one question over all its documents, and the document of each; None for no answer."""
+        # The window that is surest of an answer speaks for them all: the others were bound to have none.
+        no_answer = min((each.no_answer for each in documents), default=np.inf)
+        if no_answer == np.inf:
+            return [None], [_answer("", 0, 0, 0)]
+        total = np.logaddexp.reduce(sorted(each.total for each in documents), initial=no_answer)
+        found: list[tuple[float, str, int, int, int | None]] = [
+            (logit, each.context, start, stop, number)
+            for number, each in enumerate(documents)
+            for logit, start, stop in each.spans
+        ]
+        found.sort(key=lambda span: span[1])  # so that ties do not depend on the order of the documents
+        if self.handle_impossible_answer or not found:
+            found.append((no_answer, "", 0, 0, None))
+        best = sorted(found, key=lambda span: -span[0])[: self.top_k]
+        answers = [_answer(context, start, stop, np.exp(logit - total)) for logit, context, start, stop, _ in best]
+        return [span[-1] for span in best], answers
+
+    def _candidates(self, windows: Scored, context: str, words: Words) -> Candidates:
         no_answer = windows.logits.values[windows.logits.starts + no_answer_columns(windows.sequence_ids)].sum(1).min()
-        starts, stops, scores = _merged(starts, stops, scores, np.maximum)
-        total = np.logaddexp.reduce(scores, initial=no_answer)
+        starts, stops, logits = _merged(*self._spans(windows, words), np.maximum)
+        total = np.logaddexp.reduce(logits, initial=-np.inf)
         if self.align_to_words:
-            starts, stops, scores = _merged(*words.widened(starts, stops), scores, np.logaddexp)
-        if self.handle_impossible_answer or not len(scores):
-            starts, stops, scores = np.append(starts, 0), np.append(stops, 0), np.append(scores, no_answer)
-        best = np.argsort(-scores, kind="stable")[: self.top_k]
-        return [_answer(context, starts[i], stops[i], np.exp(scores[i] - total)) for i in best]
+            starts, stops, logits = _merged(*words.widened(starts, stops), logits, np.logaddexp)
+        best = np.argsort(-logits, kind="stable")[: self.top_k]
+        return Candidates(context, [(logits[i], starts[i], stops[i]) for i in best], total, float(no_answer))
 
     def _spans(self, windows: Scored, words: Words) -> tuple[Array, Array, Array]:
         """The characters and score of every run of context tokens, in every window, that is short enough."""

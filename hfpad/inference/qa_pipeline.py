@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
 from hfpad.arrays.ragged import Ragged
-from hfpad.encoding.texts import as_list
-from hfpad.errors import HfpadError, RowError, check_int, show, suggest, warn
-from hfpad.inference.answers import Decoder, Scored
-from hfpad.inference.runner import Runner, require_output, setup_for
+from hfpad.errors import HfpadError, check_int, count, show, suggest, warn
+from hfpad.inference.answers import Candidates, Decoder, Scored
+from hfpad.inference.questions import Question, paired, questions_of
+from hfpad.inference.runner import Runner, numbered_by, require_output, setup_for
 from hfpad.policies import Policy
 from hfpad.tasks.base import Rows
 from hfpad.tasks.examples import Examples
@@ -31,14 +32,13 @@ _RUN_OPTIONS = ("batch_size", "max_tokens", "progress")
 _DECODER_OPTIONS = ("top_k", "max_answer_len", "handle_impossible_answer", "align_to_words")
 _NEEDLESS_OPTIONS = ("padding", "num_workers")
 
-Question = tuple[Any, Any]
-
 
 def pipeline(task: str = TASK, model: Any = None, *, tokenizer: Any = None, **kwargs: Any) -> QuestionAnsweringPipeline:
     """Make a question-answering pipeline for contexts of any length.
 
         qa = hfpad.pipeline("question-answering")
         qa(question="When did it open?", context=text)  # {"score", "start", "end", "answer"}
+        qa(question="When did it open?", documents=texts)  # the same, and "document"
 
     Args:
         model: A name, a folder or a model.
@@ -82,7 +82,7 @@ class QuestionAnsweringPipeline(transformers.Pipeline):
     @staticmethod
     def create_sample(question: Any, context: Any) -> Any:
         """Inputs for a call, from a question and a context or from lists of them."""
-        samples = [{"question": q, "context": c} for q, c in _paired(question, context)]
+        samples = [{"question": q, "context": c} for q, c in paired(question, context)]
         return samples[0] if isinstance(question, str) and isinstance(context, str) else samples
 
     def _sanitize_parameters(self, **options: Any) -> tuple[dict[str, Any], ...]:
@@ -94,7 +94,7 @@ class QuestionAnsweringPipeline(transformers.Pipeline):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Answer questions: a result for one, a list for several, and an iterator for an iterator."""
-        questions, is_one = _questions(args, kwargs)
+        questions, is_one = questions_of(args, kwargs)
         defaults = (self._preprocess_params, self._forward_params, self._postprocess_params)
         window, run, decoding = ({**d, **g} for d, g in zip(defaults, self._sanitize_parameters(**kwargs), strict=True))
 
@@ -103,22 +103,44 @@ class QuestionAnsweringPipeline(transformers.Pipeline):
         runner = Runner(self.model, setup, run.get("batch_size"), run.get("max_tokens"), run.get("progress", True))
         decoder = Decoder(**decoding)
 
-        def work(block: list[Question]) -> list[Any]:
-            rows = self.preprocess(block, task, runner)
-            return self.postprocess(self._forward(rows, runner), rows, block, decoder)
-
-        def size(question: Question) -> int:
-            return len(question[1]) if isinstance(question[1], str) else 0
-
-        remedy = f"To keep more of the questions, raise max_question_len (now {task.max_question_length})."
-        answers = runner.map(work, questions, size, remedy)
+        answers = self._answers(questions, task, runner, decoder)
         if not isinstance(questions, Sized):
             return answers
         results = list(answers)
         return results[0] if is_one else results
 
-    def preprocess(self, block: list[Question], task: QuestionAnswering, runner: Runner) -> Rows:
-        questions, contexts = map(list, zip(*block, strict=True))
+    def _answers(
+        self, questions: Iterable[Question], task: QuestionAnswering, runner: Runner, decoder: Decoder
+    ) -> Iterator[Any]:
+        blank = documents = 0
+
+        def work(block: list[Question]) -> list[Any]:
+            nonlocal blank, documents
+            Examples({"question": [each.text for each in block]}).texts("question", may_be_blank=False)
+            pairs = [(row, number) for row, each in enumerate(block) for number in each.to_read()]
+            given = sum(len(each.contexts) for each in block)
+            blank, documents = blank + given - len(pairs), documents + given
+            found = [[Candidates("")] * len(each.contexts) for each in block]
+            if pairs:
+                texts, contexts = [block[row].text for row, _ in pairs], [block[row].contexts[n] for row, n in pairs]
+                owners = np.array([row for row, _ in pairs])
+                with numbered_by(owners):
+                    rows = self.preprocess(texts, contexts, task, runner)
+                logits = self._forward(replace(rows, source=owners[rows.source]), runner)
+                with numbered_by(owners):
+                    each_pair = decoder.candidates(Scored.of(rows.source, rows.columns, logits), contexts)
+                    for (row, number), candidates in zip(pairs, each_pair, strict=True):
+                        found[row][number] = candidates
+            return [self.postprocess(*each, decoder) for each in zip(block, found, strict=True)]
+
+        remedy = f"To keep more of the questions, raise max_question_len (now {task.max_question_length})."
+        try:
+            yield from runner.map(work, questions, Question.size, remedy)
+        finally:
+            if blank:
+                warn(f"{count(blank, 'blank document')} of {documents:,} skipped. The others keep their numbers.")
+
+    def preprocess(self, questions: list[Any], contexts: list[Any], task: QuestionAnswering, runner: Runner) -> Rows:
         return task.rows(Examples({"question": questions, "context": contexts}), runner.encoder)
 
     def _forward(self, rows: Rows, runner: Runner) -> Ragged:
@@ -130,10 +152,12 @@ class QuestionAnsweringPipeline(transformers.Pipeline):
 
         return runner.per_token(rows, logits)
 
-    def postprocess(self, logits: Ragged, rows: Rows, block: list[Question], decoder: Decoder) -> list[Any]:
-        windows = Scored.of(rows.source, rows.columns, logits)
-        found = decoder.decode(windows, [context for _, context in block])
-        return [answers[0] if len(answers) == 1 else answers for answers in found]
+    def postprocess(self, question: Question, found: list[Candidates], decoder: Decoder) -> Any:
+        numbers, answers = decoder.ranked(found)
+        if not question.has_documents:
+            return answers[0] if len(answers) == 1 else answers
+        answers = [{**answer, "document": number} for number, answer in zip(numbers, answers, strict=True)]
+        return answers if decoder.top_k > 1 else answers[0]
 
 
 def _policy(
@@ -147,59 +171,3 @@ def _policy(
         doc_stride = policy.windows.stride if policy.windows else min(max_seq_len // 2, _DOC_STRIDE)
     windowed = Policy.for_qa(max_seq_len, check_int("doc_stride", doc_stride, minimum=0))
     return replace(windowed, padding=policy.padding, pad_token=policy.pad_token, special_text=policy.special_text)
-
-
-def _questions(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Iterable[Question], bool]:
-    """Take a call's inputs out of its arguments. Also says whether the result is bare rather than in a list."""
-    named = [kwargs.pop(name) for name in ("question", "context") if name in kwargs]
-    if len(args) + len(named) == 2 and (named or not _is_sample(args[0])):
-        pairs = _paired(*args, *named)
-        return pairs, len(pairs) == 1
-    samples: Any = args[0] if len(args) == 1 and not _is_sample(args[0]) else args
-    is_dataset = isinstance(samples, torch.utils.data.Dataset)
-    if named or not args or isinstance(samples, str) or not (is_dataset or isinstance(samples, Iterable)):
-        raise HfpadError("Pass question= and context=, or a dict with those keys, or a list or stream of such dicts.")
-    if not isinstance(samples, Sized):
-        return (_question(sample, row) for row, sample in enumerate(samples)), False
-    return _SizedQuestions(samples), len(samples) == 1 and not is_dataset
-
-
-class _SizedQuestions:
-    """The questions of a list or a dataset, read as they are needed."""
-
-    def __init__(self, samples: Any) -> None:
-        self._samples = samples
-
-    def __len__(self) -> int:
-        return len(self._samples)
-
-    def __iter__(self) -> Iterator[Question]:
-        samples = self._samples
-        items = samples if isinstance(samples, Iterable) else map(samples.__getitem__, range(len(samples)))
-        return (_question(sample, row) for row, sample in enumerate(items))
-
-
-def _is_sample(value: Any) -> bool:
-    return isinstance(value, Mapping) or hasattr(value, "question_text")
-
-
-def _question(sample: Any, row: int) -> Question:
-    if hasattr(sample, "question_text"):  # transformers' SquadExample
-        return sample.question_text, sample.context_text
-    if not isinstance(sample, Mapping) or not {"question", "context"} <= sample.keys():
-        raise RowError([row], f"is {show(sample)}, not a dict with 'question' and 'context'.")
-    return sample["question"], sample["context"]
-
-
-def _paired(question: Any, context: Any) -> list[Question]:
-    questions, contexts = as_list(question, "question"), as_list(context, "context")
-    if isinstance(context, str):
-        contexts *= len(questions)
-    elif isinstance(question, str):
-        questions *= len(contexts)
-    if len(questions) != len(contexts):
-        raise HfpadError(
-            f"There are {len(questions)} questions and {len(contexts)} contexts. "
-            "Give a context for each question, or one string for all."
-        )
-    return list(zip(questions, contexts, strict=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -197,6 +198,15 @@ def whole_texts(policy: Policy, model_limit: int | None) -> Policy:
     if policy.max_length or policy.truncation != Truncation() or model_limit is None:
         return policy
     return replace(policy, windows=Windows(min(model_limit // 4, Windows().stride)))
+
+
+@contextmanager
+def numbered_by(numbers: Array) -> Iterator[None]:
+    """In an error about rows, call row `i` `numbers[i]`. Several rows may have one number."""
+    try:
+        yield
+    except RowError as error:
+        raise RowError(np.unique(numbers[error.rows]), error.problem, error.column) from None
 
 
 def require_output(output: Any, name: str, needed: str) -> torch.Tensor:

@@ -101,6 +101,12 @@ def plan_word_windows(begins_word: Ragged, room: int, stride: int) -> CutPlan:
     return CutPlan(source, (Spans.of(starts, stops),), begins_word.lengths)
 
 
+def plan_short_windows(lengths: Array, budget: int, room: int, stride: int) -> CutPlan:
+    """A text that fits in `budget` tokens stays whole, and a longer one gets windows of only `room`."""
+    source, spans = _slide(lengths, np.where(lengths <= budget, lengths, room), stride, "right")
+    return CutPlan(source, (spans,), lengths)
+
+
 def best_window_bounds(source: Array, spans: Spans) -> tuple[Array, Array]:
     """Share a text out among its windows: each token goes to the one where it has the most context.
 

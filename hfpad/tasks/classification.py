@@ -91,6 +91,9 @@ class Classification(Task):
     def with_windows(self, policy: Policy, windows: Windows) -> Policy:
         return super().with_windows(policy, windows) if self.text_pair is None else policy  # Which text would slide?
 
+    def remedy(self, encoder: Encoder) -> str:
+        return encoder.remedy if self.text_pair is None else encoder.pair_remedy
+
     def for_split(self, split: Any) -> Classification:
         """Benchmarks such as GLUE hide their test labels as a `ClassLabel` of -1. Such a split gets no labels."""
         if (

@@ -28,6 +28,7 @@ from hfpad.training.placement import PlacementMixin
 from hfpad.training.progress import Meter
 from hfpad.training.prompts import PromptMixin
 from hfpad.training.resuming import EpochKeeper
+from hfpad.training.tagger_words import save_word_rule
 
 
 class TrainerMixin(LoaderMixin, LossMixin, EvaluationMixin, PlacementMixin, PromptMixin, internals.TokenCountMixin):
@@ -91,6 +92,7 @@ class TrainerMixin(LoaderMixin, LossMixin, EvaluationMixin, PlacementMixin, Prom
             self._adopt(model)
         self._labels = LabelContract(model, has_own_loss=self._has_own_loss)
         self._labels.relabel(self.train_dataset, self.data_collator, is_training=True)
+        save_word_rule(model, self.train_dataset, getattr(self.data_collator, "tokenizer", self.processing_class))
 
     @property
     def _has_own_loss(self) -> bool:

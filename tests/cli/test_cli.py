@@ -229,6 +229,21 @@ def test_a_config_in_any_encoding(encoding):
     assert Policy.from_file("job.yaml") == Policy(9)
 
 
+def test_answer_from_several_files_or_a_folder():
+    Path("notes/deep").mkdir(parents=True)
+    for name, text in {"README.md": "Bananas", "blank.txt": "", "deep/a.rst": "Hi.\nThe train leaves at noon."}.items():
+        Path("notes", name).write_text(text)
+    Path("notes/logo.png").write_bytes(b"\x89PNG")
+    question = "When does the train leave?"
+    result = run("answer", "notes", question)
+    assert result.stdout.splitlines()[1].startswith("  noon  (notes/deep/a.rst, line 2, score ")
+    assert "1 file of another type went unread: 'logo.png'" in result.stderr
+    assert "1 blank document of 3" in result.stderr
+    [answer] = json.loads(run("answer", "notes/README.md", "notes/deep", question, "--json").stdout)["answers"]
+    assert (answer["answer"], answer["file"], answer["line"]) == ("noon", "notes/deep/a.rst", 2)
+    assert "There is no file typo.txt" in run("answer", "notes", "typo.txt", question, code=1).stderr
+
+
 def test_answer():
     Path("guide.txt").write_text("The café is shut.\r\nThe last train leaves at noon.\r\n", encoding="utf-16")
     lines = run("answer", "guide.txt", "When does the last train leave?", "[b]What is shut?").stdout.splitlines()

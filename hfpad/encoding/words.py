@@ -13,14 +13,15 @@ import numpy as np
 
 from hfpad.arrays.ragged import Array
 
-_SPACE, _LETTER, _MARK, _ALONE = range(4)
+_SPACE, _LETTER, _MARK, _UNSPACED, _HANGUL, _OTHER = range(6)
 _UNSPACED_SCRIPTS = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "THAI", "LAO ", "KHMER", "MYANMAR", "TIBETAN")
 
 
 class Words:
     """The words of a text. One is a run of letters and digits; any other character stands alone.
 
-    So does each character of a script that is written without spaces. A combining mark goes with what it follows.
+    So does each character of a script that is written without spaces, and each syllable of Hangul, where a particle
+    follows its noun with no space. A combining mark goes with what it follows.
     """
 
     def __init__(self, text: str) -> None:
@@ -37,6 +38,12 @@ class Words:
         self._text_start = _next(np.append(kinds != _SPACE, True))
         self._text_stop = _last(np.append(True, kinds != _SPACE))
 
+    def spans(self) -> list[tuple[int, int]]:
+        """The start and stop of each word."""
+        places = np.arange(len(self._word_start) - 1)
+        starts = np.flatnonzero((self._word_start[:-1] == places) & (self._text_start[:-1] == places))
+        return list(zip(starts.tolist(), self._word_stop[starts + 1].tolist(), strict=True))
+
     def trimmed(self, starts: Array, stops: Array) -> tuple[Array, Array]:
         """Spans without the white space at their ends. One of nothing else ends up with `stop <= start`."""
         return self._text_start[starts], self._text_stop[stops]
@@ -44,6 +51,15 @@ class Words:
     def widened(self, starts: Array, stops: Array) -> tuple[Array, Array]:
         """Spans that begin and end at the edges of words."""
         return self._word_start[starts], self._word_stop[stops]
+
+
+def is_unspaced(character: str) -> bool:
+    """Whether it is a letter of a script that is written without spaces."""
+    return _kind(character) == _UNSPACED
+
+
+def is_hangul(character: str) -> bool:
+    return _kind(character) == _HANGUL
 
 
 def _last(flags: Array) -> Array:
@@ -59,7 +75,10 @@ def _next(flags: Array) -> Array:
 def _kind(character: str) -> int:
     if character.isspace():
         return _SPACE
-    if unicodedata.category(character).startswith("M"):
-        return _MARK
     name = unicodedata.name(character, "").removeprefix("HALFWIDTH ")
-    return _LETTER if character.isalnum() and not name.startswith(_UNSPACED_SCRIPTS) else _ALONE
+    # A syllable of Hangul that is decomposed goes on with a vowel and a final consonant.
+    if unicodedata.category(character).startswith("M") or name.startswith(("HANGUL JUNGSEONG", "HANGUL JONGSEONG")):
+        return _MARK
+    if not character.isalnum():
+        return _OTHER
+    return _HANGUL if name.startswith("HANGUL") else _UNSPACED if name.startswith(_UNSPACED_SCRIPTS) else _LETTER

@@ -1,0 +1,61 @@
+"""What a tagger's label names say about where entities begin and end."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hfpad.arrays.ragged import Array
+from hfpad.errors import HfpadError, show
+
+OUTSIDE = "O"
+
+# Begin; inside or middle; end or last; single, unit or whole.
+_OPENING, _CLOSING, _MARKS = set("BSUW"), set("ELSUW"), set("BIMELSUW")
+_PREFIXED = re.compile(r"(?:[A-Za-z]-|[BIMELSUW]_).+", re.DOTALL)
+_SUFFIXED = re.compile(r".+[-_][BIMELSUW]", re.DOTALL)
+
+
+@dataclass(frozen=True, eq=False)
+class Scheme:
+    """For each label id: its kind of entity, whether it always opens an entity, and whether it always closes one."""
+
+    kinds: Array
+    opens: Array
+    closes: Array
+
+    @classmethod
+    def of(cls, names: Sequence[str]) -> Scheme:
+        """Read BIO, BIOES, BILOU, BMES and their like, as `B-PER`, `B_PER`, `PER-B` or `B`; or names with no marks."""
+        inside = [name for name in names if name != OUTSIDE]
+        if set(inside) <= _MARKS and {"B", "I"} <= set(inside):
+            parsed = {name: (name, "ENTITY") for name in inside}
+        elif all(map(_SUFFIXED.fullmatch, inside)) and not all(
+            name[0] in _MARKS and name[1] in "-_" for name in inside
+        ):
+            parsed = {name: (name[-1], name[:-2]) for name in inside}
+        else:
+            parsed = {name: (name[0].upper(), name[2:]) if _PREFIXED.fullmatch(name) else ("", name) for name in inside}
+        unknown = [name for name, (mark, _) in parsed.items() if mark and mark not in _MARKS]
+        if unknown := unknown or _spelt_out([name for name, (mark, _) in parsed.items() if not mark]):
+            raise HfpadError(
+                f"The labels {show(unknown)} are of no scheme that hfpad knows, so entities cannot be told apart. "
+                "In config.id2label, begin each with B-, I-, M-, E-, L-, S-, U- or W-, or name only its kind."
+            )
+        marks, kinds = np.array([parsed.get(name, ("", OUTSIDE)) for name in names]).T
+        return cls(kinds, np.isin(marks, list(_OPENING)), np.isin(marks, list(_CLOSING)))
+
+    def continues(self, labels: Array, is_same_word: Array) -> Array:
+        """For each label but the first, whether it belongs with the one before. Within a word only the kind counts."""
+        is_open = ~self.opens[labels[1:]] & ~self.closes[labels[:-1]]
+        return (self.kinds[labels[1:]] == self.kinds[labels[:-1]]) & (is_open | is_same_word)
+
+
+def _spelt_out(names: Sequence[str]) -> list[str]:
+    """The names, if they look like `BEGIN-PER` and `INSIDE-PER`: every kind comes with each of several prefixes."""
+    parts = [name.partition("-") for name in names]
+    prefixes, kinds = {part[0] for part in parts}, {part[2] for part in parts}
+    return list(names) if len(prefixes) > 1 and "" not in kinds and len(prefixes) * len(kinds) == len(names) else []
