@@ -40,7 +40,7 @@ def speed(dialogues: list[list[dict]]) -> None:
         "one of 5,000 turns": [turns[:5000]],
     }.items():
         data = dataset_of(conversations)
-        ways = partial(data.map, masked), partial(tok.prepare, data, hfpad.tasks.Chat())
+        ways = partial(data.map, masked, new_fingerprint="stock"), partial(tok.prepare, data, hfpad.tasks.Chat())
         assert ways[0]()["input_ids"][:] == ways[1]()["input_ids"][:]
         theirs, ours = race(*ways, rounds=3)
         results.append((name, f"{theirs:.2f} s", f"{ours:.2f} s", f"{theirs / ours:.2f}"))
