@@ -6,7 +6,7 @@ pytest = OMP_NUM_THREADS=1 RAYON_NUM_THREADS=1 $(1)/bin/pytest -n 2 --dist loadf
 # pip compiles nothing here, so Python must keep what it compiles, or every new process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench sweep-engines sweep-models sweep-prefixes sweep-templates test-lowest test-install
+.PHONY: demo test bench sweep-check sweep-engines sweep-models sweep-prefixes sweep-templates test-lowest test-install
 
 demo: .venv/.installed
 	$(BIN)/python -m hfpad demo
@@ -37,6 +37,10 @@ sweep-prefixes: .venv/.installed
 # tasks.Chat on random conversations, under every chat template that TRL installs. ONLY="qwen3 gptoss" runs some.
 sweep-templates: .venv/.installed
 	$(BIN)/python -m tests.chat.sweep $(ONLY)
+
+# hfpad.check on every setup of its tests, with pretrained models. ONLY="sft reward" runs some.
+sweep-check: .venv/.installed
+	$(BIN)/python -m tests.checking.sweep $(ONLY)
 
 # The tests again, with every lower bound in pyproject.toml as a pin.
 test-lowest: $(LOWEST)/.installed

@@ -35,7 +35,9 @@ def test_demo():
     rows = {line[:23].strip(): line[23:].split() for line in result.stdout.splitlines() if " ms " in line}
     assert result.exit_code == 0
     assert int(rows["cut at 48"][3]) > int(rows["windows of 48"][3]) == 0
-    assert "quarter past five" in result.stdout
+    assert 'From: "The last train down leaves the summit at a quarter past five' in result.stdout
+    assert "FAULT predictions_out_of_order" in result.stdout
+    assert "it/s" not in result.output
     assert all(float(row[-1]) < 1e-4 for row in rows.values())
 
 

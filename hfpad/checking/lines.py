@@ -12,6 +12,7 @@ import numpy as np
 
 from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array, offsets_of
+from hfpad.checking.special_ids import SpecialIds
 from hfpad.data.foreign_rows import label_column
 from hfpad.schema import IGNORE
 
@@ -73,24 +74,15 @@ def rows_of_batch(batch: Mapping[str, Any]) -> list[dict[str, Any]]:
     return rows
 
 
-def read_lines(
-    rows: Sequence[Mapping[str, Any]], pad_id: int | None, *, pad_is_text: bool, has_decoder: bool
-) -> list[Line]:
-    """One line for each row, or for each of its choices.
-
-    Args:
-        pad_is_text: Whether the pad id is also a real token, such as EOS.
-        has_decoder: Whether lists of labels are a decoder's, however long they are.
-    """
+def read_lines(rows: Sequence[Mapping[str, Any]], special: SpecialIds, *, has_decoder: bool) -> list[Line]:
+    """One line for each row, or for each of its choices. With `has_decoder`, lists of labels are a decoder's."""
     lines = [_line(part, has_decoder) for row in rows for part in _choices(row)]
-    if pad_id is None or not all(line.is_attended.all() for line in lines):
-        return lines
-    return _with_unmasked_padding(lines, pad_id, pad_is_text)
+    return lines if special.pad is None else _with_unmasked_padding(lines, special.pad, special.pad_is_text)
 
 
 def _length(value: Any) -> int | None:
     """The length of a list or an array; None for anything else."""
-    return len(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) else None
+    return len(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0 else None
 
 
 def _choices(row: Mapping[str, Any]) -> list[Mapping[str, Any]]:
@@ -140,20 +132,22 @@ def _cuts(row: Mapping[str, Any], mask: Array) -> list[int]:
 
 
 def _with_unmasked_padding(lines: list[Line], pad_id: int, pad_is_text: bool) -> list[Line]:
-    """Where no mask hides anything, runs of the pad id at the ends of rows are padding.
+    """Runs of the pad id at the ends of a sequence are padding too, though no mask hides them.
 
-    If that id is also a real token, the one next to the text stays real. And the runs count only if some are longer
-    than a doubled EOS, and none lies inside a row, as those do that empty documents leave in blocks of text.
+    If that id is also a real token, the one next to the text stays real. And the runs count only if one is longer than
+    a doubled EOS, and none lies inside a sequence, as those do that empty documents leave in blocks of text.
     """
-    inner = [np.flatnonzero(line.ids != pad_id) for line in lines]
-    bounds = [(real[0], real[-1] + 1) if len(real) else (0, 0) for real in inner]
-    if pad_is_text:
-        runs = (max(start, len(line.ids) - stop) for line, (start, stop) in zip(lines, bounds, strict=True))
-        if max(runs, default=0) < 3 or any((np.diff(real) > 2).any() for real in inner):
-            return lines
-    marked = []
-    for line, (start, stop) in zip(lines, bounds, strict=True):
-        columns, keeps_last = np.arange(len(line.ids)), pad_is_text and stop not in line.cuts
-        is_real = (columns >= start - pad_is_text) & (columns < stop + keeps_last)
+    marked, longest = [], 0
+    for line in lines:
+        is_real = line.is_real.copy()
+        for span in line.spans:
+            text, length = np.flatnonzero(line.ids[span] != pad_id), span.stop - span.start
+            if pad_is_text and (np.diff(text) > 2).any():
+                return lines
+            before, after = (text[0], length - 1 - text[-1]) if len(text) else (length, 0)
+            kept = pad_is_text and (len(text) > 0 or length == 1)
+            is_real[span.start : span.start + max(before - kept, 0)] = False
+            is_real[span.stop - max(after - kept, 0) : span.stop] = False
+            longest = max(longest, before, after)
         marked.append(replace(line, is_real=is_real))
-    return marked
+    return marked if longest > 2 * pad_is_text else lines

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby, islice
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from hfpad import errors
 from hfpad.arrays.convert import to_numpy
+from hfpad.arrays.ragged import Array
 from hfpad.checking.display import BOUNDARY, MARKS, MarkedRow, MarkedRows, Piece
 from hfpad.checking.lines import Line, read_lines, rows_of_batch
 from hfpad.checking.special_ids import SpecialIds, stock_tokenizer
@@ -66,7 +68,7 @@ def marked_rows(
     if schema.copies_ids:
         rows = [{"labels": row["input_ids"], **row} for row in rows]
     special, has_decoder = SpecialIds.of(tokenizer), "labels" in schema.names_per("target_token")
-    lines = read_lines(rows, special.pad, pad_is_text=special.pad_is_text, has_decoder=has_decoder)
+    lines = read_lines(rows, special, has_decoder=has_decoder)
     names = label_names or schema.label_names
     marker = Marker(tokenizer, _label_kind(lines, tokenizer, schema, names), names, width)
     choices, marked = max(len(lines) // max(len(rows), 1), 1), []
@@ -74,15 +76,16 @@ def marked_rows(
         title = f"Row {first_number + place // choices}" + f", choice {place % choices}" * (choices > 1)
         marked.append(MarkedRow(f"{title}: {marker.summary(line)}", marker.pieces(line)))
         if line.target is not None:
-            target = target_line(line.target)
+            target = target_line(line.target, special)
             caption = f"Its target: {count(int(target.is_real.sum()), 'token')}"
             marked.append(MarkedRow(caption, Marker(tokenizer, "tokens", width=width).pieces(target)))
     return MarkedRows(marked)
 
 
-def target_line(labels: Any) -> Line:
+def target_line(labels: Array, special: SpecialIds) -> Line:
     """A decoder's labels as a line of their own."""
-    return Line(labels, labels != IGNORE, labels != IGNORE, labels=labels)
+    row = {"input_ids": labels, "attention_mask": labels != IGNORE, "labels": labels}
+    return read_lines([row], special, has_decoder=False)[0]
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,7 @@ class Marker:
 
     def pieces(self, line: Line) -> list[Piece]:
         """A line is stretches of like tokens. They share the width equally; the last ones may be left out."""
-        is_marked = self._is_trained(line) & (self.label_kind != "tags")
+        is_marked = self._is_trained(line) & ((self.label_kind != "tags") | ~line.is_real)
         if line.answer is not None:
             is_marked[max(line.answer[0], 0) : line.answer[1] + 1] = True
         numbers = np.searchsorted([span.start for span in line.spans[1:]], np.arange(len(line.ids)), "right")
@@ -121,7 +124,8 @@ class Marker:
         stretches = [(key, list(columns)) for key, columns in groupby(range(len(keys)), keys.__getitem__)]
         longest = _longest_stretch([len(columns) for (_, is_real, _), columns in stretches if is_real], self.width)
 
-        pieces, room = [], self.width * 3 // 2
+        pieces: list[Piece] = []
+        room = self.width * 3 // 2
         for (number, is_real, is_bracketed), columns in stretches:
             if is_real and room <= 0:
                 return [*pieces, _omitted(len(line.ids) - columns[0])]
@@ -133,7 +137,7 @@ class Marker:
             room -= len(inner)
         return pieces
 
-    def _is_trained(self, line: Line) -> Any:
+    def _is_trained(self, line: Line) -> Array:
         if line.labels is None:
             return np.zeros(len(line.ids), bool)
         is_trained = line.labels != IGNORE
@@ -164,11 +168,15 @@ class Marker:
                 yield Piece(f"⟨{name}⟩", "tag")
             start = column + 1
 
+    @cached_property
+    def _vocabulary_size(self) -> int:
+        return 0 if self.tokenizer is None else len(self.tokenizer)
+
     def _text(self, before: Any, ids: Any) -> str:
         """What these ids add to the text of those before them."""
-        if self.tokenizer is None or not all(0 <= number < len(self.tokenizer) for number in ids):
+        if not all(0 <= number < self._vocabulary_size for number in ids):
             return "".join(f" #{number}" for number in ids)
-        before = [int(number) for number in before if number < len(self.tokenizer)]
+        before = [int(number) for number in before if number < self._vocabulary_size]
         old, new = (
             self.tokenizer.decode(part, clean_up_tokenization_spaces=False)
             for part in (before, [*before, *map(int, ids)])
@@ -218,7 +226,8 @@ def _label_kind(lines: Sequence[Line], tokenizer: Any, schema: Schema, names: Se
 
 def _rows_of(source: Any, limit: int) -> tuple[list[Any], Schema, Sequence[str] | None]:
     """Some rows of whatever was given, with the schema and the label names that it carries."""
-    schema, names, rows = getattr(source, "schema", None), None, []
+    schema, names = getattr(source, "schema", None), None
+    rows: list[Any] = []
     if isinstance(source, Mapping) and "input_ids" in source:
         ids = source["input_ids"]
         rows = [source] if len(ids) and not to_numpy(ids[0]).ndim else rows_of_batch(source)

@@ -36,7 +36,7 @@ class SpecialIds:
 
     @classmethod
     def of(cls, tokenizer: Any, model: Any = None, collator: Any = None) -> SpecialIds:
-        config = model and model.config.get_text_config()
+        config = None if model is None else model.config.get_text_config()
         own = config if tokenizer is None else tokenizer
         pads = [*_ids(collator, "pad"), *_ids(own, "pad")]
         first, stops = _ids(own, "bos", "cls"), _ids(own, "eos")
@@ -45,7 +45,8 @@ class SpecialIds:
         added = getattr(tokenizer, "added_tokens_decoder", {})
         others = frozenset(number for number, token in added.items() if token.special)
         pad = pads[0] if pads else None
-        return cls(pad, pad in first | stops | _ids(own, "unk", "sep"), first, stops, others)
+        is_text = pad in first | stops | _ids(own, "unk", "sep") or (tokenizer is not None and pad not in others)
+        return cls(pad, is_text, first, stops, others)
 
 
 def _ids(holder: Any, *names: str) -> frozenset[int]:

@@ -147,7 +147,7 @@ def demo(
     model: Annotated[str, typer.Option(help="An encoder's name or folder.")] = _ENCODER,
     qa_model: Annotated[str, typer.Option(help="A question-answering model's name or folder.")] = _READER,
 ) -> None:
-    """Run real models on a small sample: what each policy wastes and loses, and an answer from a long text."""
+    """Run real models on a small sample: what policies waste and lose, an answer from a long text, and a check."""
     with reporting():
         with importing():
             from hfpad.cli.demo import run_demo

@@ -1,7 +1,9 @@
-"""`hfpad demo`: one sample under several policies, and a question about it."""
+"""`hfpad demo`: one sample under several policies, a question about it, and `check` on a stock Trainer."""
 
 from __future__ import annotations
 
+import re
+import tempfile
 import time
 import warnings
 from importlib import resources
@@ -15,6 +17,8 @@ from rich.console import Console
 from rich.table import Table
 
 from hfpad import masks, tasks
+from hfpad.checking.checker import check
+from hfpad.checking.findings import CheckResult
 from hfpad.collating.collator import Collator
 from hfpad.errors import HfpadWarning
 from hfpad.inference.qa_pipeline import pipeline
@@ -63,6 +67,26 @@ def run_demo(model_name: str, qa_model_name: str) -> None:
     answer = pipeline(model=qa_model_name)(question=QUESTION, context=text)
     console.print(f"\nAll {len(text.split())} words as one text, through {qa_model_name}\n")
     console.print(f" {QUESTION}\n {answer['answer']!r} at character {answer['start']}, score {answer['score']:.2f}")
+    console.print(f' From: "{_sentences_around(text, answer["start"], answer["end"])}"')
+
+    console.print("\nA stock Trainer with a classifier on those texts, grouping by length and accumulating gradients\n")
+    console.print(_check_stock_trainer(model_name))
+
+
+def _sentences_around(text: str, start: int, end: int) -> str:
+    bounds = [0, *(match.end() for match in re.finditer(r"[.?!] ", text)), len(text)]
+    return text[max(at for at in bounds if at <= start) : min(at for at in bounds if at >= end)].strip()
+
+
+def _check_stock_trainer(model_name: str) -> CheckResult:
+    """Nothing here is hfpad's, and nothing is broken on purpose."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
+    rows = [{**tokenizer(text, truncation=True), "label": int(text.endswith("?"))} for text in sample_texts()]
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(model_name)
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"train_sampling_strategy": "group_by_length", "gradient_accumulation_steps": 2}
+        arguments = transformers.TrainingArguments(folder, use_cpu=True, report_to="none", **settings)
+        return check(transformers.Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer))
 
 
 def _measure(model: Any, tok: PolicyTokenizer, sample: datasets.Dataset, is_sorted: bool) -> list[str]:

@@ -38,7 +38,7 @@ class Comparison:
 
     def __init__(self, model: Any, run: Callable[[Inputs], Any], rows: Sequence[Inputs], switches: Switches) -> None:
         self._run, self._device, self._switches = run, input_device(model), switches
-        with _dtypes_seen(model) as dtypes:
+        with dtypes_seen(model) as dtypes:
             first = self._answer(rows[0])
         self._alone = [answer[0] for answer in (first, *map(self._answer, rows[1:]))]
         self._scale = magnitude(torch.cat([answer.flatten() for answer in self._alone]))
@@ -48,10 +48,7 @@ class Comparison:
         added = {len(answer) - length for answer, length in zip(self._alone, lengths, strict=True) if answer.ndim}
         self._added_columns = added.pop() if len(added) == 1 and min(added) >= 0 else None
 
-        self.tolerance = _TOLERANCE_ON_A_CPU if self._device.type == "cpu" else TOLERANCE
-        if any(dtype.itemsize < 4 for dtype in dtypes):
-            is_few = sum(answer.numel() for answer in self._alone) < _FEW_VALUES
-            self.tolerance = TOLERANCE_IN_HALF_PRECISION * (3 if is_few else 1)
+        self.tolerance = tolerance_for(self._device, dtypes, sum(answer.numel() for answer in self._alone))
 
     @property
     def is_finite(self) -> bool:
@@ -97,9 +94,7 @@ class Comparison:
                 answer = answer_in(self._run({name: values.to(self._device) for name, values in inputs.items()}))
         finally:
             self._switches.restore()
-        if answer.ndim > 2:
-            answer = answer[..., :: math.ceil(answer.shape[-1] / _MOST_FEATURES)]
-        return answer.float().masked_fill(answer < _MASKED, 0)
+        return comparable(answer)
 
 
 @contextlib.contextmanager
@@ -129,8 +124,22 @@ def answer_in(output: Any) -> torch.Tensor:
     raise TypeError("The model's output holds no tensor with a batch axis.")
 
 
+def comparable(answer: torch.Tensor) -> torch.Tensor:
+    """An answer in float32, with a sample of each token's features, and without masked logits."""
+    if answer.ndim > 2:
+        answer = answer[..., :: math.ceil(answer.shape[-1] / _MOST_FEATURES)]
+    return answer.float().masked_fill(answer < _MASKED, 0)
+
+
+def tolerance_for(device: torch.device, dtypes: set[torch.dtype], values: int) -> float:
+    """The largest relative error that rounding explains in so many values, from layers that gave out these dtypes."""
+    if any(dtype.itemsize < 4 for dtype in dtypes):
+        return TOLERANCE_IN_HALF_PRECISION * (3 if values < _FEW_VALUES else 1)
+    return _TOLERANCE_ON_A_CPU if device.type == "cpu" else TOLERANCE
+
+
 @contextlib.contextmanager
-def _dtypes_seen(model: Any) -> Iterator[set[torch.dtype]]:
+def dtypes_seen(model: Any) -> Iterator[set[torch.dtype]]:
     """The dtypes that layers give out. Weights do not tell: accelerate and FSDP cast inside `forward`."""
     dtypes: set[torch.dtype] = set()
 

@@ -73,6 +73,11 @@ def loss_divisor(trainer: Any) -> int:
     return _read(trainer, "current_gradient_accumulation_steps")
 
 
+def accumulating(micro_batches: int) -> dict[str, Any]:
+    """The attributes that the training loop sets for a step of so many micro-batches."""
+    return {"current_gradient_accumulation_steps": micro_batches}
+
+
 def gathering_with(gather: Any) -> dict[str, Any]:
     """The attributes that make the evaluation loop gather its outputs with this function."""
     return {"gather_function": gather}

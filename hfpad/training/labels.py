@@ -39,7 +39,7 @@ class LabelContract:
 
     def relabel(self, dataset: Any, collate: Collate, *, is_training: bool = False) -> Collate:
         """Check a dataset's labels, and return a collator that gives them as the model needs them."""
-        names = _names_of(dataset)
+        names = label_names_of(dataset)
         if self._head is None and not names:
             return collate
         labels, ids = _distinct_labels(dataset), None
@@ -160,7 +160,7 @@ def _places_in(own: Sequence[str | None], names: Sequence[str]) -> list[int]:
     return [places.get(fold(name), -1) for name in names]
 
 
-def _names_of(dataset: Any) -> Sequence[str] | None:
+def label_names_of(dataset: Any) -> Sequence[str] | None:
     """A dataset's label names: its record's, or else those of its `ClassLabel`. None if it has no labels."""
     features = getattr(dataset, "features", None)
     feature: Any = features and features.get(label_column(features))

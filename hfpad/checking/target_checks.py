@@ -1,0 +1,214 @@
+"""Checks of which tokens the loss counts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from hfpad.arrays.convert import to_numpy
+from hfpad.checking.findings import NotRun, Problem, share
+from hfpad.checking.lines import Line
+from hfpad.checking.subject import Example, Subject
+from hfpad.errors import count, show
+from hfpad.schema import IGNORE
+
+_NEARLY_ALL = 0.9
+_WHOLE_TEXTS = 0.25  # With a smaller share of rows below the longest, the rows are blocks of running text.
+
+
+def padding_is_trained(subject: Subject) -> Problem | None:
+    """Labels at padding, or a first token that is predicted from the padding before it."""
+    examples = list({each.line: each for each in subject.examples}.values())
+    if all(each.line.labels is None and each.line.target is None and each.line.answer is None for each in examples):
+        raise NotRun("The batches have no labels for tokens.")
+    counts = [_trained_padding(subject, each.line) for each in examples]
+    worst = examples[int(np.argmax(counts))]
+    if max(counts) and worst.line.answer:
+        return Problem(
+            f"In {share(sum(counts), len(examples), 'row')} the answer points at padding, such as {worst.name}.",
+            'pad on the right, with tokenizer.padding_side = "right".',
+            "data_collator=hfpad.Collator(tok) moves the positions along with the tokens.",
+        )
+    if max(counts) and (not subject.has_own_loss or _loss_reads_padding(subject, worst)):
+        labelled = sum(len(subject.counted_labels(each.line)) for each in examples)
+        return Problem(
+            f"{sum(counts) / labelled:.0%} of the labels that the loss counts are at padding: "
+            f"{share(sum(counts), labelled, 'label')}. In {worst.name} there are {max(counts):,}:",
+            "pad labels with -100, as DataCollatorForSeq2Seq and DataCollatorForTokenClassification do; for rows that "
+            "are padded already, set labels[attention_mask == 0] = -100.",
+            "data_collator=hfpad.Collator(tok) pads labels with -100, and takes off padding that a row's mask marks."
+            if worst.line.target is None and not worst.line.has_visible_padding
+            else "tok.prepare(dataset, task) makes rows with no padding, and each batch is then padded with -100.",
+            subject.quote(worst),
+        )
+    follow = [each for each in subject.examples if subject.is_causal and _is_predicted_from_padding(each)]
+    if not follow or subject.has_own_loss:
+        return None
+    return Problem(
+        f"In {share(len(follow), len(subject.examples))} the first token is a target that is predicted from the "
+        f"padding before it, so the loss depends on the batch. Such as {follow[0].name}:",
+        'train with tokenizer.padding_side = "right", and keep the left for generation.',
+        "data_collator=hfpad.Collator(tok) leaves that label out, on either side.",
+        subject.quote(follow[0]),
+    )
+
+
+def _trained_padding(subject: Subject, line: Line) -> int:
+    """Where the pad id is also EOS, the first one after a text that lacks it is a target like any other."""
+    pad, pad_is_text = subject.special.pad, subject.special.pad_is_text
+    if line.answer is not None:
+        return int(any(0 <= column < len(line.ids) and not line.is_real[column] for column in line.answer))
+    labels = line.token_labels
+    is_real = line.is_real if line.labels is not None else labels != pad
+    is_end = np.append(False, (is_real & (labels != pad))[:-1]) & (labels == pad) & pad_is_text
+    return int(((labels != IGNORE) & ~is_real & ~is_end)[int(subject.is_causal) :].sum())
+
+
+def _is_predicted_from_padding(example: Example) -> bool:
+    line, start = example.line, example.span.start
+    return line.labels is not None and start > 0 and not line.is_real[start - 1] and line.labels[start] != IGNORE
+
+
+def _loss_reads_padding(subject: Subject, example: Example) -> bool:
+    """A loss of the user's own may leave padding out by itself. If so, other logits there change nothing."""
+    line = example.line
+    is_padding = ~line.is_real if line.labels is not None else line.token_labels == subject.special.pad
+    columns = np.flatnonzero(is_padding & np.append(False, is_padding[:-1]) & np.append(is_padding[1:], True))
+
+    def disturb(module: Any, args: Any, output: Any) -> None:
+        logits = output["logits"][example.place, -len(is_padding) :]
+        logits[columns] = 10 * torch.randn_like(logits[columns])
+
+    with subject.inner.register_forward_hook(disturb):
+        disturbed = subject.losses([example.drawn.batch])
+    return disturbed != subject.losses([example.drawn.batch])
+
+
+def no_targets(subject: Subject) -> Problem | None:
+    """Examples that teach nothing. A masked or tagged row may be one by chance, so there it takes nearly all."""
+    examples = subject.examples
+    if all(_has_no_labels(each.line) for each in examples):
+        if not (subject.trainer and subject.head.loss and subject.loss_authors <= {"transformers", "peft", "hfpad"}):
+            raise NotRun("The batches have no labels.")
+        return Problem(
+            f"The batches have no labels, only {show(list(subject.drawn[0].batch))}, so the model gives no loss.",
+            'name the column "labels"; for a language model, use DataCollatorForLanguageModeling.',
+            "tok.prepare(dataset, task) makes the labels.",
+        )
+    if subject.is_causal:  # A split may leave a single token, and TRL makes a sequence of a pack's padding.
+        examples = [each for each in examples if len(each.ids) > 1 and (each.ids != subject.special.pad).any()]
+    empty = [each for each in examples if each.line.answer is None and _is_untrained(subject, each)]
+    generates = subject.is_causal or subject.has_decoder
+    if len(empty) <= (0 if generates else _NEARLY_ALL * len(examples)):
+        return None
+    is_cut = len(empty[0].ids) == max(len(each.ids) for each in examples)
+    cause = f"It has {len(empty[0].ids):,} tokens, as many as any, so its targets may have been cut off:"
+    return Problem(
+        f"{share(len(empty), len(examples))} have no label but -100, such as {empty[0].name}. {cause * is_cut}".strip(),
+        "raise max_length so that the reply fits, or drop such rows; check that what marks the reply matches the text.",
+        "tasks.Completion and tasks.Chat find the reply themselves, and cut the prompt before it.",
+        subject.quote(empty[0], whole_line=subject.has_decoder),
+    )
+
+
+def _has_no_labels(line: Line) -> bool:
+    return all(part is None for part in (line.labels, line.target, line.label, line.answer))
+
+
+def _is_untrained(subject: Subject, example: Example) -> bool:
+    return not len(subject.targets(example)) if example.line.label is None else example.line.label == IGNORE
+
+
+def labels_shifted_twice(subject: Subject) -> Problem | None:
+    """Labels that hold the next token already, for a loss that shifts them itself."""
+    if not subject.is_causal:
+        raise NotRun("The model is no causal language model.")
+    examples = [each for each in subject.examples if len(subject.targets(each))]
+    ahead = total = 0
+    for example in examples:
+        ids, labels = example.ids, example.labels
+        tells = (labels[:-1] != IGNORE) & (ids[:-1] != ids[1:])
+        ahead, total = ahead + int((labels[:-1] == ids[1:])[tells].sum()), total + int(tells.sum())
+    if ahead <= _NEARLY_ALL * total or (subject.has_own_loss and not _loss_shifts(subject, examples[0].drawn.batch)):
+        return None
+    return Problem(
+        f"{share(ahead, total, 'label')} are the id of the next token. The loss shifts them again, so the model learns "
+        f"to skip a token. In {examples[0].name}, with each label after its token:",
+        "let labels be a copy of input_ids; or pass labels that you have shifted as shift_labels.",
+        "tok.prepare(dataset, tasks.CausalLM()) makes the labels.",
+        subject.quote(examples[0]),
+    )
+
+
+def _loss_shifts(subject: Subject, batch: Mapping[str, Any]) -> bool:
+    """A loss that shifts never reads the first column of labels."""
+    losses = []
+    for number in batch["input_ids"].min(), batch["input_ids"].max():
+        labels = batch["labels"].clone()
+        labels[:, 0] = number
+        losses.append(subject.losses([{**batch, "labels": labels}]))
+    return losses[0] == losses[1]
+
+
+def stop_token_not_trained(subject: Subject) -> Problem | None:
+    """Texts that end with no stop token among their targets, so that the model never learns to end one."""
+    if not (subject.is_causal or subject.has_decoder):
+        raise NotRun("The model does not generate.")
+    special, examples = subject.special, [each for each in subject.examples if len(subject.targets(each))]
+    if not special.stops or not examples:
+        raise NotRun("There are no targets." if special.stops else "The tokenizer and the model name no stop token.")
+    endless = [each for each in examples if not _trains_stop(subject, each)]
+    masked = {each: number for each in endless if (number := _masked_stop(subject, each)) is not None}
+    if len(masked) > len(examples) - len(endless):
+        example, number = next(iter(masked.items()))
+        is_pad = number == special.pad
+        cause = " It is also the pad token, and labels were masked by that id." * is_pad
+        return Problem(
+            f"{share(len(masked), len(examples))} end with {subject.token(number)}, but its label is -100, so the "
+            f"model does not learn to stop.{cause} Such as {example.name}:",
+            "give the rows labels of their own, and pad them with DataCollatorForSeq2Seq; or use another pad token."
+            if is_pad
+            else "keep the label of the token that ends each reply.",
+            'data_collator=hfpad.Collator(tok, task="causal_lm") masks by length, not by id.'
+            if is_pad
+            else "tasks.Completion and tasks.Chat train it.",
+            subject.quote(example),
+        )
+    if len(endless) < len(examples):
+        return None
+    lengths = np.array([len(each.ids) for each in examples])
+    has_prompts = any(len(subject.targets(each)) < len(each.ids) - 1 for each in examples)
+    if subject.is_causal and not has_prompts and (lengths < lengths.max()).mean() < _WHOLE_TEXTS:
+        raise NotRun("The rows are of one length, like blocks of running text, so it is not known where a text ends.")
+    example, stop = examples[int(lengths.argmin())], getattr(subject.tokenizer, "eos_token_id", None)
+    return Problem(
+        f"None of {count(len(examples), 'example')} has {subject.token(min(special.stops) if stop is None else stop)} "
+        f"among its targets, so the model does not learn to stop. Such as {example.name}:",
+        "end each text with tokenizer.eos_token, and leave room for it in max_length."
+        + " Since that is the pad token too, pad labels with DataCollatorForSeq2Seq." * (special.pad in special.stops),
+        "tasks.CausalLM, Completion, Chat and Seq2Seq add it.",
+        subject.quote(example),
+    )
+
+
+def _trains_stop(subject: Subject, example: Example) -> bool:
+    """A chat template may end a turn with a special token that is not EOS, and a newline after it."""
+    targets, special = subject.targets(example).tolist(), subject.special
+    ends = special.others - special.first - {special.pad, getattr(subject.tokenizer, "unk_token_id", None)}
+    return not special.stops.isdisjoint(targets) or not ends.isdisjoint(targets[-2:])
+
+
+def _masked_stop(subject: Subject, example: Example) -> int | None:
+    """The stop token that follows a target without being one; also where the attention mask left it out."""
+    line, stops = example.line, subject.special.stops
+    if line.labels is None:
+        return None
+    ids, labels = example.ids, example.labels
+    followers = ids[1:][(labels[:-1] != IGNORE) & (labels[1:] == IGNORE)].tolist()
+    stored = to_numpy(example.source.get("input_ids", ()))
+    if len(stored) == len(ids) + 1 and labels[-1] != IGNORE:
+        followers.append(int(stored[-1]))
+    return next((number for number in followers if number in stops), None)

@@ -1,0 +1,26 @@
+"""Running a Trainer's own training step for its loss alone: no backward pass, no optimizer, and no change of mode."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from hfpad.modeling.trial import random_state_kept
+from hfpad.training import internals
+from hfpad.training.trainer_base import overriding
+
+
+def step_losses(trainer: Any, micro_batches: Sequence[Any]) -> list[float]:
+    """What each micro-batch adds to the loss of one optimizer step that is made of exactly these."""
+    model, number = trainer.model, len(micro_batches)
+    with (
+        overriding(trainer, optimizer=None, is_in_train=True, **internals.accumulating(number)),
+        overriding(trainer.accelerator, backward=lambda loss, **kwargs: None),
+        overriding(model, train=lambda mode=True: model),
+    ):
+        batches, targets = trainer.get_batch_samples(iter(micro_batches), number, trainer.args.device)
+        losses = []
+        for batch in batches:
+            with random_state_kept(trainer.args.device):  # A reference model may have its dropout on.
+                losses.append(float(trainer.training_step(model, batch, targets)))
+        return losses
