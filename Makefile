@@ -6,7 +6,7 @@ pytest = OMP_NUM_THREADS=1 RAYON_NUM_THREADS=1 $(1)/bin/pytest -n 2 --dist loadf
 # pip compiles nothing here, so Python must keep what it compiles, or every new process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench sweep-check sweep-engines sweep-models sweep-prefixes sweep-templates test-lowest test-install
+.PHONY: demo test bench sweep-check sweep-engines sweep-heads sweep-models sweep-prefixes sweep-templates test-lowest test-install
 
 demo: .venv/.installed
 	$(BIN)/python -m hfpad demo
@@ -41,6 +41,10 @@ sweep-templates: .venv/.installed
 # hfpad.check on every setup of its tests, with pretrained models. ONLY="sft reward" runs some.
 sweep-check: .venv/.installed
 	$(BIN)/python -m tests.checking.sweep $(ONLY)
+
+# The head at targets against each family's own loss. ONLY="gemma2 bert" runs some.
+sweep-heads: .venv/.installed
+	$(BIN)/python -m tests.modeling.sweep_heads $(ONLY)
 
 # The tests again, with every lower bound in pyproject.toml as a pin.
 test-lowest: $(LOWEST)/.installed

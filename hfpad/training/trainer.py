@@ -29,9 +29,12 @@ from hfpad.training.progress import Meter
 from hfpad.training.prompts import PromptMixin
 from hfpad.training.resuming import EpochKeeper
 from hfpad.training.tagger_words import save_word_rule
+from hfpad.training.target_logits import TargetLogitsMixin
 
 
-class TrainerMixin(LoaderMixin, LossMixin, EvaluationMixin, PlacementMixin, PromptMixin, internals.TokenCountMixin):
+class TrainerMixin(
+    LoaderMixin, LossMixin, EvaluationMixin, PlacementMixin, PromptMixin, TargetLogitsMixin, internals.TokenCountMixin
+):
     """hfpad's batching and losses, for any Trainer: `class Mine(TrainerMixin, OtherTrainer)`.
 
     A step's loss and the evaluation loss are means over real examples or target tokens, however those were split among
@@ -45,6 +48,8 @@ class TrainerMixin(LoaderMixin, LossMixin, EvaluationMixin, PlacementMixin, Prom
         quadratic_length: See `LengthBatchSampler`.
         share_prefixes: See `padding_free`. By default prefixes are shared under `Padding("free")`, except with NEFTune,
             or with dropout under a loss of your own.
+        head_at_targets: In steps that need only a language model's loss, make logits only at the targets, a chunk at a
+            time. The loss and the gradients are the same.
         task, pad_values: For the `Collator`. The task is by default the one in each dataset's record.
     """
 
@@ -56,12 +61,13 @@ class TrainerMixin(LoaderMixin, LossMixin, EvaluationMixin, PlacementMixin, Prom
         max_tokens: int | Literal["auto"] | None = None,
         quadratic_length: int | None = None,
         share_prefixes: bool | None = None,
+        head_at_targets: bool = True,
         task: Task | str | None = None,
         pad_values: Mapping[str, float] | None = None,
         **kwargs: Any,
     ) -> None:
         self.max_tokens, self.quadratic_length = checked_max_tokens(max_tokens), quadratic_length
-        self.share_prefixes = share_prefixes
+        self.share_prefixes, self.head_at_targets = share_prefixes, head_at_targets
         super().__init__(*args, **kwargs)
         internals.check(self)
         tok, is_default = self.processing_class, has_default_collator(self, [*args, *kwargs.values()])

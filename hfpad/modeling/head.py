@@ -1,0 +1,166 @@
+"""A language model's output layer, applied to a few tokens at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+from hfpad.schema import IGNORE
+
+CHUNK_LOGITS = 2**25
+_WIDE_CHUNK_ROWS = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One thing that a model does to its logits after the output layer, such as `logits / 30` or `tanh(logits)`."""
+
+    function: Callable[..., torch.Tensor]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [value for value in (*self.args, *self.kwargs.values()) if torch.is_tensor(value)]
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """All that lies between a model's last hidden states and its loss. `read_head` finds it.
+
+    Attributes:
+        layer: The output layer.
+        project: That layer's own `forward`.
+        shape: Of its weight: the vocabulary's size and the hidden size.
+        steps: The model's scaling, soft cap or bias.
+        shift: 1 if a token predicts the next column's label, 0 if it predicts its own.
+    """
+
+    layer: torch.nn.Module
+    project: Callable[[torch.Tensor], torch.Tensor]
+    shape: tuple[int, int]
+    steps: tuple[Step, ...]
+    shift: int
+
+    def is_of(self, model: Any) -> bool:
+        """Whether the model still has this output layer, as it was."""
+        layer = self.layer
+        return model.get_output_embeddings() is layer and layer.forward == self.project and not is_hooked(layer)
+
+    def at_targets(self, hidden: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """From a batch's hidden states and labels, those that have a term in the loss, one pair a row."""
+        labels = F.pad(labels.to(hidden.device)[..., self.shift :], (0, self.shift), value=IGNORE).flatten()
+        places = (labels != IGNORE).nonzero()[:, 0]
+        return hidden.flatten(0, -2).index_select(0, places), labels[places]
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """What the model would give for these hidden states, in float32 at least."""
+        return self.finish(self.project(hidden[None])[0])
+
+    def finish(self, raw: torch.Tensor) -> torch.Tensor:
+        logits = raw.to(torch.promote_types(raw.dtype, torch.float32), copy=bool(self.steps))[None]
+        for step in self.steps:
+            logits = step.function(logits, *step.args, **step.kwargs)
+        return logits[0]
+
+    def chunks(self, rows: int) -> Iterator[slice]:
+        """Each chunk passes over the whole weight, so a wide model's are larger. No rows still make one chunk."""
+        size = max(CHUNK_LOGITS // self.shape[0], min(self.shape[1], _WIDE_CHUNK_ROWS))
+        return (slice(start, start + size) for start in range(0, max(rows, 1), size))
+
+    def loss(self, hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """A batch's mean cross-entropy. As in the models, it is NaN without targets, and the gradient is then zero."""
+        hidden, targets = self.at_targets(hidden, labels)
+        chunks, dtype = list(self.chunks(len(targets))), _dtype_of_products(hidden)
+        if len(chunks) == 1 or not torch.is_grad_enabled():
+            total: Any = sum(self._summed_loss(hidden[rows], targets[rows]) for rows in chunks)
+        elif self._is_linear and dtype != torch.float16:  # whose gradients underflow until the loss is scaled
+            apply: Any = _LinearLoss.apply
+            total = apply(hidden, self.layer.weight, self.layer.bias, targets, self, dtype)
+        else:
+            total = sum(
+                checkpoint(self._summed_loss, hidden[rows], targets[rows], use_reentrant=False) for rows in chunks
+            )
+        return total / len(targets) if len(targets) else total + torch.nan
+
+    def _summed_loss(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        logits = self.logits(hidden)
+        return F.cross_entropy(logits, targets.to(logits.device), reduction="sum")
+
+    @property
+    def _is_linear(self) -> bool:
+        """Whether nothing is trained here but a plain weight and bias, and nothing has wrapped the layer."""
+        is_plain = getattr(self.project, "__func__", None) is torch.nn.Linear.forward
+        is_plain = is_plain and type(self.layer.weight) is torch.nn.Parameter  # A quantized one is a subclass.
+        return is_plain and not any(tensor.requires_grad for step in self.steps for tensor in step.tensors)
+
+
+def is_hooked(layer: torch.nn.Module) -> bool:
+    """Whether other code sees a layer's calls: the user's, or that of tensor parallelism or FSDP."""
+    return any(part._forward_hooks or part._forward_pre_hooks or part._backward_hooks for part in layer.modules())
+
+
+class _LinearLoss(torch.autograd.Function):
+    """A linear head's summed cross-entropy. Each chunk's gradients are taken at once, so no logits are kept or redone.
+
+    `F.linear_cross_entropy` is as fast, but has no soft cap, and needs torch 2.13.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        targets: torch.Tensor,
+        head: Head,
+        dtype: torch.dtype,
+    ) -> torch.Tensor:
+        wide, chunks = torch.promote_types(dtype, torch.float32), list(head.chunks(len(targets)))
+        of_hidden, of_weight, of_bias = (
+            torch.zeros_like(tensor, dtype=wide) if tensor is not None and is_needed else None
+            for tensor, is_needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+        )
+        stored = weight.dtype
+        hidden, weight, total = hidden.to(dtype), weight.to(dtype), hidden.new_zeros((), dtype=wide)
+        buffer = hidden.new_empty(chunks[0].stop, len(weight))
+        for rows in chunks:
+            raw = torch.mm(hidden[rows], weight.T, out=buffer[: len(targets[rows])])
+            loss, of_raw = _loss_and_gradient(raw if bias is None else raw.add_(bias), targets[rows], head)
+            total += loss
+            if of_hidden is not None:
+                of_hidden[rows] = of_raw @ weight
+            if of_weight is not None and dtype == wide:
+                of_weight.addmm_(of_raw.T, hidden[rows])
+            elif of_weight is not None:
+                of_weight += of_raw.T @ hidden[rows]
+            if of_bias is not None:
+                of_bias += of_raw.sum(0, dtype=wide)
+        ctx.save_for_backward(of_hidden, None if of_weight is None else of_weight.to(stored), of_bias)
+        return total
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return *(None if gradient is None else gradient * scale for gradient in ctx.saved_tensors), None, None, None
+
+
+def _loss_and_gradient(raw: torch.Tensor, targets: torch.Tensor, head: Head) -> tuple[torch.Tensor, torch.Tensor]:
+    """The summed cross-entropy of a layer's output, and its gradient, which may overwrite that output."""
+    if head.steps or raw.dtype.itemsize < 4:
+        with torch.enable_grad():
+            loss = F.cross_entropy(head.finish(raw := raw.detach().requires_grad_()), targets, reduction="sum")
+        return loss.detach(), torch.autograd.grad(loss, raw)[0]
+    loss = F.nll_loss(torch.log_softmax(raw, -1, out=raw), targets, reduction="sum")
+    return loss, raw.exp_().scatter_add_(1, targets[:, None], raw.new_full((len(raw), 1), -1))
+
+
+def _dtype_of_products(hidden: torch.Tensor) -> torch.dtype:
+    device = hidden.device.type
+    is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_autocast else hidden.dtype
