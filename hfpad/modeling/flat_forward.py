@@ -76,6 +76,11 @@ class FlatForward(StandIn):
         for part in (self, *self.mixers, *self._rotaries, *self._hooks):
             part.remove()
 
+    def count_borrowed(self, inputs: dict[str, Any]) -> int:
+        """How many tokens a call with these inputs would take from other rows."""
+        call = self._plan((), inputs)
+        return 0 if call is None else int(call.segments.tree.shared.sum())
+
     @passed_over
     def run(self, *args: Any, **kwargs: Any) -> Any:
         call = self._plan(args, kwargs)

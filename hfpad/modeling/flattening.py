@@ -89,13 +89,17 @@ def _has_dropout(model: Any) -> bool:
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
+def flat_forward_of(model: Any) -> FlatForward | None:
+    return FlatForward.on(_backbone_of(unwrap(model)))
+
+
 def is_padding_free(model: Any) -> bool:
-    return FlatForward.on(_backbone_of(unwrap(model))) is not None
+    return flat_forward_of(model) is not None
 
 
 def shares_prefixes(model: Any) -> bool:
     """Whether `padding_free` was asked to share prefixes, and found that this model can."""
-    forward = FlatForward.on(_backbone_of(unwrap(model)))
+    forward = flat_forward_of(model)
     return forward is not None and forward.shares_prefixes
 
 
@@ -118,9 +122,7 @@ def _install(wrapper: Any, share_prefixes: bool) -> str | None:
             with on_trial(model):
                 probe = FlatProbe(model, backbone)
             forward = FlatForward(model, backbone, _attention_of(backbone), probe.mixers)
-            forward.attach(wrapper)
-            if forward.attention in BASES:
-                _set_attention(model, PREFIX + forward.attention)
+            attach(forward, wrapper)
             with on_trial(model):
                 fault = _fault_in_use(model, forward, probe)
                 if share_prefixes and not fault:
@@ -183,6 +185,12 @@ def _passes(check: Callable[[], bool]) -> bool:
         return check()
     except Exception:
         return False
+
+
+def attach(forward: FlatForward, wrapper: Any) -> None:
+    forward.attach(wrapper)
+    if forward.attention in BASES:
+        _set_attention(unwrap(wrapper), PREFIX + forward.attention)
 
 
 def _undo(model: Any) -> None:

@@ -52,6 +52,7 @@ class LengthReport:
     max_tokens: int
     recommended: Policy
     recommended_loss: Loss
+    shared: float | None = field(default=None, kw_only=True)
     labelled_row: Sequence[MarkedRow] = field(default=(), kw_only=True)
 
     @property

@@ -22,6 +22,7 @@ from hfpad.report import outcomes, waste
 from hfpad.report.excerpts import excerpts, labelled_row
 from hfpad.report.figures import LengthReport, Loss
 from hfpad.report.outcomes import Outcome
+from hfpad.report.prefixes import shared_share
 from hfpad.schema import Schema
 from hfpad.tasks.base import Task
 from hfpad.tasks.examples import check_columns
@@ -113,6 +114,7 @@ def length_report(
         max_tokens=max_tokens,
         recommended=best.asked,
         recommended_loss=loss(best, best_outcome),
+        shared=shared_share(dataset, task, own, outcome, max_tokens),
         labelled_row=labelled_row(dataset, task, own, outcome),
     )
 

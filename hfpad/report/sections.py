@@ -119,7 +119,13 @@ def _batching(report: LengthReport) -> Section:
         )
         for way in report.batching
     ]
-    return Section("What each way of batching wastes", header=("batches", "steps", "attention", "padding"), rows=rows)
+    sentences = []
+    if (report.shared or 0) >= 0.03:
+        sentences.append(
+            f"Rows begin alike: sharing prefixes would save {report.shared:.1%} of the tokens at "
+            f"max_tokens={report.max_tokens}. hfpad.Trainer does that under Padding('free')."
+        )
+    return Section("What each way of batching wastes", sentences, ("batches", "steps", "attention", "padding"), rows)
 
 
 def _advice(report: LengthReport) -> Section:

@@ -12,6 +12,9 @@ from accelerate.utils import gather_object
 from hfpad.errors import HfpadError, warn
 from hfpad.modeling.ctc import CTC_LABELS
 from hfpad.modeling.decoder_inputs import decoder_inputs_for
+from hfpad.modeling.facts import find_model
+from hfpad.modeling.flattening import shares_prefixes
+from hfpad.modeling.prefix_sharing import borrowed_tokens
 from hfpad.schema import IGNORE, Schema
 from hfpad.training import internals
 from hfpad.training.progress import Meter, size_of
@@ -33,15 +36,13 @@ class LossMixin(TrainerBase):
         The model is not told the count, since not every head divides by it.
         """
         samples, stock_count = super().get_batch_samples(epoch_iterator, num_batches, device)
-        sizes = [(weight_of(batch, self._head), *size_of(batch, skips_padding=self._is_free)) for batch in samples]
-        counts = torch.tensor([(0, 0, 0), *sizes]).sum(0)
+        counts = torch.tensor([(0, 0, 0, 0), *map(self._counts_of, samples)]).sum(0)
         if self.args.world_size > 1:
             counts = self.accelerator.reduce(counts.to(device), "sum")
             self._compare_streams(samples)
-        self._step_weight, real, cells = counts.tolist()
+        self._step_weight, *tokens = counts.tolist()
         for meter in self._meters.values():
-            meter.real += real // self._ranks_per_batch
-            meter.cells += cells // self._ranks_per_batch
+            meter.add(*(count // self._ranks_per_batch for count in tokens))
         if self._leaves_scaling_to_stock:
             return samples, stock_count
         ranks = 1 if self.args.average_tokens_across_devices else self.args.world_size
@@ -49,6 +50,15 @@ class LossMixin(TrainerBase):
         # Where a stream ends in the middle of a step, older releases do not take it, and carry its gradients over.
         missing = num_batches - len(samples) if samples and self._has_own_loader else 0
         return [_NO_BATCH] * missing + samples, count
+
+    def _counts_of(self, batch: Any) -> tuple[int, ...]:
+        """A batch's weight, and what a `Meter` counts."""
+        borrowed = borrowed_tokens(self.model, batch) if self._shares_prefixes else 0
+        return weight_of(batch, self._head), *size_of(batch, skips_padding=self._is_free), borrowed
+
+    @property
+    def _shares_prefixes(self) -> bool:
+        return find_model(self.model) is not None and shares_prefixes(self.model)
 
     def _compare_streams(self, samples: list[Any]) -> None:
         if not self._has_compared_streams:
@@ -112,7 +122,7 @@ class LossMixin(TrainerBase):
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         for key in self._meters.keys() & logs.keys():
-            logs.update(self._meters[key].logs())
+            logs.update(self._meters[key].logs(shares_prefixes=self._shares_prefixes))
             self._meters[key] = Meter()
         super().log(logs, *args, **kwargs)
 

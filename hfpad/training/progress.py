@@ -1,4 +1,4 @@
-"""Measuring what a training run spends on padding."""
+"""Measuring what a training run spends on padding, and saves by sharing prefixes."""
 
 from __future__ import annotations
 
@@ -23,14 +23,21 @@ def size_of(batch: Mapping[str, Any], *, skips_padding: bool) -> tuple[int, int]
 
 @dataclass
 class Meter:
-    """Real tokens and padded cells, over all ranks, since some moment."""
+    """Real tokens, padded cells, and the tokens that rows borrowed from others, over all ranks since some moment."""
 
     real: int = 0
     cells: int = 0
+    borrowed: int = 0
     started: float = field(default_factory=time.perf_counter)
 
-    def logs(self) -> dict[str, float]:
+    def add(self, real: int, cells: int, borrowed: int) -> None:
+        self.real, self.cells, self.borrowed = self.real + real, self.cells + cells, self.borrowed + borrowed
+
+    def logs(self, *, shares_prefixes: bool) -> dict[str, float]:
         if not self.cells:
             return {}
         speed = self.real / (time.perf_counter() - self.started)
-        return {"padding_share": round(1 - self.real / self.cells, 4), "real_tokens_per_second": round(speed, 1)}
+        logs = {"padding_share": round(1 - self.real / self.cells, 4), "real_tokens_per_second": round(speed, 1)}
+        if shares_prefixes:
+            logs["computed_share"] = round(1 - self.borrowed / max(self.real, 1), 4)
+        return logs
