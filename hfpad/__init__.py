@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from hfpad.inference.qa_pipeline import pipeline as pipeline
     from hfpad.inference.qa_pipeline import register_pipelines as register_pipelines
     from hfpad.inference.reranking import rerank as rerank
+    from hfpad.inference.scoring import score as score
     from hfpad.inference.tagging import tag as tag
     from hfpad.ledger import Ledger as Ledger
     from hfpad.loading.loader import make_loader as make_loader
@@ -74,6 +75,7 @@ _EXPORTS = {
     "inference.predictions": ("decode_tags",),
     "inference.qa_pipeline": ("pipeline", "register_pipelines"),
     "inference.reranking": ("rerank",),
+    "inference.scoring": ("score",),
     "inference.tagging": ("tag",),
     "ledger": ("Ledger",),
     "collating.collator": ("Collator",),

@@ -93,7 +93,6 @@ class Runner:
         Args:
             new_tokens: How much each row will grow.
         """
-        self.ledger += rows.costs.ledger(len(rows.source))
         setup, lengths = self.setup, rows.input_ids.lengths
         inputs: dict[str, Any] = {name: column for name, column in rows.columns.items() if name in TOKEN_INPUTS}
         budget = replace(
@@ -102,15 +101,25 @@ class Runner:
         if self._budget is None:
             usual = CPU_TOKENS if self._device.type == "cpu" and not new_tokens else ACCELERATOR_TOKENS
             budget = replace(budget, max_tokens=max(usual, budget.row_cost(int(lengths.max())) + new_tokens))
-        try:
-            batches, schedule = BatchPlanner(lengths, replace(budget, extra_width=new_tokens)).plan()
-        except RowError as error:
-            raise error.renumbered(rows.source) from None
 
-        is_first = np.diff(rows.source, prepend=-1) > 0
-        for chosen in map(batches.__getitem__, schedule[:, 0]):
+        def plan() -> Ragged:
+            batches, schedule = BatchPlanner(lengths, replace(budget, extra_width=new_tokens)).plan()
+            return batches.take(schedule[:, 0])
+
+        for chosen in self.counted(rows, plan):
             padded, _ = pad_rows({name: column.take(chosen) for name, column in inputs.items()}, STANDARD, setup)
             yield chosen, {name: torch.from_numpy(each).to(self._device) for name, each in padded.items()}
+
+    def counted(self, rows: Rows, plan: Callable[[], Ragged]) -> Iterator[Array]:
+        """Yield the batches of a plan for these rows, and keep the ledger and the progress bar."""
+        self.ledger += rows.costs.ledger(len(rows.source))
+        try:
+            batches = plan()
+        except RowError as error:
+            raise error.renumbered(rows.source) from None
+        is_first = np.diff(rows.source, prepend=-1) > 0
+        for chosen in map(batches.__getitem__, range(len(batches))):
+            yield chosen
             self._bar.update(int(is_first[chosen].sum()))
 
     def batches(self, rows: Rows) -> Iterator[tuple[Array, Array, Inputs]]:

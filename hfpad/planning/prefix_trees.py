@@ -7,9 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
-from hfpad.arrays.ragged import Array, Ragged, ranges
+from hfpad.arrays.ragged import Array, Ragged, offsets_of, ranges
+from hfpad.planning.batches import Budget
 
 _LEAST_SAVING = 0.03  # A smaller share of a batch's tokens does not pay for gathering keys, values and outputs.
+_MOST_COPIES = 16  # Each row still gets its own keys, values and outputs, so those are bounded too.
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +83,26 @@ def plan_prefixes(rows: Ragged, hidden_size: int | None = None) -> PrefixTree:
 def count_computed(rows: Ragged, hidden_size: int | None = None) -> int:
     """How many tokens of these rows are computed, when they are one batch that shares prefixes."""
     return int(plan_prefixes(rows, hidden_size).own.sum())
+
+
+def batch_by_prefix(rows: Ragged, budget: Budget) -> Ragged:
+    """Batches of rows that begin alike, under a budget of computed tokens.
+
+    The rows are sorted. A batch takes as many as fit, and then ends where, in its second half, the least is shared.
+    """
+    budget.check(rows.lengths)
+    tree, limit = plan_prefixes(rows), budget.max_tokens or np.inf
+    shared = np.append(tree.shared[tree.order], 0)
+    computed, real = offsets_of(tree.own[tree.order]), offsets_of(tree.lengths[tree.order])
+    edges = [0]
+    while (start := edges[-1]) < len(rows):
+        stop = min(
+            computed.searchsorted(computed[start] - shared[start] + limit, "right") - 1,
+            real.searchsorted(real[start] + _MOST_COPIES * limit, "right") - 1,
+            start + (budget.batch_size or len(rows)),
+        )
+        edges.append(stop - int(shared[stop : (start + stop) // 2 : -1].argmin()))
+    return Ragged(tree.order, np.array(edges))
 
 
 def _common_lengths(firsts: Ragged, seconds: Ragged) -> Array:

@@ -45,22 +45,27 @@ def with_own_labels(schema: Schema) -> Schema:
 
 def causal_rows(ids: Ragged, is_target: Array, encoder: Encoder) -> Rows:
     """Rows of texts that end in EOS, under the policy. EOS is a target if the token before it is."""
-    template, policy = encoder.vocabulary.template(1).opening(), encoder.policy
     ended, is_added = with_eos(ids, encoder)
     is_target = np.insert(is_target, ids.offsets[1:][is_added], ids.like(is_target).lasts(True)[is_added])
+    return labelled(*encode_targets(ended, is_target, encoder), is_added)
+
+
+def encode_targets(ids: Ragged, is_target: Array, encoder: Encoder) -> tuple[Encoded, Ragged]:
+    """Rows of texts under the policy, and their labels. With windows, each target is in the labels of one."""
+    template, policy = encoder.vocabulary.template(1).opening(), encoder.policy
     truncation, windows = policy.truncation, policy.windows
     if windows:
         # A window's first token is predicted from the one before it, so there must be one.
         truncation, windows = Truncation(), Windows(max(windows.stride, int(not template.special_count)))
-    plan = plan_cuts([ended.lengths], encoder.budget(template, windows.stride if windows else 0), truncation, windows)
-    encoded = encoder.encode(Tokens(ended), plan=plan, template=template)
+    plan = plan_cuts([ids.lengths], encoder.budget(template, windows.stride if windows else 0), truncation, windows)
+    encoded = encoder.encode(Tokens(ids), plan=plan, template=template)
 
-    targets = encoded.layout.gather([np.where(is_target, ended.values, IGNORE)], IGNORE)
+    targets = encoded.layout.gather([np.where(is_target, ids.values, IGNORE)], IGNORE)
     if windows:
         stops = plan.spans[0].stops[:, 0]
         seen = np.where(np.diff(plan.source, prepend=-1) > 0, 0, np.roll(stops, 1))
-        targets.values[encoded.layout.gather([ended.positions()], 0).values < seen[targets.row_numbers()]] = IGNORE
-    return labelled(encoded, targets, is_added)
+        targets.values[encoded.layout.gather([ids.positions()], 0).values < seen[targets.row_numbers()]] = IGNORE
+    return encoded, targets
 
 
 def without_bos(tokens: Tokens, encoder: Encoder) -> Tokens:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 
+from hfpad.arrays.ragged import Ragged
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.engines.base import Tokens
 from hfpad.planning.cuts import CutPlan, cut, plan_cuts
@@ -46,12 +47,8 @@ class Completion(Task):
 
     def rows(self, examples: Examples, encoder: Encoder) -> Rows:
         prompts, completions = examples.texts(self.prompt), examples.texts(self.completion, may_be_blank=False)
-        texts = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
-        tokens = encoder.tokenize(texts, spans=True)
-        ranges = [[(len(prompt), len(text))] for prompt, text in zip(prompts, texts, strict=True)]
-        boundary = tokens.ids.like(touched_ranges(texts, tokens, ranges) < 0).row_sums()
-        prompt = without_bos(Tokens(tokens.ids.slice(0, boundary)), encoder).ids
-        completion, has_added_eos = with_eos(tokens.ids.slice(boundary, tokens.ids.lengths - boundary), encoder)
+        prompt, completion = split_at_completions(prompts, completions, encoder)
+        completion, has_added_eos = with_eos(completion, encoder)
 
         template = encoder.vocabulary.template(1).opening(texts=2)
         truncation, total = encoder.policy.truncation, prompt.lengths + completion.lengths
@@ -63,7 +60,17 @@ class Completion(Task):
             cut(prompt.lengths, of_prompt, "middle" if truncation.side == "middle" else "left"),
             cut(completion.lengths, kept - of_prompt, "right"),
         )
-        plan = CutPlan(np.arange(len(texts)), spans, kept)
+        plan = CutPlan(np.arange(len(prompts)), spans, kept)
         encoded = encoder.encode(Tokens(prompt), Tokens(completion), plan=plan, template=template)
         labels = encoded.layout.gather([np.full_like(prompt.values, IGNORE), completion.values], IGNORE)
         return labelled(encoded, labels, has_added_eos)
+
+
+def split_at_completions(prompts: Sequence[str], completions: Sequence[str], encoder: Encoder) -> tuple[Ragged, Ragged]:
+    """Tokenize each pair as one text, and split it before the first token that touches the completion."""
+    texts = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
+    tokens = encoder.tokenize(texts, spans=True)
+    ranges = [[(len(prompt), len(text))] for prompt, text in zip(prompts, texts, strict=True)]
+    boundary = tokens.ids.like(touched_ranges(texts, tokens, ranges) < 0).row_sums()
+    prompt = without_bos(Tokens(tokens.ids.slice(0, boundary)), encoder).ids
+    return prompt, tokens.ids.slice(boundary, tokens.ids.lengths - boundary)

@@ -1,0 +1,96 @@
+"""The log-probability of chosen tokens, with shared prefixes run once and logits only where they are read."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from hfpad.arrays.convert import to_numpy
+from hfpad.arrays.ragged import Array, Ragged, ranges
+from hfpad.encoding.layouts import pad_rows
+from hfpad.inference.runner import ACCELERATOR_TOKENS, Inputs, Runner
+from hfpad.modeling.facts import unwrap
+from hfpad.modeling.flattening import shares_prefixes
+from hfpad.modeling.head import Head
+from hfpad.modeling.head_at_targets import head_input
+from hfpad.modeling.head_probe import read_head
+from hfpad.modeling.prefix_sharing import sharing_prefixes
+from hfpad.modeling.trial import input_device
+from hfpad.planning.batches import Budget
+from hfpad.planning.prefix_trees import batch_by_prefix, plan_prefixes
+from hfpad.schema import STANDARD
+from hfpad.tasks.base import Rows
+
+CPU_SHARED_TOKENS = 4096  # A shared prefix is computed again in each batch, so these are larger than padded ones.
+# Each trial runs the model a few times, and pays only from about so many tokens: in all, and saved by sharing.
+TOKENS_TO_TRY_HEAD = 256
+TOKENS_TO_TRY_SHARING = 768
+
+
+class LogProbs(contextlib.ExitStack):
+    """Runs the blocks of one call. Whatever it changes in the model is undone on exit."""
+
+    def __init__(self, runner: Runner, batch_size: int | None, max_tokens: int | None) -> None:
+        super().__init__()
+        self._runner, self._model = runner, runner.model
+        self._device = input_device(runner.model)
+        self._batch_size, self._max_tokens = batch_size, max_tokens
+        self._options = {"use_cache": False} if "use_cache" in (runner.setup.facts.inputs or ()) else {}
+
+    def __call__(self, rows: Rows, is_target: Ragged) -> tuple[Array, Array]:
+        """For each target in order, its log-probability given the tokens before it, and whether none is likelier."""
+        ids = rows.input_ids
+        values, is_best = np.zeros(len(ids.values)), np.zeros(len(ids.values), bool)
+        head = self._head if len(ids.values) >= TOKENS_TO_TRY_HEAD else None
+        batches = self._shared_batches(rows) if head and self._should_share(ids) else self._runner.batches(rows)
+        for chosen, cells, inputs in batches:
+            places = ranges(ids.starts[chosen], ids.lengths[chosen])
+            is_read = is_target.values[places]
+            places, (row, column) = places[is_read], np.argwhere(cells)[is_read].T
+            given = {**inputs, **self._options}
+            outputs = head_input(self._model, head, given) if head else self._model(**given)["logits"]
+            outputs = self._runner.text_columns(outputs, cells)[row, column - 1]
+            for chunk in head.chunks(len(places)) if head else [slice(None)]:
+                logits = head.logits(outputs[chunk]) if head else outputs.float()
+                values[places[chunk]], is_best[places[chunk]] = _read(logits, ids.values[places[chunk]])
+        return values[is_target.values], is_best[is_target.values]
+
+    @cached_property
+    def _head(self) -> Head | None:
+        head = read_head(unwrap(self._model), with_loss=False)
+        return head if isinstance(head, Head) else None
+
+    @cached_property
+    def _can_share(self) -> bool:
+        return self.enter_context(sharing_prefixes(self._model))
+
+    def _should_share(self, ids: Ragged) -> bool:
+        facts = self._runner.setup.facts
+        if facts.rows_interact or (facts.threshold and ids.lengths.max() > facts.threshold.tokens):
+            return False
+        saved = plan_prefixes(ids).shared.sum()
+        is_worth_a_trial = saved >= TOKENS_TO_TRY_SHARING or shares_prefixes(self._model)
+        return bool(saved >= len(ids.values) / 10 and is_worth_a_trial and self._can_share)
+
+    def _shared_batches(self, rows: Rows) -> Iterator[tuple[Array, Array, Inputs]]:
+        """As `Runner.batches`, but flat, and of rows that begin alike."""
+        ids = rows.input_ids
+        usual = CPU_SHARED_TOKENS if self._device.type == "cpu" else ACCELERATOR_TOKENS
+        budget = Budget(self._batch_size, self._max_tokens or max(usual, 2 * int(ids.lengths.max())))
+        for chosen in self._runner.counted(rows, lambda: batch_by_prefix(ids, budget)):
+            flat, layout = pad_rows({"input_ids": ids.take(chosen)}, STANDARD, self._runner.setup, flat=True)
+            yield chosen, layout.cells, {name: self._placed(each) for name, each in flat.items()}
+
+    def _placed(self, value: Any) -> Any:
+        return torch.from_numpy(value).to(self._device) if isinstance(value, np.ndarray) else value
+
+
+def _read(logits: torch.Tensor, ids: Array) -> tuple[Array, Array]:
+    targets = torch.from_numpy(ids.astype(np.int64)).to(logits.device)
+    values = logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]
+    return to_numpy(values), to_numpy(logits.argmax(-1) == targets)

@@ -1,0 +1,156 @@
+"""Log-probabilities of texts, and of continuations after their contexts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from hfpad.arrays.ragged import Array, Ragged
+from hfpad.encoding.encoder import Encoder
+from hfpad.encoding.texts import as_list, check_texts
+from hfpad.errors import HfpadError, RowError, show
+from hfpad.inference.log_probs import LogProbs
+from hfpad.inference.runner import Runner, setup_for, whole_texts
+from hfpad.modeling.facts import ModelFacts
+from hfpad.planning.cuts import plan_cuts
+from hfpad.policies import Truncation, Windows
+from hfpad.schema import IGNORE, Schema
+from hfpad.tasks.base import LABEL_KINDS, Rows
+from hfpad.tasks.causal_lm import encode_targets, without_bos
+from hfpad.tasks.completion import split_at_completions
+
+Score = dict[str, Any]
+
+
+def score(
+    model: Any,
+    tok: Any,
+    texts: Any,
+    continuations: Any = None,
+    *,
+    batch_size: int | None = None,
+    max_tokens: int | None = None,
+    progress: bool = True,
+) -> Any:
+    """For each text or continuation, `{"logprob", "tokens", "is_greedy"}` under a causal language model.
+
+        score(model, tok, ["A whole text.", "Another."])        # one result a text
+        score(model, tok, "2 + 2 =", [" 4", " 5"])              # one a continuation
+        score(model, tok, questions, [choices, other_choices])  # a list for each question
+
+    `logprob` is the sum over so many `tokens`, and `is_greedy` says whether each of them was the model's first choice.
+    No EOS is added. A text's first token is scored only if the tokenizer puts BOS before it. Long texts are read
+    through windows, and a prefix that several have in common is computed once.
+
+    Args:
+        continuations: For each text, a string or a list of strings. Each is tokenized together with its text, and a
+            token that spans the boundary is scored. Where the two are too long, the text loses its start.
+        max_tokens: The most that a batch may hold. A shared token counts once.
+    """
+    facts = ModelFacts.of(model)
+    if LABEL_KINDS.get(facts.labels or "", Schema()).loss != "next_tokens":
+        raise HfpadError(f"{facts.name} is not a causal language model. Load one with AutoModelForCausalLM.")
+    runner = Runner(model, setup_for(model, tok, whole_texts), batch_size, max_tokens, progress)
+    contexts, is_one = as_list(texts, "texts"), isinstance(texts, str)
+    check_texts(contexts, "texts")
+    given = None if continuations is None else _for_each_text(continuations, len(contexts), is_one)
+
+    with LogProbs(runner, batch_size, max_tokens) as log_probs:
+
+        def score_texts(block: list[str]) -> Iterator[Score]:
+            return _summed(_text_rows(block, runner.encoder), log_probs)
+
+        def score_choices(block: list[tuple[str, Any]]) -> list[Any]:
+            choices = [[each] if isinstance(each, str) else each for _, each in block]
+            pairs = [(text, choice) for (text, _), some in zip(block, choices, strict=True) for choice in some]
+            try:
+                scores = _summed(_continuation_rows(pairs, runner.encoder), log_probs) if pairs else iter(())
+            except RowError as error:
+                raise error.renumbered(np.repeat(np.arange(len(block)), list(map(len, choices)))) from None
+            return [next(scores) if isinstance(each, str) else list(islice(scores, len(each))) for _, each in block]
+
+        if given is None:
+            results = list(runner.map(score_texts, contexts, len))
+        else:
+            remedy = f"A text and its continuation may have {runner.setup.max_length} tokens. Shorten the texts."
+            results = list(runner.map(score_choices, list(zip(contexts, given, strict=True)), _characters, remedy))
+    return results[0] if is_one else results
+
+
+def _for_each_text(continuations: Any, count: int, is_one: bool) -> list[str | list[str]]:
+    given = (
+        [continuations] * count if is_one or isinstance(continuations, str) else as_list(continuations, "continuations")
+    )
+    if len(given) != count:
+        raise HfpadError(
+            f"texts has {count:,} rows and continuations has {len(given):,}. Give each text a string or a list."
+        )
+    checked: list[str | list[str]] = []
+    for row, each in enumerate(given):
+        try:
+            check_texts(choices := as_list(each, "continuations"), "continuations")
+        except HfpadError as error:
+            problem = error.problem if isinstance(error, RowError) else f"is {show(each)}, not a string or a list."
+            raise RowError([row], problem, "continuations") from None
+        if "" in choices:
+            raise RowError([row], "is empty, so there is nothing to score. Leave it out.", "continuations")
+        checked.append(each if isinstance(each, str) else choices)
+    return checked
+
+
+def _characters(request: tuple[str, Any]) -> int:
+    text, each = request
+    return sum(len(text) + len(choice) for choice in ([each] if isinstance(each, str) else each))
+
+
+def _text_rows(texts: list[str], encoder: Encoder) -> Rows:
+    ids = without_bos(encoder.tokenize(texts), encoder).ids
+    encoded, labels = encode_targets(ids, np.ones(len(ids.values), bool), encoder)
+    return Rows.of(encoded, labels=labels)
+
+
+def _continuation_rows(pairs: list[tuple[str, str]], encoder: Encoder) -> Rows:
+    """A context loses its start to make room. A continuation is never cut: if it is too long, it runs on in windows."""
+    texts, choices = zip(*pairs, strict=True)
+    contexts, continuations = split_at_completions(texts, choices, encoder)
+    template, policy = encoder.vocabulary.template(1).opening(), encoder.policy
+    if (rows := np.flatnonzero(continuations.lengths == 0)).size:
+        raise RowError(rows, f"is {show(choices[rows[0]])}, which makes no token. Leave it out.", "continuations")
+    if not template.special_count and (rows := np.flatnonzero(contexts.lengths == 0)).size:
+        problem = "leaves no token before its continuation, to predict it from. Begin it with the BOS or EOS token."
+        raise RowError(rows, problem, "texts")
+
+    total, room = contexts.lengths + continuations.lengths, encoder.budget(template)
+    kept = contexts.lengths
+    if room is not None:
+        plan_cuts([total], room, policy.truncation)  # which raises if the policy forbids cutting
+        windows = policy.windows or Windows(room // 4)
+        least = np.where(continuations.lengths < room, 1, max(windows.stride, 1))
+        kept = np.minimum(kept, np.maximum(room - continuations.lengths, least))
+        encoder = Encoder(encoder.setup.with_policy(replace(policy, truncation=Truncation(), windows=windows)))
+    whole = Ragged.from_lengths(
+        np.insert(contexts.values, np.repeat(contexts.offsets[1:], continuations.lengths), continuations.values), total
+    )
+    ids = whole.slice(contexts.lengths - kept, kept + continuations.lengths)
+    encoded, labels = encode_targets(ids, ids.positions() >= kept[ids.row_numbers()], encoder)
+    rows_made = Rows.of(encoded, labels=labels)
+    return replace(rows_made, costs=replace(rows_made.costs, tokens_in=total, tokens_dropped=total - ids.lengths))
+
+
+def _summed(rows: Rows, log_probs: LogProbs) -> Iterator[Score]:
+    """The score of each example, over its windows."""
+    labels = rows.columns["labels"]
+    assert isinstance(labels, Ragged)
+    is_target = (labels.values != IGNORE) & (labels.positions() > 0)
+    values, is_best = log_probs(rows, labels.like(is_target))
+    examples = rows.source[labels.row_numbers()[is_target]]
+
+    def sums(terms: Array | None) -> list[Any]:
+        return np.bincount(examples, terms, minlength=rows.source[-1] + 1).tolist()
+
+    for logprob, tokens, misses in zip(sums(values), sums(None), sums(~is_best), strict=True):
+        yield {"logprob": float(logprob), "tokens": tokens, "is_greedy": not misses}
