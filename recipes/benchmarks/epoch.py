@@ -21,7 +21,6 @@ from harness import table, workloads
 
 import hfpad
 
-ROWS = 32
 SIZE = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 512}
 GROUPED = {"train_sampling_strategy": "group_by_length"}
 
@@ -33,16 +32,17 @@ class Job:
     max_length: int
     task: Any
     model: Callable[[], Any]
+    batch_size: int = 32
 
     @property
     def steps(self) -> int:
-        return -(-len(self.data) // ROWS)
+        return -(-len(self.data) // self.batch_size)
 
 
-def arguments(folder: str, kind: Any = transformers.TrainingArguments, **more: Any) -> Any:
+def arguments(folder: str, rows: int, kind: Any = transformers.TrainingArguments, **more: Any) -> Any:
     quiet = {"report_to": "none", "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
     return kind(
-        folder, **{"num_train_epochs": 1, "per_device_train_batch_size": ROWS, "use_cpu": True, **quiet, **more}
+        folder, **{"num_train_epochs": 1, "per_device_train_batch_size": rows, "use_cpu": True, **quiet, **more}
     )
 
 
@@ -57,13 +57,13 @@ def stock(job: Job, folder: str, padding: str | bool = False, **more: Any) -> An
         if is_causal
         else transformers.DataCollatorWithPadding(tokenizer)
     )
-    return transformers.Trainer(job.model(), arguments(folder, **more), collator, rows)
+    return transformers.Trainer(job.model(), arguments(folder, job.batch_size, **more), collator, rows)
 
 
 def trl_packing(job: Job, folder: str) -> Any:
     """One pack to a micro-batch: without FlashAttention, TRL attends over the whole flat batch, and that is slower."""
     options = {"packing": True, "max_length": job.max_length, "gradient_checkpointing": False, "bf16": False}
-    args = arguments(folder, trl.SFTConfig, per_device_train_batch_size=1, **options)
+    args = arguments(folder, 1, trl.SFTConfig, **options)
     trainer = trl.SFTTrainer(job.model(), args, train_dataset=job.data, processing_class=job.tokenizer)
     trainer.args.gradient_accumulation_steps = -(-len(trainer.train_dataset) // job.steps)
     return trainer
@@ -72,7 +72,9 @@ def trl_packing(job: Job, folder: str) -> Any:
 def ours(job: Job, folder: str, padding: str = "longest", **more: Any) -> Any:
     tok = hfpad.PolicyTokenizer(job.tokenizer, hfpad.Policy(job.max_length, padding=hfpad.Padding(padding)))
     rows = tok.prepare(job.data, job.task)
-    return hfpad.Trainer(job.model(), arguments(folder, **more), train_dataset=rows, processing_class=tok)
+    return hfpad.Trainer(
+        job.model(), arguments(folder, job.batch_size, **more), train_dataset=rows, processing_class=tok
+    )
 
 
 def timed(job: Job, way: Callable[..., Any]) -> tuple[float, int]:
@@ -107,12 +109,16 @@ def main() -> None:
     task = hfpad.tasks.Classification(label="label")
     compare("Banking77", Job(banking, load("distilbert/distilbert-base-uncased"), 128, task, bert))
 
-    # With 50,000 tokens the output layer would be nearly all of so small a model.
-    tokenizer = load("distilbert/distilgpt2").train_new_from_iterator(texts["GSM8K text"], 2048, show_progress=False)
-    tokenizer.pad_token = tokenizer.eos_token
-    ends = dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.eos_token_id)
-    llama = lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=2048, **ends, **SIZE))  # noqa: E731
-    job = Job(datasets.Dataset.from_dict({"text": texts["GSM8K text"]}), tokenizer, 512, hfpad.tasks.CausalLM(), llama)
+    tokenizer = load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    special = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos")}
+    tokenizer.pad_token = (
+        tokenizer.unk_token
+    )  # The stock collator would not train on an EOS that is also the pad token.
+    llama = partial(
+        transformers.LlamaForCausalLM, transformers.LlamaConfig(vocab_size=len(tokenizer), **special, **SIZE)
+    )
+    problems = datasets.Dataset.from_dict({"text": texts["GSM8K text"][:160]})
+    job = Job(problems, tokenizer, 512, hfpad.tasks.CausalLM(), llama, batch_size=8)
     compare("GSM8K", job, **{"TRL, packing": trl_packing})
 
 
