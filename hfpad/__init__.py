@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from hfpad import tasks as tasks
     from hfpad.arrays.padding import pad_sequences as pad_sequences
     from hfpad.arrays.padding import padding_waste as padding_waste
+    from hfpad.auto.auto_tokenizer import AutoTokenizer as AutoTokenizer
     from hfpad.checking.checker import check as check
     from hfpad.checking.marking import show as show
     from hfpad.collating.collator import Collator as Collator
@@ -60,6 +61,7 @@ _SUBMODULES = ("limits", "masks", "tasks")
 _EXPORTS = {
     "arrays.padding": ("pad_sequences", "padding_waste"),
     "checking.checker": ("check",),
+    "auto.auto_tokenizer": ("AutoTokenizer",),
     "checking.marking": ("show",),
     "packing.datasets": ("pack",),
     "packing.counts": ("Packing",),

@@ -1,41 +1,41 @@
-"""`PolicyTokenizer`, the front door."""
+"""`PolicyTokenizer`, the strict form: it takes no settings in a call, and gives a batch that is ready for the model."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import transformers
 
 from hfpad.arrays.convert import TENSOR_KINDS, TensorKind, convert, to_numpy
-from hfpad.chat.stopping import add_stop_tokens
-from hfpad.data.mapper import Mapper, OnInvalid
-from hfpad.data.on_ray import prepare_on_ray
-from hfpad.data.prepare import prepare
-from hfpad.data.ray_blocks import is_ray_dataset
 from hfpad.encoding.batch import Batch
-from hfpad.encoding.configuring import configured, described
+from hfpad.encoding.configuring import described
 from hfpad.encoding.encoder import Encoder
+from hfpad.encoding.engines.copies import copy_tokenizer
+from hfpad.encoding.holder import is_hfpad_tokenizer as is_hfpad_tokenizer
+from hfpad.encoding.holder import setup_of as setup_of
 from hfpad.encoding.layouts import pad_rows
 from hfpad.encoding.setup import Setup
 from hfpad.encoding.texts import text_columns
 from hfpad.encoding.vocabulary import Vocabulary
 from hfpad.errors import HfpadError, check_choice, show
-from hfpad.formats import read_yaml, write_yaml
 from hfpad.ledger import Ledger, Tally
-from hfpad.modeling.facts import ModelFacts, find_config, hub_options
+from hfpad.modeling.facts import ModelFacts
 from hfpad.policies import Policy, Side, Truncation
 from hfpad.schema import IGNORE, STANDARD, TOKEN_INPUTS
 from hfpad.settings import UnknownSettingError
-from hfpad.tasks.base import Task
+from hfpad.tokenizer_base import TokenizerBase, checked_policy, save_beside, stored_beside
 
-SAVED_FILE = "hfpad.yaml"
+_USE_AUTO = "For a tokenizer that does all that the stock one does, use hfpad.AutoTokenizer."
 
 
-class PolicyTokenizer:
+class StrictFormError(HfpadError, AttributeError):
+    """A `PolicyTokenizer` was used as a stock tokenizer. Also an `AttributeError`, which `hasattr` relies on."""
+
+
+class PolicyTokenizer(TokenizerBase):
     """A transformers tokenizer under a policy. It is safe across threads, and picklable.
 
         tok = PolicyTokenizer.from_pretrained("distilbert/distilbert-base-uncased", Policy(128))
@@ -58,7 +58,10 @@ class PolicyTokenizer:
                 f"PolicyTokenizer wraps a transformers tokenizer, not {show(hf_tokenizer)}. "
                 "For a name or a folder, use PolicyTokenizer.from_pretrained."
             )
-        self._start(copy.deepcopy(hf_tokenizer), policy, ModelFacts() if model is None else model, engine)
+        if is_hfpad_tokenizer(hf_tokenizer):  # An `hfpad.AutoTokenizer` brings its policy and its model along.
+            setup = setup_of(hf_tokenizer, "PolicyTokenizer")
+            policy, model = policy or setup.asked, setup.facts if model is None else model
+        self._start(copy_tokenizer(hf_tokenizer), policy, ModelFacts() if model is None else model, engine)
 
     @classmethod
     def from_pretrained(
@@ -74,40 +77,25 @@ class PolicyTokenizer:
         if misplaced := {"max_length", "padding", "truncation", "truncation_side", "stride"} & kwargs.keys():
             raise HfpadError(f"{min(misplaced)} would be ignored here. Set it in the policy: see hfpad.Policy.")
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **kwargs)
-        saved = _read_saved(str(name), kwargs)
-        if model is None:
-            model = find_config(str(name), **kwargs)
-        if model is None:
-            model = ModelFacts.from_dict(saved.get("model", {}))
-        if policy is None and saved:
-            policy = Policy.from_dict(saved["policy"])
+        policy, model = stored_beside(name, policy, model, kwargs)
         self = cls.__new__(cls)
         self._start(tokenizer, policy, model, engine)
         return self
 
     def _start(self, tokenizer: Any, policy: Policy | None, model: Any, engine: str) -> None:
-        policy = Policy(truncation=Truncation(side=tokenizer.truncation_side)) if policy is None else _checked(policy)
+        default = Policy(truncation=Truncation(side=tokenizer.truncation_side))
+        policy = default if policy is None else checked_policy(policy)
         self._setup = described(Vocabulary(tokenizer, policy.pad_token, engine), policy, model)
         self._tally = _new_tally()
 
     def with_policy(self, policy: Policy) -> PolicyTokenizer:
         """The same tokenizer under another policy. It is cheap, and leaves this one as it is."""
         other = copy.copy(self)
-        other._setup, other._tally = self._setup.with_policy(_checked(policy)), _new_tally()
+        other._setup, other._tally = self._setup.with_policy(checked_policy(policy)), _new_tally()
         return other
 
-    def configure(self, model: Any, *, probe: bool = True) -> None:
-        """Fit a model and this tokenizer to each other.
-
-        The model's configs get the pad id, and after `PadToken("add")` its embedding gets a row of zeros.
-        Its generation config also gets the tokens that end a reply under the chat template.
-        This tokenizer learns about the model, as if it had been given as `model=`.
-
-        Args:
-            probe: Run a few short rows through the model, padded and alone, to see what padding does to it.
-        """
-        self._setup = configured(self._setup, model, probe=probe)
-        add_stop_tokens(model, self._setup.vocabulary.tokenizer)
+    def _learn(self, setup: Setup) -> None:
+        self._setup = setup
 
     def __call__(
         self,
@@ -128,7 +116,9 @@ class PolicyTokenizer:
             return_offsets_mapping: Fill `batch.offset_mapping`. With windows it is filled anyway.
         """
         if misplaced:
-            raise UnknownSettingError(f"A call takes no {min(misplaced)}: the policy decides. See tok.with_policy.")
+            raise UnknownSettingError(
+                f"A call takes no {min(misplaced)}: the policy decides. See tok.with_policy. {_USE_AUTO}"
+            )
         check_choice("return_tensors", return_tensors, TENSOR_KINDS)
         encoder = Encoder(self._setup)
         has_offsets = encoder.vocabulary.engine.has_offsets
@@ -158,32 +148,6 @@ class PolicyTokenizer:
             token_origins={name: arrays[name] for name in ("sequence_ids", "word_ids") if name in arrays},
         )
 
-    def prepare(
-        self,
-        dataset: Any,
-        task: Task,
-        *,
-        num_proc: int | None = None,
-        on_invalid: OnInvalid = "error",
-        keep_columns: Sequence[str] = (),
-    ) -> Any:
-        """Turn a `Dataset`, a `DatasetDict`, a stream or a Ray dataset into unpadded, labelled rows, with a record.
-
-        Args:
-            num_proc: How many processes to use. A stream and Ray ignore it.
-            on_invalid: Raise an `"error"` that names the first bad row, or `"skip"` and count bad rows.
-            keep_columns: Source columns to carry along, repeated for each window. All others are left out.
-        """
-        mapper = self.mapper(task, on_invalid=on_invalid, keep_columns=keep_columns)
-        return prepare_on_ray(dataset, mapper) if is_ray_dataset(dataset) else prepare(dataset, mapper, num_proc)
-
-    def mapper(self, task: Task, *, on_invalid: OnInvalid = "error", keep_columns: Sequence[str] = ()) -> Mapper:
-        """What `prepare` does to each block of rows, for a `map` of your own. Its `.ledger` keeps the totals.
-
-        dataset.map(tok.mapper(task), batched=True, with_indices=True, remove_columns=dataset.column_names)
-        """
-        return Mapper(self._setup, task, on_invalid, keep_columns)
-
     def decode(self, ids: Any, **kwargs: Any) -> str:
         """One row of ids as text, leaving out -100. Keywords go to the tokenizer's own `decode`."""
         values = to_numpy(ids)
@@ -200,17 +164,12 @@ class PolicyTokenizer:
         if Path(folder).is_file():
             raise HfpadError(f"{folder} is a file. save_pretrained needs a folder.")
         self.tokenizer.save_pretrained(folder, **kwargs)
-        write_yaml(Path(folder, SAVED_FILE), {"policy": self.policy.to_dict(), "model": self._setup.facts.to_dict()})
+        save_beside(folder, self.policy, self._setup.facts)
 
     @property
     def tokenizer(self) -> Any:
         """hfpad's copy of the transformers tokenizer, with the pad token in force. Read it, but do not change it."""
         return self._setup.vocabulary.tokenizer
-
-    @property
-    def engine(self) -> str:
-        """The engine for large jobs that need no offsets. Asking loads and probes it."""
-        return self._setup.vocabulary.engine.name
 
     @property
     def policy(self) -> Policy:
@@ -253,35 +212,32 @@ class PolicyTokenizer:
     def __repr__(self) -> str:
         return f"PolicyTokenizer({self.tokenizer.name_or_path!r}, {self.policy})"
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass may keep attributes of its own, as long as none looks like a setting of the tokenizer.
+        is_setting = type(self) is PolicyTokenizer or ("_setup" in vars(self) and hasattr(self.tokenizer, name))
+        if is_setting and not name.startswith("_"):
+            raise StrictFormError(
+                f"A PolicyTokenizer never changes, so {name} cannot be set. Use tok.with_policy, or change the stock "
+                f"tokenizer before you wrap it. {_USE_AUTO}"
+            )
+        super().__setattr__(name, value)
 
-def setup_of(tok: Any, user: str) -> Setup:
-    """The setup that a tokenizer holds now. `user` names who needs it, for the error if it is none of hfpad's."""
-    if not isinstance(tok, PolicyTokenizer):
-        raise HfpadError(f"{user} needs a PolicyTokenizer, not {type(tok).__name__}. Use PolicyTokenizer(it).")
-    return tok._setup
+    def __len__(self) -> NoReturn:
+        raise UnknownSettingError(f"A PolicyTokenizer has no len(). Use len(tok.tokenizer). {_USE_AUTO}")
+
+    def __bool__(self) -> bool:
+        return True
+
+    if not TYPE_CHECKING:  # So type checkers still catch a misspelt name.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise StrictFormError(f"A PolicyTokenizer has no {name}. {_USE_AUTO}")
 
 
-def is_hfpad_tokenizer(tok: Any) -> bool:
-    return isinstance(tok, PolicyTokenizer)
-
-
-def as_hfpad_tokenizer(tok: Any) -> PolicyTokenizer:
+def as_hfpad_tokenizer(tok: Any) -> Any:
     """One of hfpad's tokenizers as it is, and a stock one under the default policy."""
-    return tok if isinstance(tok, PolicyTokenizer) else PolicyTokenizer(tok)
+    return tok if is_hfpad_tokenizer(tok) else PolicyTokenizer(tok)
 
 
 def _new_tally() -> Tally:
     return Tally("This is the only warning; batch.ledger counts each call, and tok.ledger all of them.")
-
-
-def _checked(policy: object) -> Policy:
-    if not isinstance(policy, Policy):
-        raise HfpadError(f"policy must be a Policy, not {show(policy)}. Use Policy(...) or Policy.from_file(path).")
-    return policy
-
-
-def _read_saved(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
-    path = None
-    with contextlib.suppress(OSError):
-        path = transformers.utils.cached_file(name, SAVED_FILE, **hub_options(kwargs))
-    return read_yaml(path) if path else {}

@@ -7,6 +7,7 @@ from pathlib import Path
 import hfpad
 
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
+BASES = ("EpochSampler", "TokenizerBase")  # whose methods are listed with each of their subclasses
 HEAD = """# API reference
 
 Every public name, with its signature and what it is for. `help(name)` describes the arguments, and the
@@ -35,7 +36,7 @@ def rows(module, prefix):
         if inspect.ismodule(value):
             continue
         yield row(prefix + name, value)
-        kinds = [kind for kind in getattr(value, "__mro__", ()) if kind is value or kind.__name__ == "EpochSampler"]
+        kinds = [kind for kind in getattr(value, "__mro__", ()) if kind is value or kind.__name__ in BASES]
         for member in (member for kind in kinds if not prefix and "Trainer" not in name for member in vars(kind)):
             attribute = getattr(value, member, None)
             if not member.startswith("_") and (inspect.isroutine(attribute) or isinstance(attribute, property)):

@@ -16,7 +16,7 @@ from tests.support import ROOT
 
 ROOMS = """
 errors limits settings formats storage policies schema ledger arrays masks planning modeling encoding files chat
-tasks data packing tokenizer collating loading training inference checking report cli __main__
+tasks data packing tokenizer_base tokenizer auto collating loading training inference checking report cli __main__
 """.split()  # noqa: SIM905
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -35,8 +36,11 @@ class Template:
     def learn(cls, tokenizer: Any, texts: int) -> Template:
         """Encode one or two probe texts, and see what surrounds them."""
         probes = _PROBES[:texts]
+        parameters = inspect.signature(tokenizer.__call__).parameters
+        is_asked = "return_token_type_ids" in parameters or "token_type_ids" in tokenizer.model_input_names
+        options = {"return_token_type_ids": True} if is_asked else {}
         try:
-            encoded = tokenizer(*probes, return_token_type_ids=True, verbose=False)
+            encoded = tokenizer(*probes, **options, verbose=False)
             parts = [tokenizer(probe, add_special_tokens=False, verbose=False)["input_ids"] for probe in probes]
         except (AssertionError, TypeError, ValueError) as error:
             raise HfpadError(f"{type(tokenizer).__name__} does not tokenize plain text: {error}") from error

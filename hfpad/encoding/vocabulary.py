@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import hashlib
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -17,6 +16,7 @@ import pyarrow.compute as pc
 from hfpad.arrays.ragged import Array
 from hfpad.encoding.engines.base import BackendError, Engine, Tokens
 from hfpad.encoding.engines.checked import CheckedEngine
+from hfpad.encoding.engines.copies import copy_tokenizer
 from hfpad.encoding.engines.fast import FAST_ENGINES
 from hfpad.encoding.engines.long_texts import tokenize_in_pieces
 from hfpad.encoding.engines.python import PythonEngine
@@ -42,7 +42,10 @@ class Vocabulary:
     def __init__(self, source: Any, pad_token: PadToken, engine: str | None = None) -> None:
         self._source = source
         self._fallback = pad_token
-        self.tokenizer = source if source.pad_token is not None else _with_pad_token(source, pad_token)
+        self.tokenizer = source
+        if source.pad_token is None:
+            self.tokenizer = copy_tokenizer(source)
+            give_pad_token(self.tokenizer, pad_token)
         self.engine = _engine(self.tokenizer, engine)
         self._templates: dict[int, Template | HfpadError] = {texts: self._learn(texts) for texts in (1, 2)}
 
@@ -76,7 +79,7 @@ class Vocabulary:
         if not hasattr(self.tokenizer, "_switch_to_target_mode"):
             return self
         # transformers switches modes inside each call, which threads could not share. This copy stays switched.
-        tokenizer = copy.deepcopy(self.tokenizer)
+        tokenizer = copy_tokenizer(self.tokenizer)
         tokenizer._switch_to_target_mode()
         tokenizer._in_target_context_manager = True
         return Vocabulary(tokenizer, self._fallback)
@@ -105,7 +108,9 @@ class Vocabulary:
     def controls(self) -> dict[str, int]:
         """The text and id of each control token."""
         tokenizer = self.tokenizer
-        added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+        # In mistral-common's tokenizer this is a method that raises, and all control tokens are special ones.
+        tokens = {} if callable(tokenizer.added_tokens_decoder) else tokenizer.added_tokens_decoder
+        added = {token.content: number for number, token in tokens.items() if token.special}
         return {**dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True)), **added}
 
     @cached_property
@@ -194,16 +199,15 @@ def _engine(tokenizer: Any, choice: str | None) -> Engine:
     return CheckedEngine(own, choice) if isinstance(own, RustEngine) else own
 
 
-def _with_pad_token(source: Any, policy: PadToken) -> Any:
-    stand_ins = {"eos": source.eos_token, "unk": source.unk_token, "add": _NEW_PAD_TOKEN}
+def give_pad_token(tokenizer: Any, policy: PadToken) -> None:
+    """Set a tokenizer's pad token to the policy's fallback."""
+    stand_ins = {"eos": tokenizer.eos_token, "unk": tokenizer.unk_token, "add": _NEW_PAD_TOKEN}
     token = stand_ins.get(policy.fallback)
     if token is None:
         also = "" if policy.fallback == "error" else f" and no {policy.fallback} token"
         options = " or ".join(f"PadToken({name!r})" for name, token in stand_ins.items() if token is not None)
         raise HfpadError(f"This tokenizer has no pad token{also}. Use {options}.")
-    tokenizer = copy.deepcopy(source)
     if policy.fallback == "add":
         tokenizer.add_special_tokens({"pad_token": token})
     else:
         tokenizer.pad_token = token
-    return tokenizer

@@ -21,7 +21,7 @@ from hfpad.policies import Policy
 from hfpad.tasks.base import Rows
 from hfpad.tasks.examples import Examples
 from hfpad.tasks.question_answering import QuestionAnswering
-from hfpad.tokenizer import as_hfpad_tokenizer
+from hfpad.tokenizer import as_hfpad_tokenizer, setup_of
 
 TASK = "question-answering"
 DEFAULT_MODEL = "distilbert/distilbert-base-cased-distilled-squad"
@@ -76,7 +76,7 @@ class QuestionAnsweringPipeline(transformers.Pipeline):
 
     def __init__(self, model: Any, tokenizer: Any, **kwargs: Any) -> None:
         self._tok = as_hfpad_tokenizer(tokenizer)
-        super().__init__(model=model, tokenizer=self._tok.tokenizer, **kwargs)
+        super().__init__(model=model, tokenizer=setup_of(self._tok, "pipeline").vocabulary.tokenizer, **kwargs)
         self._forward_params.setdefault("batch_size", self._batch_size)
 
     @staticmethod

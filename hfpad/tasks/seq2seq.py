@@ -11,6 +11,7 @@ from typing import Any
 import transformers
 
 from hfpad.encoding.encoder import Costs, Encoder
+from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
 from hfpad.encoding.setup import Setup
 from hfpad.encoding.vocabulary import Vocabulary
 from hfpad.errors import HfpadError, show
@@ -49,9 +50,9 @@ class Seq2Seq(Task):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if hasattr(self.target_tokenizer, "policy"):  # a PolicyTokenizer
+        if is_hfpad_tokenizer(self.target_tokenizer):
             self._set("target_policy", self.target_policy or self.target_tokenizer.policy)
-            self._set("target_tokenizer", self.target_tokenizer.tokenizer)
+            self._set("target_tokenizer", setup_of(self.target_tokenizer, "Seq2Seq").vocabulary.tokenizer)
         if not isinstance(self.target_tokenizer, str | transformers.PreTrainedTokenizerBase | None):
             raise HfpadError(f"target_tokenizer must be a tokenizer or its name, not {show(self.target_tokenizer)}.")
         policy = self.target_policy

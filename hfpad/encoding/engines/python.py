@@ -39,5 +39,5 @@ class PythonEngine:
                 "Use a tokenizer that has a tokenizer.json."
             )
         options = {"split_special_tokens": True} if escape else {}
-        rows = [tokenizer.convert_tokens_to_ids(tokenizer.tokenize(text, **options)) for text in texts]
+        rows = [tokenizer.encode(text, add_special_tokens=False, verbose=False, **options) for text in texts]
         return Tokens(Ragged.from_lengths(flatten(rows).astype(np.int32), [len(row) for row in rows]))

@@ -1,0 +1,95 @@
+"""`tokenizer.pad` straight into arrays, for the batches that stock collators hand it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import transformers
+
+from hfpad.arrays.convert import convert, flatten
+from hfpad.arrays.ragged import Ragged, real_cells
+from hfpad.auto.calls import Call, has_stock_methods
+from hfpad.schema import IGNORE
+
+
+def columns_of(features: Any) -> Any:
+    """A list of rows as a column for each key of the first. Anything else stays as it is."""
+    if isinstance(features, list | tuple) and features and isinstance(features[0], Mapping):
+        return {name: [row[name] for row in features] for name in features[0]}
+    return features
+
+
+def lengths_of(columns: Any, tokenizer: Any) -> list[int] | None:
+    """The lengths of the rows of a batch. None if this is one row, or nothing that stock can pad."""
+    try:
+        return list(map(len, columns[tokenizer.model_input_names[0]])) or None
+    except (KeyError, TypeError):
+        return None
+
+
+def pad_to_tensors(tokenizer: Any, columns: Mapping[str, Any], call: Call, *, pads_labels: bool) -> Any:
+    """Pad a batch as stock does. None for whatever is unusual, which stock then pads or refuses in its own way.
+
+    Args:
+        pads_labels: Also pad `labels` that have an integer for each token, with -100. Stock fails on those.
+    """
+    kind, side, pad_id = (
+        call.get("return_tensors"),
+        call.get("padding_side") or tokenizer.padding_side,
+        tokenizer.pad_token_id,
+    )
+    if kind not in ("pt", "np") or side not in ("left", "right") or pad_id is None:
+        return None
+    has_mask = call.get("return_attention_mask") or (
+        call.get("return_attention_mask") is None and "attention_mask" in tokenizer.model_input_names
+    )
+    if not has_mask or not has_stock_methods(tokenizer, transformers.PreTrainedTokenizerBase, "pad", "_pad"):
+        return None
+    lengths = lengths_of(columns, tokenizer)
+    width = lengths and call.width(tokenizer, max(lengths))
+    if not lengths or not width or width < max(lengths) or any(len(rows) != len(lengths) for rows in columns.values()):
+        return None
+
+    fills = {
+        tokenizer.model_input_names[0]: pad_id,
+        "attention_mask": 0,
+        "token_type_ids": tokenizer.pad_token_type_id,
+        "special_tokens_mask": 1,
+    }
+    # Stock turns every column into lists if the ids come as arrays, and so float64 into float32.
+    as_lists = list if isinstance(columns[next(iter(fills))][0], list | tuple) else transformers.utils.to_py_obj
+    sizes = np.array(lengths)
+    cells, batch = real_cells(sizes, width, side), transformers.BatchEncoding()
+    for name, rows in columns.items():
+        if name == "attention_mask" and _is_all_ones(rows, lengths):
+            padded = cells.astype(np.int64)
+        elif name in fills or (name == "labels" and pads_labels and side == "right"):
+            values = _integers(rows, lengths)
+            if values is None and name in fills:
+                return None
+            padded = (
+                None
+                if values is None
+                else Ragged.from_lengths(values, sizes).padded(cells, fills.get(name, IGNORE), np.int64)
+            )
+        else:
+            padded = np.array(rows, np.int64) if set(map(type, rows)) == {int} else None
+        batch[name] = as_lists(rows) if padded is None else convert(padded, kind)
+    if "attention_mask" not in batch:
+        batch["attention_mask"] = convert(cells.astype(np.int64), kind)
+    return batch.convert_to_tensors(kind)
+
+
+def _is_all_ones(rows: Sequence[Any], lengths: Sequence[int]) -> bool:
+    return all(type(row) is list and len(row) == row.count(1) == size for row, size in zip(rows, lengths, strict=True))
+
+
+def _integers(rows: Sequence[Any], lengths: list[int]) -> Any:
+    """The values of rows that have one integer for each token, or else None."""
+    try:
+        values = flatten(rows) if list(map(len, rows)) == lengths else None
+    except (TypeError, ValueError):
+        return None
+    return values if values is not None and values.ndim == 1 and values.dtype.kind == "i" else None

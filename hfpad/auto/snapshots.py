@@ -1,0 +1,83 @@
+"""A stock tokenizer can change at any time, and a setup never does. This keeps the second in step with the first."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import replace
+from typing import Any
+
+from hfpad.encoding.engines.copies import copy_tokenizer, state_of
+from hfpad.encoding.setup import Setup
+from hfpad.encoding.vocabulary import Vocabulary
+from hfpad.modeling.facts import ModelFacts
+from hfpad.policies import PadToken, Policy
+
+COPY_AFTER_CHARS = 100_000
+"""A vocabulary is made for speed alone only once so much text has come without a change to the tokenizer."""
+
+
+class Snapshots:
+    """The vocabulary and the setup of a tokenizer, made on demand and again after it has changed.
+
+    A pickled copy is empty, so that use never changes a cache key.
+
+    Attributes:
+        lock: Held while the stock tokenizer is in use, since each of its calls rewrites the backend's settings.
+    """
+
+    def __init__(self, engine: str) -> None:
+        self.lock = threading.RLock()
+        self._engine = engine
+        self.forget()
+
+    def __reduce__(self) -> tuple[type[Snapshots], tuple[str]]:
+        return Snapshots, (self._engine,)
+
+    def forget(self) -> None:
+        """Start again, as after a change that `state_of` cannot see."""
+        self._state: list[Any] | None = None
+        self._vocabulary: Vocabulary | None = None
+        self.latest_setup: Setup | None = None
+        self._setup_key: tuple[Any, ...] = ()
+        self._characters = 0
+
+    def for_copy(self, tokenizer: Any, copy: Any) -> Snapshots:
+        """Snapshots for a new copy of the tokenizer, which start with this vocabulary and its loaded engine."""
+        other = Snapshots(self._engine)
+        with self.lock:
+            self._notice_changes(tokenizer)
+            other._state, other._vocabulary = state_of(copy), self._vocabulary
+        return other
+
+    def repays(self, tokenizer: Any, characters: int) -> bool:
+        """Count a batch, and say whether the vocabulary is worth having for it.
+
+        A program that changes the tokenizer before each batch, as with `src_lang`, thus never waits for one.
+        """
+        with self.lock:
+            self._notice_changes(tokenizer)
+            before, self._characters = self._characters, self._characters + characters
+            return self._vocabulary is not None or before >= COPY_AFTER_CHARS
+
+    def vocabulary(self, tokenizer: Any, pad_token: PadToken) -> Vocabulary:
+        with self.lock:
+            self._notice_changes(tokenizer)
+            if self._vocabulary is None:
+                self._vocabulary = Vocabulary(copy_tokenizer(tokenizer), pad_token, self._engine)
+            self._vocabulary = self._vocabulary.with_pad_token(pad_token)
+            return self._vocabulary
+
+    def setup(self, tokenizer: Any, policy: Policy, facts: ModelFacts) -> Setup:
+        with self.lock:
+            vocabulary = self.vocabulary(tokenizer, policy.pad_token)
+            if tokenizer.padding_side != (policy.padding.side or vocabulary.tokenizer.padding_side):
+                policy = replace(policy, padding=replace(policy.padding, side=tokenizer.padding_side))
+            key = (vocabulary, policy, facts)
+            if self.latest_setup is None or key != self._setup_key:
+                self.latest_setup, self._setup_key = Setup.resolve(*key), key
+            return self.latest_setup
+
+    def _notice_changes(self, tokenizer: Any) -> None:
+        if (state := state_of(tokenizer)) != self._state:
+            self.forget()
+            self._state = state
