@@ -60,7 +60,8 @@ class PolicyTokenizer(TokenizerBase):
             )
         if is_hfpad_tokenizer(hf_tokenizer):  # An `hfpad.AutoTokenizer` brings its policy and its model along.
             setup = setup_of(hf_tokenizer, "PolicyTokenizer")
-            policy, model = policy or setup.asked, setup.facts if model is None else model
+            hf_tokenizer, policy = setup.vocabulary.tokenizer, policy or setup.asked
+            model = setup.facts if model is None else model
         self._start(copy_tokenizer(hf_tokenizer), policy, ModelFacts() if model is None else model, engine)
 
     @classmethod

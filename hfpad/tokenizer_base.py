@@ -1,4 +1,4 @@
-"""What hfpad's two tokenizers share: preparing datasets, configuring a model, and the policy that is saved beside a tokenizer."""
+"""What hfpad's two tokenizers share: preparing datasets, configuring a model, and saving the policy."""
 
 from __future__ import annotations
 

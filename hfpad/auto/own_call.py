@@ -78,7 +78,7 @@ def call_encoder(
     if width is not None:
         limit, multiple = call.truncation(tokenizer)[1], call.get("pad_to_multiple_of")
         is_refused = side not in ("left", "right") or tokenizer.pad_token_id is None or (limit or 0) % (multiple or 1)
-        if is_refused or width < lengths.max():
+        if is_refused or width < max(lengths.max(), 1):
             return None
 
     cells = None if width is None else real_cells(lengths, width, side)

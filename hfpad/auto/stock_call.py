@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -41,9 +42,9 @@ def call_stock(tokenizer: Any, method: Callable[..., Mapping[str, Any]], call: C
         return _with_windows(tokenizer, method, call, result, lengths, specials)
 
     is_padding_unknown = call.get("padding") and "attention_mask" not in result
-    unsure = [
-        row for row, length in enumerate(lengths) if is_padding_unknown or (limit is not None and length >= limit)
-    ]
+    # A Python tokenizer that cuts a pair may also drop the special token of its empty second text.
+    full = math.inf if limit is None else limit - specials
+    unsure = [row for row, length in enumerate(lengths) if is_padding_unknown or length >= full]
     whole = list(lengths)
     for row, length in zip(unsure, _whole_lengths(tokenizer, method, call, unsure, len(lengths)), strict=True):
         whole[row] = length

@@ -20,10 +20,20 @@ _SMALL = 64
 def copy_tokenizer(tokenizer: Any) -> Any:
     """A deep copy that shares the backend's model, which takes a second to copy and which no method changes."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    other = copy.deepcopy(tokenizer, {} if backend is None else {id(backend): _around_same_model(backend)})
+    made = {id(value): value.copy() for value in vars(tokenizer).values() if _is_flat_table(value)}
+    if backend is not None:
+        made[id(backend)] = _around_same_model(backend)
+    other = copy.deepcopy(tokenizer, made)
     for name in [name for name in vars(other) if name.startswith(_OWN)]:
         del vars(other)[name]
     return other
+
+
+def _is_flat_table(value: Any) -> bool:
+    """Whether this is a vocabulary or a list of merges, whose many entries need no copies of their own."""
+    if not isinstance(value, list | dict) or len(value) <= _SMALL:
+        return False
+    return set(map(type, value.values() if isinstance(value, dict) else value)) <= {str, int, float, tuple}
 
 
 def _around_same_model(backend: Any) -> Any:
