@@ -60,8 +60,8 @@ if TYPE_CHECKING:
 _SUBMODULES = ("limits", "masks", "tasks")
 _EXPORTS = {
     "arrays.padding": ("pad_sequences", "padding_waste"),
-    "checking.checker": ("check",),
     "auto.auto_tokenizer": ("AutoTokenizer",),
+    "checking.checker": ("check",),
     "checking.marking": ("show",),
     "packing.datasets": ("pack",),
     "packing.counts": ("Packing",),

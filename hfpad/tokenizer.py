@@ -14,8 +14,7 @@ from hfpad.encoding.batch import Batch
 from hfpad.encoding.configuring import described
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.engines.copies import copy_tokenizer
-from hfpad.encoding.holder import is_hfpad_tokenizer as is_hfpad_tokenizer
-from hfpad.encoding.holder import setup_of as setup_of
+from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
 from hfpad.encoding.layouts import pad_rows
 from hfpad.encoding.setup import Setup
 from hfpad.encoding.texts import text_columns

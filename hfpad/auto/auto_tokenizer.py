@@ -163,7 +163,7 @@ class AutoTokenizer(TokenizerBase):
         return subclasses.new, (AutoTokenizer, self._hfpad_class), *super().__reduce_ex__(2)[2:]
 
     @property
-    def _setup(self) -> Setup:
+    def _setup(self) -> Setup:  # type: ignore[override]
         return self._hfpad_snapshots.setup(self._stock(), self._policy_or_default(), self._hfpad_facts)
 
     def _learn(self, setup: Setup) -> None:
@@ -197,7 +197,7 @@ def _around(stock: Any, snapshots: Snapshots, policy: Policy | None, earlier: Ov
     overwritten = apply_policy(stock, policy, earlier)
     vars(stock).update(_hfpad_policy=policy, _hfpad_overwritten=overwritten)
     vars(stock).update(_hfpad_snapshots=snapshots, _hfpad_tally=_new_tally())
-    return subclasses.view(subclasses.subclass(AutoTokenizer, type(stock)), stock)
+    return subclasses.view(subclasses.subclass(AutoTokenizer, stock.__class__), stock)
 
 
 def _call(stock: Any, /, **arguments: Any) -> Any:

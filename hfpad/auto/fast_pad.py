@@ -9,7 +9,7 @@ import numpy as np
 import transformers
 
 from hfpad.arrays.convert import convert, flatten
-from hfpad.arrays.ragged import Ragged, real_cells
+from hfpad.arrays.ragged import Array, Ragged, real_cells
 from hfpad.auto.calls import Call, has_stock_methods
 from hfpad.schema import IGNORE
 
@@ -35,11 +35,8 @@ def pad_to_tensors(tokenizer: Any, columns: Mapping[str, Any], call: Call, *, pa
     Args:
         pads_labels: Also pad `labels` that have an integer for each token, with -100. Stock fails on those.
     """
-    kind, side, pad_id = (
-        call.get("return_tensors"),
-        call.get("padding_side") or tokenizer.padding_side,
-        tokenizer.pad_token_id,
-    )
+    kind, pad_id = call.get("return_tensors"), tokenizer.pad_token_id
+    side = call.get("padding_side") or tokenizer.padding_side
     if kind not in ("pt", "np") or side not in ("left", "right") or pad_id is None:
         return None
     has_mask = call.get("return_attention_mask") or (
@@ -63,19 +60,16 @@ def pad_to_tensors(tokenizer: Any, columns: Mapping[str, Any], call: Call, *, pa
     sizes = np.array(lengths)
     cells, batch = real_cells(sizes, width, side), transformers.BatchEncoding()
     for name, rows in columns.items():
+        padded: Array | None = None
         if name == "attention_mask" and _is_all_ones(rows, lengths):
             padded = cells.astype(np.int64)
         elif name in fills or (name == "labels" and pads_labels and side == "right"):
-            values = _integers(rows, lengths)
-            if values is None and name in fills:
+            if (values := _integers(rows, lengths)) is not None:
+                padded = Ragged.from_lengths(values, sizes).padded(cells, fills.get(name, IGNORE), np.int64)
+            elif name in fills:
                 return None
-            padded = (
-                None
-                if values is None
-                else Ragged.from_lengths(values, sizes).padded(cells, fills.get(name, IGNORE), np.int64)
-            )
-        else:
-            padded = np.array(rows, np.int64) if set(map(type, rows)) == {int} else None
+        elif set(map(type, rows)) == {int}:
+            padded = np.array(rows, np.int64)
         batch[name] = as_lists(rows) if padded is None else convert(padded, kind)
     if "attention_mask" not in batch:
         batch["attention_mask"] = convert(cells.astype(np.int64), kind)

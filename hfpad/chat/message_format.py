@@ -128,8 +128,8 @@ class MessageFormat:
 
     def _with_parts(self, role: str, *more: Any) -> list[Message]:
         """A probe in which a role says "Text1" as a part, and then more parts."""
-        tried = result_message(None) if role == "tool" else {"role": role}
-        tried["content"] = [{"type": "text", "text": "Text1"}, *more]
+        message = result_message(None) if role == "tool" else {"role": role}
+        tried = {**message, "content": [{"type": "text", "text": "Text1"}, *more]}
         before = {"user": [], "assistant": [_QUESTION], "tool": [_QUESTION, call_message({"key": "Text2"})]}
         return [*self.adapt(before[role]), tried] if role in before else [tried, *self.adapt([_QUESTION])]
 

@@ -15,12 +15,13 @@ from hfpad.collating.masking import MaskSeed
 from hfpad.collating.steps import collate_rows
 from hfpad.data.record import find_record
 from hfpad.encoding.batch import Batch
+from hfpad.encoding.holder import setup_of
 from hfpad.encoding.setup import Setup
 from hfpad.errors import HfpadError, check_choice, show
 from hfpad.policies import Padding, Policy
 from hfpad.schema import STANDARD, Schema
 from hfpad.tasks.base import LABEL_KINDS, Task
-from hfpad.tokenizer import PolicyTokenizer, setup_of
+from hfpad.tokenizer import PolicyTokenizer
 
 
 class Collator:

@@ -10,12 +10,13 @@ import numpy as np
 
 from hfpad.arrays.ragged import Array
 from hfpad.encoding.encoder import Encoder
+from hfpad.encoding.holder import setup_of
 from hfpad.encoding.texts import text_columns
 from hfpad.encoding.words import Words
 from hfpad.errors import HfpadError, RowError, check_int, show
 from hfpad.inference.checkpoint import Checkpoint
 from hfpad.planning.breaks import Breaks
-from hfpad.tokenizer import as_hfpad_tokenizer, setup_of
+from hfpad.tokenizer import as_hfpad_tokenizer
 
 Chunk = dict[str, Any]
 

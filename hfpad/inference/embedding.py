@@ -174,7 +174,6 @@ def _weights(mode: str, is_pooled: Ragged, is_counted: Array) -> Array:
     if mode not in ("cls", "lasttoken"):
         return is_counted.astype(np.int64)
     weights = np.zeros(len(is_counted), np.int64)
-    weights[is_pooled.offsets[1:] - (is_pooled.row_sums() if mode == "cls" else 1)] = is_pooled.like(
-        is_counted
-    ).row_sums()
+    chosen: Array = is_pooled.offsets[1:] - (is_pooled.row_sums() if mode == "cls" else 1)
+    weights[chosen] = is_pooled.like(is_counted).row_sums()
     return weights

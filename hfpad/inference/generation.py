@@ -8,6 +8,7 @@ from typing import Any
 
 from hfpad.chat.stopping import stop_ids, with_stop_ids
 from hfpad.encoding.configuring import probe_tokens
+from hfpad.encoding.holder import setup_of
 from hfpad.encoding.setup import Setup, model_limit
 from hfpad.encoding.texts import as_list
 from hfpad.errors import HfpadError, check_int
@@ -17,7 +18,7 @@ from hfpad.modeling.facts import ModelFacts, unwrap
 from hfpad.modeling.generation_options import GenerationOptions
 from hfpad.policies import Policy
 from hfpad.tasks.generation_prompts import prompt_rows, template_arguments
-from hfpad.tokenizer import as_hfpad_tokenizer, setup_of
+from hfpad.tokenizer import as_hfpad_tokenizer
 
 DEFAULT_NEW_TOKENS = 128
 

@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from hfpad.arrays.ragged import Ragged
+from hfpad.encoding.holder import setup_of
 from hfpad.errors import HfpadError, check_int, count, show, suggest, warn
 from hfpad.inference.answers import Candidates, Decoder, Scored
 from hfpad.inference.questions import Question, paired, questions_of
@@ -21,7 +22,7 @@ from hfpad.policies import Policy
 from hfpad.tasks.base import Rows
 from hfpad.tasks.examples import Examples
 from hfpad.tasks.question_answering import QuestionAnswering
-from hfpad.tokenizer import as_hfpad_tokenizer, setup_of
+from hfpad.tokenizer import as_hfpad_tokenizer
 
 TASK = "question-answering"
 DEFAULT_MODEL = "distilbert/distilbert-base-cased-distilled-squad"

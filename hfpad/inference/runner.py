@@ -15,6 +15,7 @@ from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array, Ragged, ranges
 from hfpad.encoding.configuring import probe_tokens
 from hfpad.encoding.encoder import Encoder
+from hfpad.encoding.holder import setup_of
 from hfpad.encoding.layouts import pad_rows
 from hfpad.encoding.setup import Setup, model_limit
 from hfpad.errors import HfpadError, RowError
@@ -29,7 +30,7 @@ from hfpad.planning.batches import BatchPlanner, Budget
 from hfpad.policies import Policy, Truncation, Windows
 from hfpad.schema import STANDARD, TOKEN_INPUTS
 from hfpad.tasks.base import Rows
-from hfpad.tokenizer import as_hfpad_tokenizer, setup_of
+from hfpad.tokenizer import as_hfpad_tokenizer
 
 T = TypeVar("T")
 Inputs = dict[str, torch.Tensor]

@@ -12,6 +12,7 @@ import torch
 
 from hfpad.arrays.ragged import Array, Ragged, offsets_of
 from hfpad.encoding.encoder import Encoded, Encoder
+from hfpad.encoding.holder import setup_of
 from hfpad.encoding.texts import text_columns
 from hfpad.encoding.words import Words, is_unspaced
 from hfpad.errors import HfpadError, show, warn
@@ -22,7 +23,7 @@ from hfpad.planning.cuts import plan_short_windows
 from hfpad.policies import Policy
 from hfpad.tasks.base import Rows
 from hfpad.tasks.word_rule import WordRule, has_spaced_words
-from hfpad.tokenizer import as_hfpad_tokenizer, setup_of
+from hfpad.tokenizer import as_hfpad_tokenizer
 
 # Taggers learn from sentences, and do worse far into a long window. Chosen on UNER's development set.
 WINDOW, OVERLAP = 128, 64

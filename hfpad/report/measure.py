@@ -13,6 +13,7 @@ import numpy as np
 
 from hfpad.arrays.ragged import Array
 from hfpad.data.mapper import Mapper
+from hfpad.encoding.holder import setup_of
 from hfpad.encoding.setup import Setup
 from hfpad.errors import HfpadError, RowError, check_int, show
 from hfpad.packing.counts import Packing, counted
@@ -26,7 +27,7 @@ from hfpad.report.prefixes import shared_share
 from hfpad.schema import Schema
 from hfpad.tasks.base import Task
 from hfpad.tasks.examples import check_columns
-from hfpad.tokenizer import PolicyTokenizer, setup_of
+from hfpad.tokenizer import PolicyTokenizer
 
 _QUANTILES = {"min": 0, "p25": 0.25, "p50": 0.5, "p75": 0.75, "p90": 0.9, "p95": 0.95, "p99": 0.99, "max": 1}
 _MOST_BINS, _MOST_LIMITS = 16, 6

@@ -12,10 +12,10 @@ import transformers
 from hfpad.arrays.padding import pad_sequences
 from hfpad.collating.columns import is_sequence
 from hfpad.data.foreign_rows import label_column
+from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
 from hfpad.modeling.facts import find_model
 from hfpad.policies import Padding, Policy
 from hfpad.schema import IGNORE
-from hfpad.tokenizer import is_hfpad_tokenizer, setup_of
 
 
 def has_default_collator(trainer: Any, arguments: Iterable[Any]) -> bool:

@@ -11,11 +11,12 @@ import transformers
 
 from hfpad.collating.collator import Collator
 from hfpad.encoding.configuring import probe_tokens
+from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
 from hfpad.errors import HfpadError, warn
 from hfpad.modeling.flattening import padding_free_for_training, shares_prefixes
 from hfpad.modeling.probe import probed_facts
 from hfpad.policies import Policy
-from hfpad.tokenizer import as_hfpad_tokenizer, is_hfpad_tokenizer, setup_of
+from hfpad.tokenizer import as_hfpad_tokenizer
 from hfpad.training.collators import foreign_policy
 from hfpad.training.trainer_base import TrainerBase
 

@@ -9,10 +9,10 @@ from operator import itemgetter
 from typing import Any
 
 from hfpad.data.record import find_record
+from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
 from hfpad.loading.gather import is_stored
 from hfpad.modeling.classifier import Classifier
 from hfpad.tasks.word_rule import WordRule
-from hfpad.tokenizer import is_hfpad_tokenizer, setup_of
 
 _SAMPLE_TOKENS = 200_000
 

@@ -11,13 +11,14 @@ from transformers.trainer_utils import get_last_checkpoint
 from hfpad.chat.stopping import add_stop_tokens
 from hfpad.collating.collator import Collator
 from hfpad.data.foreign_rows import schema_of_head
+from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
 from hfpad.errors import HfpadError
 from hfpad.loading.batching import checked_max_tokens
 from hfpad.modeling.ctc import CTC_LABELS, ctc_reduction
 from hfpad.modeling.facts import ModelFacts, find_model
 from hfpad.schema import Schema
 from hfpad.tasks.base import Task
-from hfpad.tokenizer import as_hfpad_tokenizer, is_hfpad_tokenizer, setup_of
+from hfpad.tokenizer import as_hfpad_tokenizer
 from hfpad.training import internals
 from hfpad.training.collators import ExtractorCollator, extractor_for, has_default_collator
 from hfpad.training.dataloaders import LoaderMixin

@@ -10,9 +10,9 @@ import transformers
 
 from hfpad.collating.collator import Collator
 from hfpad.encoding.batch import Batch
+from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
 from hfpad.modeling.ctc import CTC_LABELS, ctc_reduction
 from hfpad.schema import Schema
-from hfpad.tokenizer import is_hfpad_tokenizer, setup_of
 from hfpad.training.labels import LabelContract
 from hfpad.training.progress import Meter
 
