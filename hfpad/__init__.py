@@ -25,12 +25,12 @@ if TYPE_CHECKING:
     from hfpad.errors import HfpadWarning as HfpadWarning
     from hfpad.files.sources import read_dataset as read_dataset
     from hfpad.files.squad import read_squad as read_squad
-    from hfpad.inference.answers import decode_answers as decode_answers
     from hfpad.inference.chunking import chunk as chunk
+    from hfpad.inference.classification import classify as classify
     from hfpad.inference.embedding import embed as embed
     from hfpad.inference.generation import generate as generate
     from hfpad.inference.metrics import squad_metrics as squad_metrics
-    from hfpad.inference.pooled import classify as classify
+    from hfpad.inference.predictions import decode_answers as decode_answers
     from hfpad.inference.predictions import decode_tags as decode_tags
     from hfpad.inference.qa_pipeline import pipeline as pipeline
     from hfpad.inference.qa_pipeline import register_pipelines as register_pipelines
@@ -68,13 +68,12 @@ _EXPORTS = {
     "data.record": ("Record",),
     "encoding.batch": ("Batch",),
     "errors": ("EngineError", "HfpadError", "HfpadWarning"),
-    "inference.answers": ("decode_answers",),
     "inference.chunking": ("chunk",),
+    "inference.classification": ("classify",),
     "inference.embedding": ("embed",),
     "inference.generation": ("generate",),
     "inference.metrics": ("squad_metrics",),
-    "inference.pooled": ("classify",),
-    "inference.predictions": ("decode_tags",),
+    "inference.predictions": ("decode_answers", "decode_tags"),
     "inference.qa_pipeline": ("pipeline", "register_pipelines"),
     "inference.reranking": ("rerank",),
     "inference.scoring": ("score",),

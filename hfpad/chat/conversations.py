@@ -80,7 +80,7 @@ class ChatEncoder:
         if self._purpose == "train" and not self._encoder.vocabulary.engine.has_offsets:
             self._encoder.tokenize([], spans=True)  # raises
         if self._purpose == "train" and options is not None:
-            template.delimiters  # noqa: B018
+            template.delimiters  # noqa: B018 - learning them raises if the template cannot be trained on
 
     def whole(self, examples: Sequence[Example]) -> list[EncodedChat | HfpadError]:
         """Each conversation with no limit, or the reason why it cannot be used."""

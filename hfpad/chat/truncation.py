@@ -72,8 +72,13 @@ def windows(
     edges = [*exchange_starts(chat.messages), len(chat.messages)]
     count = len(edges) - 1
 
-    def window(low: int, high: int) -> Conversation:
-        return chat.take([*range(edges[0]), *range(edges[low], edges[high])])
+    def window(low: int, high: int, done: int = 0) -> Conversation:
+        """The system turn and some exchanges. Of those, what an earlier window has trained is only context."""
+        numbers = [*range(edges[0]), *range(edges[low], edges[high])]
+        part = chat.take(numbers)
+        if not chat.trained or not done:
+            return part
+        return replace(part, trained=[chat.trained[number] and number >= edges[done] for number in numbers])
 
     *alone, pair = measure([*(window(n, n + 1) for n in range(count)), window(0, min(2, count))])
     fixed = max(alone[0] + alone[1] - pair, 0) if count > 1 else 0  # the system turn, BOS and the like
@@ -81,18 +86,16 @@ def windows(
     wanted = [n for n, (a, b) in enumerate(pairwise(edges)) if not chat.trained or any(chat.trained[a:b])]
 
     rows: list[ChatRow] = []
-    done = dropped = 0
+    done = dropped = 0  # The exchanges before `done` have been trained, or had nothing to train.
     for first in wanted:
         if first < done:
             continue
-        low = min(
-            max(bisect_left(ends, ends[done] - stride), bisect_left(ends, ends[first + 1] + fixed - limit)), first
-        )
+        # The window is the exchanges from `low` up to `high`, and must hold the `first` that is still wanted.
+        within_stride = bisect_left(ends, ends[done] - stride)
+        within_limit = bisect_left(ends, ends[first + 1] + fixed - limit)
+        low = min(max(within_stride, within_limit), first)
         high = max(bisect_left(ends, ends[low] + limit - fixed + 1) - 1, first + 1)
-        while (
-            width(made := encode(_untrained_before(window(low, high), edges[0] + edges[done] - edges[low], done)))
-            > limit
-        ):
+        while width(made := encode(window(low, high, done))) > limit:
             if (low, high) == (first, first + 1):
                 raise _too_long(width(made), limit)
             low, high = (low, high - 1) if high > first + 1 else (low + 1, high)
@@ -100,13 +103,6 @@ def windows(
         dropped += max(ends[low] - ends[done], 0)
         done = high
     return rows, dropped + ends[-1] - ends[done]
-
-
-def _untrained_before(chat: Conversation, count: int, done: int) -> Conversation:
-    if not chat.trained or not done:
-        return chat
-    count = max(count, exchange_starts(chat.messages)[0])
-    return replace(chat, trained=[False] * count + [*chat.trained[count:]])
 
 
 def _too_long(needed: int, limit: int) -> HfpadError:

@@ -8,16 +8,11 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
-import datasets
 import numpy as np
 
 from hfpad.arrays.ragged import Array, Ragged, ranges
-from hfpad.data.record import Record, find_record
 from hfpad.encoding.words import Words
-from hfpad.errors import HfpadError, RowError, check_int
-from hfpad.inference.predictions import at_real_tokens, joined_error, read_columns
-from hfpad.policies import Side
-from hfpad.tasks.examples import check_columns
+from hfpad.errors import RowError, check_int
 from hfpad.tasks.question_answering import CONTEXT, no_answer_columns
 
 Answer = dict[str, Any]
@@ -102,7 +97,7 @@ class Decoder:
         # The window that is surest of an answer speaks for them all: the others were bound to have none.
         no_answer = min((each.no_answer for each in documents), default=np.inf)
         if no_answer == np.inf:
-            return [None], [_answer("", 0, 0, 0)]
+            return [None], [empty_answer()]
         total = np.logaddexp.reduce(sorted(each.total for each in documents), initial=no_answer)
         found: list[tuple[float, str, int, int, int | None]] = [
             (logit, each.context, start, stop, number)
@@ -149,72 +144,10 @@ def _merged(starts: Array, stops: Array, scores: Array, combine: np.ufunc) -> tu
     return starts[order[firsts]], stops[order[firsts]], combine.reduceat(scores[order], firsts)
 
 
+def empty_answer() -> Answer:
+    """The answer to a question that had no text to read."""
+    return _answer("", 0, 0, 0)
+
+
 def _answer(context: str, start: Any, end: Any, score: Any) -> Answer:
     return {"score": min(float(score), 1.0), "start": int(start), "end": int(end), "answer": context[start:end]}
-
-
-def decode_answers(
-    prepared: datasets.Dataset,
-    examples: Any,
-    start_logits: Any,
-    end_logits: Any,
-    *other_outputs: Any,
-    top_k: int = 1,
-    max_answer_len: int = 15,
-    handle_impossible_answer: bool = False,
-    align_to_words: bool = True,
-    padding_side: Side | None = None,
-) -> list[Any]:
-    """The pipeline's decoder, for `Trainer.predict`: for each example, `{"score", "start", "end", "answer"}`.
-
-        answers = hfpad.decode_answers(prepared, examples, *trainer.predict(prepared).predictions)
-
-    With `top_k` over 1 each example gets a list. One that has no rows gets the empty answer, with a score of 0.
-
-    Args:
-        prepared: Made from `examples` with `tasks.QuestionAnswering`.
-        examples: The source dataset, or a list of its rows.
-        start_logits, end_logits: One row for each row of `prepared`, in its order.
-        *other_outputs: Whatever else the model gave, such as BART's encoder states. It is not read.
-        padding_side: How the batches were padded; by default as the policy of `prepared` says.
-    """
-    decoder = Decoder(top_k, max_answer_len, handle_impossible_answer, align_to_words)
-    columns = read_columns(prepared, ("example_index", "offset_mapping", "sequence_ids"), "QuestionAnswering")
-    record = find_record(prepared)
-    contexts = _contexts(examples, getattr(record and record.task, "context", "context"))
-    if not len(prepared):
-        return [[_answer("", 0, 0, 0)] if top_k > 1 else _answer("", 0, 0, 0) for _ in contexts]
-
-    layout = columns["sequence_ids"]
-    parts = [at_real_tokens(part, layout.lengths, record, padding_side) for part in (start_logits, end_logits)]
-    logits = np.stack(parts, 1)
-    windows = Scored.of(columns["example_index"], columns, layout.like(logits))
-    _check_same_examples(windows, contexts, record)
-    return [answers if top_k > 1 else answers[0] for answers in decoder.decode(windows, contexts)]
-
-
-def _contexts(examples: Any, column: str) -> list[str]:
-    if isinstance(examples, datasets.Dataset | Mapping):
-        check_columns([column], getattr(examples, "column_names", examples))
-        contexts = examples[column][:]
-    else:
-        contexts = [example.get(column) if isinstance(example, Mapping) else None for example in examples]
-    return [context if isinstance(context, str) else "" for context in contexts]  # `prepare` skipped the others
-
-
-def _check_same_examples(windows: Scored, contexts: Sequence[str], record: Record | None) -> None:
-    expected = record.ledger.rows_in if record and record.ledger else len(contexts)
-    in_context = windows.sequence_ids.values == CONTEXT
-    source = windows.source[windows.sequence_ids.row_numbers()[in_context]]
-    # With no record to tell of a join: only one window of an example opens its context.
-    firsts = np.flatnonzero(np.diff(windows.sequence_ids.row_numbers()[in_context], prepend=-1))
-    openings = source[firsts][windows.offset_mapping.values[in_context, 0][firsts] == 0]
-    if record is None and len(np.unique(openings)) < len(openings):
-        raise joined_error()
-    sizes = np.array([len(context) for context in contexts])
-    if (
-        expected != len(contexts)
-        or windows.source.max() >= len(contexts)
-        or (windows.offset_mapping.values[in_context, 1] > sizes[source]).any()
-    ):
-        raise HfpadError("These are not the examples that the rows were prepared from. Pass them all, in that order.")

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.encoding.encoder import Encoded, Encoder
 from hfpad.encoding.engines.base import Tokens
@@ -18,12 +17,11 @@ from hfpad.encoding.template import Slot, Template
 from hfpad.encoding.texts import is_text, text_columns
 from hfpad.errors import HfpadError, check_choice, show, suggest, warn
 from hfpad.inference.checkpoint import POOLINGS, Checkpoint
-from hfpad.inference.runner import Runner, numbered_by, require_output, setup_for, whole_texts
-from hfpad.modeling.backbone import run_backbone
+from hfpad.inference.pooling import pooled_states
+from hfpad.inference.runner import Runner, numbered_by, setup_for, whole_texts
 from hfpad.modeling.facts import unwrap
 from hfpad.planning.cuts import plan_cuts
 from hfpad.policies import Policy
-from hfpad.tasks.base import Rows
 
 _OTHER_NAMES = {"last": "lasttoken", "last_token": "lasttoken"}
 _NAME = re.compile(r"[\w.-]*\w", re.ASCII)
@@ -55,12 +53,12 @@ def embed(
     checkpoint = _with_choices(Checkpoint.of(config), pooling, prompt)
     setup = setup_for(model, tok, partial(_policy, checkpoint), with_head=False)
     runner, prefix = Runner(model, setup, batch_size, max_tokens, progress), checkpoint.default_prompt
-    spelt = str.lower if checkpoint.lowercases else str
-    prompt_ids = runner.encoder.tokenize([spelt(prefix)]).ids.values
+    cased = str.lower if checkpoint.lowercases else str
+    prompt_ids = runner.encoder.tokenize([cased(prefix)]).ids.values
     unpooled = 0 if checkpoint.pools_prompt or not prefix else _opening(runner.encoder) + len(prompt_ids)
 
     def work(block: list[str]) -> list[torch.Tensor]:
-        ids = runner.encoder.tokenize([spelt(prefix + text) for text in block]).ids
+        ids = runner.encoder.tokenize([cased(prefix + text) for text in block]).ids
         # The prompt's last token may merge with the text, as its closing space does in a byte-level vocabulary.
         shared = _common_prefixes(ids, prompt_ids)
         groups = [np.flatnonzero(shared == size) for size in np.unique(shared)]
@@ -68,7 +66,7 @@ def embed(
         for members in groups:
             with numbered_by(members):
                 encoded = _after_prompt(runner.encoder, ids.take(members), prompt_ids[: shared[members[0]]])
-                vectors.append(_pooled(runner, encoded, checkpoint.pooling, unpooled))
+                vectors.append(pooled_states(runner, encoded, checkpoint.pooling, unpooled))
         return [torch.from_numpy(np.concatenate(vectors)[np.argsort(np.concatenate(groups))]).float()]
 
     [column] = text_columns(texts)
@@ -139,41 +137,3 @@ def _after_prompt(encoder: Encoder, ids: Ragged, prompt: Array) -> Encoded:
     texts = ids.slice(len(prompt), ids.lengths - len(prompt))
     plan = plan_cuts([texts.lengths], budget, policy.truncation, policy.windows)
     return encoder.encode(Tokens(texts), plan=plan, template=template)
-
-
-def _pooled(runner: Runner, encoded: Encoded, modes: tuple[str, ...], unpooled: int) -> Array:
-    """For each text, the vectors of each mode end to end. The first `unpooled` tokens of a row are left out."""
-    rows, counted = Rows.of(encoded), encoded.is_in_best_window()
-    is_pooled = counted.positions() >= np.minimum(unpooled, counted.lengths - 1)[counted.row_numbers()]
-    weights = {
-        mode: counted.like(_weights(mode, counted.like(is_pooled), counted.values & is_pooled)) for mode in modes
-    }
-    windows: dict[str, Array] = {}
-    for chosen, cells, inputs in runner.batches(rows):
-        hidden = require_output(run_backbone(runner.model, inputs), "last_hidden_state", "AutoModel")
-        hidden = runner.text_columns(hidden, cells).float()
-        for mode in modes:
-            weight = torch.from_numpy(weights[mode].take(chosen).padded(cells, 0)).to(hidden)[:, None]
-            real = hidden.masked_fill(weight.mT == 0, -torch.inf if mode == "max" else 0)  # Padding may hold NaN.
-            if mode not in windows:
-                windows[mode] = np.empty((len(rows.source), hidden.shape[-1]))
-            windows[mode][chosen] = to_numpy(real.amax(1) if mode == "max" else (weight @ real)[:, 0])
-
-    firsts, vectors = np.flatnonzero(np.diff(rows.source, prepend=-1)), []
-    for mode in modes:
-        total = np.add.reduceat(weights[mode].row_sums(), firsts)[:, None]
-        divisor = {"max": 1, "mean_sqrt_len_tokens": np.sqrt(total)}.get(mode, total)
-        vectors.append((np.maximum if mode == "max" else np.add).reduceat(windows[mode], firsts) / divisor)
-    return np.hstack(vectors)
-
-
-def _weights(mode: str, is_pooled: Ragged, is_counted: Array) -> Array:
-    """Each token's weight in its text's vector. A window's first or last token stands for all that count in it."""
-    if mode == "weightedmean":
-        return is_counted * (is_pooled.positions() + 1)
-    if mode not in ("cls", "lasttoken"):
-        return is_counted.astype(np.int64)
-    weights = np.zeros(len(is_counted), np.int64)
-    chosen: Array = is_pooled.offsets[1:] - (is_pooled.row_sums() if mode == "cls" else 1)
-    weights[chosen] = is_pooled.like(is_counted).row_sums()
-    return weights

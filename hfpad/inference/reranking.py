@@ -15,7 +15,7 @@ from hfpad.encoding.encoder import Encoded, Encoder
 from hfpad.encoding.texts import as_list, check_texts, is_text
 from hfpad.errors import HfpadError, RowError, check_int, show
 from hfpad.inference.checkpoint import Checkpoint
-from hfpad.inference.pooled import sequence_logits
+from hfpad.inference.classification import sequence_logits
 from hfpad.inference.runner import Runner, setup_for
 from hfpad.modeling.facts import unwrap
 from hfpad.planning.cuts import plan_cuts

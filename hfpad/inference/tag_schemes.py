@@ -30,15 +30,7 @@ class Scheme:
     @classmethod
     def of(cls, names: Sequence[str]) -> Scheme:
         """Read BIO, BIOES, BILOU, BMES and their like, as `B-PER`, `B_PER`, `PER-B` or `B`; or names with no marks."""
-        inside = [name for name in names if name != OUTSIDE]
-        if set(inside) <= _MARKS and {"B", "I"} <= set(inside):
-            parsed = {name: (name, "ENTITY") for name in inside}
-        elif all(map(_SUFFIXED.fullmatch, inside)) and not all(
-            name[0] in _MARKS and name[1] in "-_" for name in inside
-        ):
-            parsed = {name: (name[-1], name[:-2]) for name in inside}
-        else:
-            parsed = {name: (name[0].upper(), name[2:]) if _PREFIXED.fullmatch(name) else ("", name) for name in inside}
+        parsed = _marks_and_kinds([name for name in names if name != OUTSIDE])
         unknown = [name for name, (mark, _) in parsed.items() if mark and mark not in _MARKS]
         if unknown := unknown or _spelt_out([name for name, (mark, _) in parsed.items() if not mark]):
             raise HfpadError(
@@ -52,6 +44,16 @@ class Scheme:
         """For each label but the first, whether it belongs with the one before. Within a word only the kind counts."""
         is_open = ~self.opens[labels[1:]] & ~self.closes[labels[:-1]]
         return (self.kinds[labels[1:]] == self.kinds[labels[:-1]]) & (is_open | is_same_word)
+
+
+def _marks_and_kinds(names: Sequence[str]) -> dict[str, tuple[str, str]]:
+    """`["B-PER", "DATE"]` -> `{"B-PER": ("B", "PER"), "DATE": ("", "DATE")}`."""
+    if {"B", "I"} <= set(names) <= _MARKS:
+        return {name: (name, "ENTITY") for name in names}
+    # In `B-E` the mark could be either letter, and is taken to be the first.
+    if all(map(_SUFFIXED.fullmatch, names)) and not all(name[0] in _MARKS and name[1] in "-_" for name in names):
+        return {name: (name[-1], name[:-2]) for name in names}
+    return {name: (name[0].upper(), name[2:]) if _PREFIXED.fullmatch(name) else ("", name) for name in names}
 
 
 def _spelt_out(names: Sequence[str]) -> list[str]:

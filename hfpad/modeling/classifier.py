@@ -10,6 +10,7 @@ import torch
 
 from hfpad.errors import HfpadError
 from hfpad.modeling.facts import find_model
+from hfpad.modeling.structure import has_head
 from hfpad.schema import IGNORE
 
 
@@ -28,9 +29,8 @@ class Classifier:
     @classmethod
     def of(cls, wrapper: Any) -> Classifier | None:
         model = find_model(wrapper)
-        names = [kind.__name__ for kind in type(model).__mro__]
-        labels_tokens = any(name.endswith("ForTokenClassification") for name in names)
-        if model is None or not (labels_tokens or any(name.endswith("ForSequenceClassification") for name in names)):
+        labels_tokens = has_head(model, "ForTokenClassification")
+        if model is None or not (labels_tokens or has_head(model, "ForSequenceClassification")):
             return None
         return cls(model.config, labels_tokens, type(model).forward.__module__.startswith("transformers."))
 
@@ -59,12 +59,8 @@ class Classifier:
             labels = labels.long()
         if (outside := labels[(labels >= classes) | ((labels < 0) & (labels != IGNORE))]).numel():
             highest = int(labels.max())
-            fix = (
-                f"num_labels={highest + 1}, or number the"
-                if highest >= classes
-                else "as many as there are, and number the"
-            )
-            raise _misfit(f"ids such as {int(outside[0])}", classes, f"{fix} labels from 0")
+            fix = f"num_labels={highest + 1}, or" if highest >= classes else "as many as there are, and"
+            raise _misfit(f"ids such as {int(outside[0])}", classes, f"{fix} number the labels from 0")
         return labels
 
 
