@@ -97,12 +97,8 @@ def beyond_rounding(comparison: Comparison, difference: float, is_suspected: boo
 
 
 def _probe(model: Any, tokens: ProbeTokens, facts: ModelFacts, with_head: bool) -> ModelFacts | None:
-    longest = longest_row(facts)
     for run in _ways_to_run(model, facts, with_head):
-        for template in tokens.templates:  # Some heads take only pairs.
-            rows = tokens.rows(template, (longest // 6, longest // 2 - 1, longest))
-            if not len(rows[0]) < len(rows[-1]) <= longest:
-                continue
+        for rows in _rows_to_try(tokens, longest_row(facts)):
             try:
                 with compared(model, [tokens.batch([row]) for row in rows], run) as comparison:
                     if comparison.is_finite:
@@ -112,6 +108,19 @@ def _probe(model: Any, tokens: ProbeTokens, facts: ModelFacts, with_head: bool) 
             except Exception as failure:
                 _log.info("The probe could not run %s on a row alone: %r", facts.name, failure)
     return None
+
+
+def _rows_to_try(tokens: ProbeTokens, longest: int) -> Iterator[list[list[int]]]:
+    """Three rows, and others in case the model fails on those.
+
+    A very short row has the most padding, so it comes first. But a model that downsamples may need a longer one, and
+    some heads take only pairs.
+    """
+    for shorter in ((longest // 6, longest // 2 - 1), (longest // 2, longest * 3 // 4)):
+        for template in tokens.templates:
+            rows = tokens.rows(template, (*shorter, longest))
+            if len(rows[0]) < len(rows[-1]) <= longest:
+                yield rows
 
 
 def _ways_to_run(model: Any, facts: ModelFacts, with_head: bool) -> Iterator[Callable[[Inputs], Any]]:

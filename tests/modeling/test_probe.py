@@ -201,6 +201,14 @@ def test_a_model_that_cannot_run_on_text_is_judged_by_its_structure(model):
         assert configured(model())(TEXTS)["input_ids"].shape == (4, 36)
 
 
+def test_a_model_that_fails_on_the_shortest_row_is_tried_with_longer_ones():
+    model = build("canine", "TokenClassification", downsampling_rate=8)
+    with pytest.raises(RuntimeError):
+        alone(model, ["t7 t8 t9"])
+    with pytest.warns(HfpadWarning, match="differ by"):
+        configured(model)
+
+
 def test_what_was_measured_is_saved_with_the_tokenizer(tmp_path):
     model = build("mra", "MaskedLM")
     tok = configured(model, side="left")
