@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import transformers
 
 from hfpad.modeling.adapters import virtual_tokens
 from hfpad.modeling.facts import unwrap
@@ -21,24 +22,27 @@ def backbone_of(model: Any) -> Any:
     return inner.get_encoder() if inner.config.is_encoder_decoder else inner.base_model
 
 
+def module_under_head(model: Any) -> Any:
+    """The module that a head calls with the ids. OPT's head reaches past its base model, to a decoder."""
+    base = unwrap(model).base_model
+    decoder = getattr(base, "decoder", None)
+    return decoder if isinstance(decoder, transformers.PreTrainedModel) else base
+
+
 def run_backbone(model: Any, inputs: Mapping[str, torch.Tensor]) -> Any:
     """The backbone's output. A learned prompt is added by PEFT's wrapper, so that is entered, and left at the head."""
-    backbone = backbone_of(model)
     if not virtual_tokens(model):
-        return backbone(**inputs)
+        return backbone_of(model)(**inputs)
 
     def stop(module: Any, args: Any, output: Any) -> None:
         raise _Reached(output)
 
     if unwrap(model).config.is_encoder_decoder:
-        inputs = {**inputs, "decoder_input_ids": inputs["input_ids"][:, :1]}
-    # OPT's head reaches past its base model, to a decoder.
-    modules = [backbone, *(module for name, module in backbone.named_children() if name == "decoder")]
-    hooks = [module.register_forward_hook(stop) for module in modules]
+        last, inputs = backbone_of(model), {**inputs, "decoder_input_ids": inputs["input_ids"][:, :1]}
+    else:
+        last = module_under_head(model)
     try:
-        return model(**inputs)
+        with last.register_forward_hook(stop):
+            return model(**inputs)
     except _Reached as reached:
         return reached.args[0]
-    finally:
-        for hook in hooks:
-            hook.remove()

@@ -13,6 +13,7 @@ import transformers
 from hfpad.errors import HfpadError
 from hfpad.modeling.adapters import virtual_tokens
 from hfpad.modeling.attention import BASES, PREFIX, has_kernel
+from hfpad.modeling.backbone import module_under_head
 from hfpad.modeling.facts import ModelFacts, unwrap
 from hfpad.modeling.flat_forward import FlatForward
 from hfpad.modeling.flat_probe import FlatProbe
@@ -68,7 +69,7 @@ def padding_free_for_training(model: Any, share_prefixes: bool | None, *, neftun
     expected gradient stays the same. That rules out NEFTune, whose scale is a row's own, and dropout under a loss of
     the user's, which may compare two noisy copies of a row, as SimCSE and R-Drop do.
     """
-    backbone = _backbone_of(unwrap(model))
+    backbone = module_under_head(model)
     before = FlatForward.on(backbone)
     if share_prefixes is None and before and before.shares_prefixes and not before.keeps_padding:
         share_prefixes = True
@@ -90,7 +91,7 @@ def _has_dropout(model: Any) -> bool:
 
 
 def flat_forward_of(model: Any) -> FlatForward | None:
-    return FlatForward.on(_backbone_of(unwrap(model)))
+    return FlatForward.on(module_under_head(model))
 
 
 def is_padding_free(model: Any) -> bool:
@@ -103,12 +104,6 @@ def shares_prefixes(model: Any) -> bool:
     return forward is not None and forward.shares_prefixes
 
 
-def _backbone_of(model: Any) -> Any:
-    """The module that goes from ids to hidden states. OPT's head reaches past its base model to a decoder."""
-    decoder = getattr(model.base_model, "decoder", None)
-    return decoder if isinstance(decoder, transformers.PreTrainedModel) else model.base_model
-
-
 def _attention_of(backbone: Any) -> str:
     return (backbone.config._attn_implementation or "eager").removeprefix(PREFIX)
 
@@ -116,7 +111,7 @@ def _attention_of(backbone: Any) -> str:
 def _install(wrapper: Any, share_prefixes: bool) -> str | None:
     """Change a model and probe it. Returns what is wrong with it, if anything."""
     model = unwrap(wrapper)
-    backbone = _backbone_of(model)
+    backbone = module_under_head(model)
     try:
         with unnoticed():
             with on_trial(model):
@@ -194,7 +189,7 @@ def attach(forward: FlatForward, wrapper: Any) -> None:
 
 
 def _undo(model: Any) -> None:
-    backbone = _backbone_of(model)
+    backbone = module_under_head(model)
     if forward := FlatForward.on(backbone):
         forward.detach()
         _set_attention(model, _attention_of(backbone))
@@ -209,7 +204,7 @@ def _set_attention(model: Any, name: str) -> None:
 
 def _fault_in_design(wrapper: Any) -> str | None:
     model = unwrap(wrapper)
-    backbone = _backbone_of(model)
+    backbone = module_under_head(model)
     attention = _attention_of(backbone)
     if model.config.is_encoder_decoder:
         return "it is an encoder-decoder"

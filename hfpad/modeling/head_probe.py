@@ -56,8 +56,6 @@ def read_head(model: Any, *, with_loss: bool = True) -> Head | str:
         raise
     except Exception as failure:
         return f"a trial failed ({type(failure).__name__}: {failure})"
-    finally:
-        torch.clear_autocast_cache()  # which would otherwise hold weights that were cast without their gradient
     assert head is not None
     return head
 
