@@ -25,9 +25,11 @@ MaxTokens = int | Literal["auto"] | None
 
 
 def checked_max_tokens(max_tokens: Any) -> MaxTokens:
-    if isinstance(max_tokens, str) and max_tokens != "auto":
+    if not isinstance(max_tokens, str):
+        return None if max_tokens is None else check_int("max_tokens", max_tokens)
+    if max_tokens != "auto":
         raise HfpadError(f"max_tokens must be a whole number or 'auto', not {show(max_tokens)}.")
-    return max_tokens if isinstance(max_tokens, str | None) else check_int("max_tokens", max_tokens)  # type: ignore[return-value]
+    return "auto"
 
 
 @dataclass(frozen=True)

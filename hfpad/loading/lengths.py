@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 
 from hfpad.arrays.ragged import Array
 from hfpad.collating.choices import choice_count
+from hfpad.collating.columns import is_sequence
 from hfpad.errors import RowError, show
 from hfpad.loading.gather import first_row, has_nested_lists, is_list_column, is_stored, stored_lengths
 
@@ -53,12 +55,15 @@ class Measure:
             return np.array([max(map(len, cell)) for cell in cells], np.int64), choices
         return lengths_in(rows, name), 1
 
-    def sequence_of(self, row: Any) -> Any:
-        """A row's main input, or the first of its pair; None if it has neither."""
+    def checksum(self, row: Any) -> int:
+        """A checksum of a row's ids, or else of its length: each rank may augment frames in its own way."""
         if not isinstance(row, Mapping):
-            return None
-        name = self.main_input if isinstance(self.main_input, str) else self.main_input(row)
-        return row.get(name, row.get(_PAIR[0]))
+            return 0
+        ids = row.get("input_ids", row.get(_PAIR[0]))
+        if ids is None:
+            frames: Any = row.get(self.main_input if isinstance(self.main_input, str) else self.main_input(row))
+            return len(frames) if is_sequence(frames) else 0
+        return zlib.crc32(ascii(ids.tolist() if hasattr(ids, "tolist") else ids).encode())
 
 
 def is_pair(row: Any) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -65,17 +64,13 @@ class StreamSource(torch.utils.data.IterableDataset[Any]):
             raise error.renumbered(range(first, first + len(buffer))) from None
         worker = torch.utils.data.get_worker_info()  # Each numbers its own part of the stream from 0.
         seed = self._batching.seed + (worker.id << 32 if worker else 0)
-        head, tail = (_checksum(self._batching.measure.sequence_of(row)) for row in (buffer[0], buffer[-1]))
+        head, tail = map(self._batching.measure.checksum, (buffer[0], buffer[-1]))
         for indices in planned:
             chosen = indices or [0]
             mask_seed = MaskSeed(seed, epoch, [first + index for index in chosen])
             batch = collate_batch(self._collate, [buffer[index] for index in chosen], mask_seed, is_filler=not indices)
             batch.buffer_checksum = head ^ 2 * tail
             yield batch
-
-
-def _checksum(sequence: Any) -> int:
-    return zlib.crc32(ascii(sequence.tolist() if hasattr(sequence, "tolist") else sequence).encode())
 
 
 def _check_same_on_all_ranks(stream: Any) -> None:

@@ -144,13 +144,8 @@ class LoaderMixin(TrainerBase):
 
     def _log_changed_steps(self, loader: Loader) -> None:
         """Say so if the budget makes four times as many steps as the batch size would, or a quarter as many."""
-        args = self.args
-        if (
-            not isinstance(self.max_tokens, int)
-            or loader.batch_sampler is None
-            or args.max_steps > 0
-            or args.process_index
-        ):
+        args, counts_epochs = self.args, loader.batch_sampler is not None and self.args.max_steps <= 0
+        if not isinstance(self.max_tokens, int) or not counts_epochs or args.process_index:
             return
         rows = self._share(args.train_batch_size) * args.world_size * args.gradient_accumulation_steps
         steps, usual = -(-len(loader) // args.gradient_accumulation_steps), -(-len(self.train_dataset) // rows)
