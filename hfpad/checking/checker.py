@@ -11,7 +11,7 @@ import transformers
 
 from hfpad.checking import id_checks, notes, output_checks, target_checks, trainer_checks
 from hfpad.checking.drawing import draw, plain_loader
-from hfpad.checking.findings import CheckResult, Finding, NotRun, Problem, describe
+from hfpad.checking.findings import FAILED, CheckResult, Finding, NotRun, Problem, describe
 from hfpad.checking.snapshots import state_kept
 from hfpad.checking.special_ids import SpecialIds, stock_tokenizer
 from hfpad.checking.subject import Subject
@@ -57,8 +57,8 @@ def check(
         print(hfpad.check(model, dataset=rows, collator=collate, tokenizer=tokenizer))
 
     It reads some hundred rows through the real collator, and runs a few examples in their batches and alone. It takes
-    no optimizer step, and leaves weights, gradients, random state and the order of the data as they were. If it finds
-    a fault, it also warns.
+    no optimizer step, and leaves weights, gradients, random state and the order of the data as they were. Unless the
+    result is `ok`, it also warns.
 
     Args:
         trainer_or_model: A Trainer of transformers, TRL or hfpad; or a model that is trained on `model(**batch).loss`.
@@ -82,10 +82,8 @@ def check(
             result = _run(_subject(model, trainer, dataset, collator, tokenizer, batch_size))
         except NotRun as reason:
             result = CheckResult((), (), (), {each.__name__: str(reason) for each in _ALL}, "no rows")
-    if result.faults:
-        warn(f"hfpad.check found {', '.join(fault.kind for fault in result.faults)}. Print its result for the fixes.")
-    elif not result.passed:
-        warn(f"hfpad.check could run none of its checks. {next(iter(result.not_run.values()))}")
+    if result.problem:
+        warn(result.problem)
     return result
 
 
@@ -144,7 +142,7 @@ def _run(subject: Subject) -> CheckResult:
         except NotRun as reason:
             not_run[each.__name__] = str(reason)
         except Exception as error:  # The user's model or loss raised it, or a batch is of a kind that is not foreseen.
-            not_run[each.__name__] = f"It failed with {describe(error)}"
+            not_run[each.__name__] = FAILED + describe(error)
     rows = sum(len(each.rows) or len(each.batch.get("input_ids", ())) for each in subject.drawn)
     faults, noted = ([found[each] for each in found if (each in _NOTES) == is_note] for is_note in (False, True))
     batches = "1 batch" if len(subject.drawn) == 1 else f"{len(subject.drawn)} batches"

@@ -46,7 +46,8 @@ def draw(loader: Any, dataset: Any) -> list[Drawn]:
     is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
     for each in islice(_from_stream(loader) if is_stream else _by_index(loader, dataset), _MOST_BATCHES):
         if not isinstance(each.batch, Mapping):
-            raise NotRun(f"A batch is a {type(each.batch).__name__}, not a dict of the model's inputs.")
+            kind = type(each.batch).__name__
+            raise NotRun(f"A batch is a {kind}. The collator must give a dict of the model's inputs, by their names.")
         drawn.append(each)
         ids = each.batch.get("input_ids", ())
         rows, tokens = rows + (len(each.rows) or len(ids)), tokens + (ids.numel() if torch.is_tensor(ids) else 0)

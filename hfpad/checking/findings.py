@@ -14,6 +14,9 @@ from rich.text import Text
 from hfpad.checking.display import html
 from hfpad.errors import count, visible
 
+FAILED = "It failed with "
+"""How the reason begins for a check that an error ended."""
+
 _WIDTH = 100
 
 
@@ -70,8 +73,18 @@ class CheckResult:
 
     @property
     def ok(self) -> bool:
-        """Whether no fault was found."""
-        return not self.faults
+        """Whether no fault was found. It is False too if no check could run, or if an error ended one."""
+        return self.problem is None
+
+    @property
+    def problem(self) -> str | None:
+        """Why the result is not `ok`, in a sentence."""
+        if self.faults:
+            return f"hfpad.check found {', '.join(each.kind for each in self.faults)}. Print its result for the fixes."
+        if not self.passed:
+            return f"hfpad.check could run none of its checks. {next(iter(self.not_run.values()))}"
+        failed = ((kind, reason) for kind, reason in self.not_run.items() if reason.startswith(FAILED))
+        return next((f"hfpad.check could not look for {kind}. {reason}" for kind, reason in failed), None)
 
     def __repr__(self) -> str:
         return "\n".join(
@@ -92,6 +105,8 @@ class CheckResult:
         notes = f" and {count(len(self.notes), 'note')}" if self.notes else ""
         found = f"found {faults}{notes} in {self.scope}" if self.faults or self.passed else "could run no check"
         yield f"hfpad.check {found}.", "bold", 0
+        if self.passed and not self.faults and self.problem:
+            yield self.problem, "bold red", 0
         for title, colour, findings in (("FAULT", "red", self.faults), ("note", "yellow", self.notes)):
             for finding in findings:
                 evidence, *quotes = finding.evidence.split("\n")

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from hfpad.arrays.convert import to_numpy
 from hfpad.checking.findings import NotRun, Problem, share
 from hfpad.checking.subject import Example, Subject
 from hfpad.data.record import find_record
@@ -52,6 +54,8 @@ def ids_outside_vocabulary(subject: Subject) -> Problem | None:
 def double_bos(subject: Subject) -> Problem | None:
     """A chat template's text that was tokenized with special tokens; or a reply that was, apart from its prompt."""
     special, examples = subject.special, subject.examples
+    if subject.tokenizer is None and not special.first:
+        raise NotRun("There is no tokenizer. Pass tokenizer=.")
     starts = [each for each in examples if len(each.ids) > 2 and each.ids[0] in special.first]
     starts = [each for each in starts if each.ids[0] != special.pad or not each.line.has_visible_padding]
     doubled, where = [each for each in starts if each.ids[1] == each.ids[0]], "begin with {} twice"
@@ -98,21 +102,18 @@ def label_names_disagree(subject: Subject) -> Problem | None:
 def _disagreements(subject: Subject, head: Classifier) -> Iterator[str]:
     config, own, names = head.config, head.names, _names_in_force(subject, subject.dataset)
     if not subject.has_own_loss:
-        for drawn in subject.drawn:
-            labels = drawn.batch.get("labels")
-            if labels is not None and not labels.is_floating_point():
-                for bad in labels[_is_outside(labels, len(own)) & (labels != IGNORE)][:1]:
-                    yield f"A batch has the label {int(bad)}, and the model has the classes 0 to {len(own) - 1}."
+        for bad in filter(lambda number: _is_outside(number, len(own)), _class_ids(subject)):
+            yield f"The model has the classes 0 to {len(own) - 1}, and no {bad}.{_uses(subject, bad)}"
     for name, number in (config.label2id or {}).items():
         if name in own and own.index(name) != int(number):
             yield f"The model's label2id gives {show(name)} the id {number}, and its id2label {own.index(name)}."
     if names and len(names) != len(own) and (any(own) or len(names) > len(own)) and not subject.has_own_loss:
         listed = show(list(config.id2label.values()))
         yield f"The dataset has {len(names)} labels, {show(names)}, and the model {len(own)}, {listed}."
-    yield from _moved(names, own, "the dataset", "the model")
+    yield from _moved(subject, names, own, "the dataset", "the model")
     others = getattr(subject.trainer, "eval_dataset", None)
     for other in others.values() if isinstance(others, Mapping) else [others]:
-        yield from _moved(names or own, _names_in_force(subject, other), "training", "the evaluation set")
+        yield from _moved(subject, names or own, _names_in_force(subject, other), "training", "the evaluation set")
     if not names and not isinstance(subject.trainer, TrainerMixin):
         raise NotRun("The dataset does not name its labels; their ids fit the model.")
     if any(own) and names and not any(_is_same(name, other) for name in names for other in own):
@@ -126,14 +127,32 @@ def _names_in_force(subject: Subject, dataset: Any) -> Sequence[str | None]:
     return label_names_of(dataset) or ()
 
 
-def _moved(names: Sequence[str | None], others: Sequence[str | None], here: str, there: str) -> Iterator[str]:
+def _moved(
+    subject: Subject, names: Sequence[str | None], others: Sequence[str | None], here: str, there: str
+) -> Iterator[str]:
     for number, name in enumerate(names):
         places = [place for place, other in enumerate(others) if _is_same(name, other)]
         if places and number not in places:
             yield (
                 f"{show(name)} has the id {number} in {here}, and {places[0]} in {there}: "
-                f"{show(list(names))} against {show(list(others))}."
+                f"{show(list(names))} against {show(list(others))}.{_uses(subject, number)}"
             )
+
+
+def _class_ids(subject: Subject) -> Counter[int]:
+    """How often each is a label in the batches."""
+    batches = (to_numpy(drawn.batch.get("labels", ())) for drawn in subject.drawn)
+    return Counter(number for each in batches if each.dtype.kind in "iu" for number in each[each != IGNORE].tolist())
+
+
+def _uses(subject: Subject, number: int) -> str:
+    """A sentence on how many of the labels are this one, and a row that has it; empty if none is."""
+    counts = _class_ids(subject)
+    if not counts[number]:
+        return ""
+    holders = (each for each in subject.examples if each.line.label == number or number in each.line.token_labels)
+    such = next((f", such as in {each.name}" for each in holders), "")
+    return f" {share(counts[number], counts.total(), 'label')} are {number}{such}."
 
 
 def _is_same(name: str | None, other: str | None) -> bool:

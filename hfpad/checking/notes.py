@@ -92,6 +92,8 @@ def prompt_is_trained(subject: Subject) -> Problem | None:
     if subject.tokenizer is None:
         raise NotRun("There is no tokenizer. Pass tokenizer=.")
     examples = [each for each in subject.examples[:_DECODED] if len(subject.targets(each))]
+    if not examples:
+        raise NotRun("There are no targets.")
     if all((each.labels[1:3] == IGNORE).all() for each in examples):
         return None
     opener = _reply_opener(subject)

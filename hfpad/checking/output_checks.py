@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from hfpad.checking.findings import Problem, share
+from hfpad.checking.findings import NotRun, Problem, share
 from hfpad.checking.reruns import Rerun, rerun
 from hfpad.checking.subject import Example, Subject
 from hfpad.errors import count
 from hfpad.schema import IGNORE
 
 _BATCHES = 2
+_NEARLY_ALL = 0.9
 _COLLATOR = "data_collator=hfpad.Collator(tok)"
 
 
@@ -78,6 +79,11 @@ def examples_see_each_other(subject: Subject) -> Problem | None:
             subject.quote(example, whole_line=True),
         )
     crossed = [each for each in later if subject.is_causal and _first_is_target(each)]
+    if not crossed and not later and _are_blocks_of_texts(subject):
+        raise NotRun(
+            "The rows are blocks of texts that were joined with no boundaries, so each text sees those before it. That "
+            "is usual in pretraining; if they are separate examples, use hfpad.pack."
+        )
     if not crossed:
         return None
     return Problem(
@@ -87,6 +93,16 @@ def examples_see_each_other(subject: Subject) -> Problem | None:
         flat,
         subject.quote(crossed[0], whole_line=True),
     )
+
+
+def _are_blocks_of_texts(subject: Subject) -> bool:
+    """Whether rows have one length, and some have a stop token before more text. Cut chats do too, but begin alike."""
+    examples, stops = subject.examples, list(subject.special.stops)
+    longest = max(len(each.ids) for each in examples)
+    full = [each for each in examples if len(each.ids) == longest]
+    is_joined = any(np.isin(each.ids[1:-2], stops).any() for each in full)
+    is_joined &= len({int(each.ids[0]) for each in full}) > 1
+    return subject.is_causal and is_joined and len(full) >= max(2, _NEARLY_ALL * len(examples))
 
 
 def _first_is_target(example: Example) -> bool:

@@ -25,7 +25,7 @@ LIBRARIES = frozenset({"accelerate", "datasets", "hfpad", "peft", "torch", "tran
 
 _DEPTH, _BREADTH = 10, 300  # The items of a longer container are data, and are not looked into.
 _LEFT_ALONE = (
-    *(type, types.ModuleType, torch.nn.Module, torch.Tensor, torch.optim.Optimizer, datasets.Dataset),
+    *(type, types.ModuleType, torch.nn.Module, torch.Tensor, torch.optim.Optimizer),
     *(transformers.PreTrainedTokenizerBase, transformers.TrainerCallback, Vocabulary),
 )
 
@@ -57,6 +57,8 @@ def _parts(holder: Any) -> Iterator[Any]:
     if isinstance(holder, dict | list | tuple):
         if len(holder) <= _BREADTH:
             yield from holder.values() if isinstance(holder, dict) else holder
+    elif isinstance(holder, datasets.Dataset):  # Its rows cannot change, but a transform may draw random numbers.
+        yield from holder.format["format_kwargs"].values()
     elif isinstance(holder, functools.partial):
         yield from (holder.func, *holder.args, *holder.keywords.values())
     elif isinstance(holder, types.MethodType):

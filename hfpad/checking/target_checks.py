@@ -98,6 +98,15 @@ def no_targets(subject: Subject) -> Problem | None:
             'name the column "labels"; for a language model, use DataCollatorForLanguageModeling.',
             "tok.prepare(dataset, task) makes the labels.",
         )
+    if all(_points_at_no_answer(each) for each in examples):
+        return Problem(
+            f"In all {count(len(examples), 'example')} the answer is the first token, which stands for no answer. "
+            f"Such as {examples[0].name}:",
+            "find each answer's tokens with char_to_token(row, character, sequence_index=1), and keep the context's "
+            "end with return_overflowing_tokens=True.",
+            "tasks.QuestionAnswering finds the tokens, and refuses an answer that is not where it is said to be.",
+            subject.quote(examples[0]),
+        )
     if subject.is_causal:  # A split may leave a single token, and TRL makes a sequence of a pack's padding.
         examples = [each for each in examples if len(each.ids) > 1 and (each.ids != subject.special.pad).any()]
     empty = [each for each in examples if each.line.answer is None and _is_untrained(subject, each)]
@@ -118,6 +127,10 @@ def _has_no_labels(line: Line) -> bool:
     return all(part is None for part in (line.labels, line.target, line.label, line.answer))
 
 
+def _points_at_no_answer(example: Example) -> bool:
+    return example.line.answer == (example.span.start, example.span.start)
+
+
 def _is_untrained(subject: Subject, example: Example) -> bool:
     return not len(subject.targets(example)) if example.line.label is None else example.line.label == IGNORE
 
@@ -127,6 +140,8 @@ def labels_shifted_twice(subject: Subject) -> Problem | None:
     if not subject.is_causal:
         raise NotRun("The model is no causal language model.")
     examples = [each for each in subject.examples if len(subject.targets(each))]
+    if not examples:
+        raise NotRun("There are no targets.")
     ahead = total = 0
     for example in examples:
         ids, labels = example.ids, example.labels

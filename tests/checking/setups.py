@@ -355,6 +355,15 @@ def language_model_without_labels(parts):
     return language_model(parts, "gpt2", DataCollatorWithPadding, labels=None)
 
 
+@faulty("no_targets")
+def answers_looked_for_in_the_question(parts):
+    tokenizer = parts.tokenizer("bert")
+    rows = tokenizer(["?"] * 8, TEXTS)
+    places = [rows.char_to_token(row, len(question) + 1) or 0 for row, question in enumerate(QUESTIONS)]
+    rows = datasets.Dataset.from_dict({**rows, "start_positions": places, "end_positions": places})
+    return parts.trainer(parts.model("bert", "ForQuestionAnswering"), rows, tokenizer=tokenizer)
+
+
 @faulty("labels_shifted_twice")
 def labels_shifted_in_the_dataset(parts):
     return language_model(parts, "gpt2", labels=lambda ids: [*ids[1:], -100])

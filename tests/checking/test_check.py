@@ -20,7 +20,9 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 PARTS = Parts()
 NOTES = {"padding_waste", "shared_prefixes", "rows_at_the_limit", "prompt_is_trained"}
 KINDS = NOTES.union(*(kinds for _, kinds in FAULTY.values()))
-IN_EITHER_PRECISION = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+# TRL's losses are slow even on tiny models. `make sweep-check` runs every setup in both precisions.
+OF_TRL = {name for name in SOUND if re.match("sft|dpo", name)}
+IN_OTHER_TESTS = {"sft", "sft_on_replies", "dpo_with_lora"}
 
 
 def kinds(findings):
@@ -55,12 +57,17 @@ def test_a_faulty_setup_gives_exactly_its_faults(name, dtype):
     assert_complete(result)
 
 
-@IN_EITHER_PRECISION
-@pytest.mark.parametrize("name", SOUND)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, torch.float32) for name in SOUND if name not in IN_OTHER_TESTS]
+    + [(name, torch.bfloat16) for name in SOUND if name not in OF_TRL],
+    ids=str,
+)
 def test_a_sound_setup_gives_no_fault(name, dtype):
     result = checked(SOUND[name](Parts(dtype)))
     assert result.ok, result
-    assert {"padding_changes_output", "examples_see_each_other"} <= set(result.passed)
+    assert "padding_changes_output" in result.passed
+    assert ("examples_see_each_other" in result.passed) == (name != "stock_blocks_with_empty_documents")
     assert_complete(result)
 
 
@@ -104,12 +111,18 @@ def torch_stream(parts):
     return trainer
 
 
+def random_transform(parts):
+    trainer, generator = setups.classifier(parts, remove_unused_columns=False), np.random.default_rng(0)
+    trainer.train_dataset.set_transform(lambda rows: {**rows, "labels": generator.permutation(rows["labels"])})
+    return trainer
+
+
 @pytest.mark.parametrize(
     "setup",
     [
         *(setups.masked_lm_under_accumulation, setups.stock_masked_stream, setups.hfpad_masked_stream, torch_stream),
         *(setups.stock_lora_under_accumulation, setups.tag_recipe, setups.hfpad_with_labels_in_another_order),
-        *(setups.sft, setups.dpo_with_lora),
+        *(random_transform, setups.sft, setups.dpo_with_lora),
     ],
 )
 def test_training_afterwards_is_the_same(setup):
@@ -120,7 +133,9 @@ def test_training_afterwards_is_the_same(setup):
         trainer.args.max_steps, trainer.args.logging_steps = 2, 1
         before, start = randomness(), copy.deepcopy(trainer.model.state_dict())
         if is_checked:
-            assert "padding_changes_output" in hfpad.check(trainer).passed
+            result = hfpad.check(trainer)
+            assert "padding_changes_output" in result.passed
+            assert result.ok == (setup.__name__ not in FAULTY)
             assert randomness() == before
         trainer.train()
         logs = [{key: value for key, value in log.items() if "second" not in key} for log in trainer.state.log_history]
@@ -166,6 +181,7 @@ def test_a_stream_that_can_be_read_only_once_is_not_read():
     with pytest.warns(HfpadWarning, match="could run none of its checks"):
         result = hfpad.check(trainer)
     assert (result.not_run.keys(), list(trainer.train_dataset)) == (KINDS, rows)
+    assert not result.ok
     assert "padding_changes_output" in hfpad.check(trainer, dataset=rows).passed
 
 
@@ -239,6 +255,12 @@ def test_evidence_has_the_measured_size():
         f"{share:.0%}" for share in (padding / 256, 1 - sum(lengths) / grouped, 1 - grouped / 256)
     ]
 
+    for setup, pattern in [
+        (setups.classes_numbered_from_one, "4 of 8 labels are 2, such as in row [1357]"),
+        (setups.labels_in_another_order_than_the_head, "4 of 8 labels are 0, such as in row [0246]"),
+    ]:
+        assert re.search(pattern, evidence(checked(setup(PARTS)), "label_names_disagree"))
+
     trainer = setups.classifier(PARTS, "left", per_device_train_batch_size=2)
     rows = list(trainer.train_dataset)[:2]
     with torch.no_grad():
@@ -252,10 +274,11 @@ def test_evidence_has_the_measured_size():
 
 
 def test_notes():
-    chats = checked(setups.sft(PARTS))
+    chats, replies = checked(setups.sft(PARTS)), checked(setups.sft_on_replies(PARTS))
     assert kinds(chats.notes) == {"shared_prefixes", "prompt_is_trained"}
     assert chats.ok
-    assert "prompt_is_trained" in checked(setups.sft_on_replies(PARTS)).passed
+    assert replies.ok
+    assert "prompt_is_trained" in replies.passed
     columns = {"prompt": setups.QUESTIONS, "completion": [f" {reply}" for reply in setups.REPLIES]}
     assert "prompt_is_trained" in kinds(checked(PARTS.trl("SFT", columns, completion_only_loss=False)).notes)
 
@@ -278,9 +301,14 @@ def test_what_cannot_run_is_never_passed():
 
     model, options = setups.decoder_classifier_with_another_pad_id(PARTS)
     model.config.pad_token_id = None
-    result = hfpad.check(model, **options)
+    with pytest.warns(HfpadWarning, match="could not look for padding_changes_output. It failed with ValueError"):
+        result = hfpad.check(model, **options)
     assert "It failed with ValueError" in result.not_run["padding_changes_output"]
+    assert not result.ok
     assert "your own loop" in result.not_run["loss_depends_on_accumulation"]
+
+    result = hfpad.check(PARTS.model("bert", "ForSequenceClassification"), dataset=[{"input_ids": [101, 101, 102]}])
+    assert "no tokenizer" in result.not_run["double_bos"]
 
     result = hfpad.check(model, dataset=[{"input_values": [0.5, 0.1]}] * 4)
     assert (result.passed, result.not_run["double_bos"]) == ([], "The batches have no tensor of input_ids.")
