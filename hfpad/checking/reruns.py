@@ -105,7 +105,7 @@ def _model_inputs(subject: Subject, batch: Mapping[str, Any]) -> dict[str, Any]:
             for module in {subject.model} if inner is None else {subject.model, inner, inner.base_model}:
                 hooks.enter_context(module.register_forward_pre_hook(intercept, with_kwargs=True))
             try:
-                step_losses(subject.trainer, [batch])
+                step_losses(subject.trainer, [batch], is_plain=True)
             except _Intercepted as call:
                 [inputs] = call.args
     kept = {

@@ -19,6 +19,7 @@ import torch
 import transformers
 
 from hfpad.encoding.vocabulary import Vocabulary
+from hfpad.ledger import Tally
 
 LIBRARIES = frozenset({"accelerate", "datasets", "hfpad", "peft", "torch", "transformers", "trl"})
 """Code from any other package is taken to be the user's."""
@@ -26,7 +27,7 @@ LIBRARIES = frozenset({"accelerate", "datasets", "hfpad", "peft", "torch", "tran
 _DEPTH, _BREADTH = 10, 300  # The items of a longer container are data, and are not looked into.
 _LEFT_ALONE = (
     *(type, types.ModuleType, torch.nn.Module, torch.Tensor, torch.optim.Optimizer),
-    *(transformers.PreTrainedTokenizerBase, transformers.TrainerCallback, Vocabulary),
+    *(transformers.TrainerCallback, Vocabulary),
 )
 
 
@@ -59,6 +60,8 @@ def _parts(holder: Any) -> Iterator[Any]:
             yield from holder.values() if isinstance(holder, dict) else holder
     elif isinstance(holder, datasets.Dataset):  # Its rows cannot change, but a transform may draw random numbers.
         yield from holder.format["format_kwargs"].values()
+    elif isinstance(holder, transformers.PreTrainedTokenizerBase):
+        yield from (each for each in vars(holder).values() if isinstance(each, Tally))
     elif isinstance(holder, functools.partial):
         yield from (holder.func, *holder.args, *holder.keywords.values())
     elif isinstance(holder, types.MethodType):
@@ -89,6 +92,8 @@ def _undoer(holder: Any) -> Callable[[], Any] | None:
         return functools.partial(holder.setstate, holder.getstate())
     if isinstance(holder, dict):
         return functools.partial(_refill_dict, holder, dict(dict.items(holder)))
+    if isinstance(holder, set):  # such as the warnings that were given, which nobody sees during a check
+        return functools.partial(holder.intersection_update, set(holder))
     if isinstance(holder, list | deque):
         return functools.partial(_refill_list, holder, list(holder))
     return None

@@ -112,8 +112,8 @@ class Subject:
     @cached_property
     def loss_authors(self) -> set[str]:
         """The packages whose code makes the loss. Any but `LIBRARIES` may read labels in a way of its own."""
-        classes = type(self.trainer).__mro__
-        parts = [vars(kind)["compute_loss"] for kind in classes if "compute_loss" in vars(kind)]
+        holders = [] if self.trainer is None else [self.trainer, *type(self.trainer).__mro__]
+        parts = [vars(holder).get("compute_loss") for holder in holders]
         parts += [
             getattr(self.trainer, "compute_loss_func", None),
             type(self.model),
@@ -224,7 +224,7 @@ class Subject:
             raise NotRun("A step's loss involves all ranks. Run the check once in a single process.")
         with self.running():
             if self.trainer:
-                return step_losses(self.trainer, micro_batches)
+                return step_losses(self.trainer, micro_batches, is_plain=self.has_own_loss)
             return [float(self.model(**on_device(batch, self.model)).loss) for batch in micro_batches]
 
 

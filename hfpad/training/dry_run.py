@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +11,15 @@ from hfpad.training import internals
 from hfpad.training.trainer_base import overriding
 
 
-def step_losses(trainer: Any, micro_batches: Sequence[Any]) -> list[float]:
-    """What each micro-batch adds to the loss of one optimizer step that is made of exactly these."""
+def step_losses(trainer: Any, micro_batches: Sequence[Any], *, is_plain: bool) -> list[float]:
+    """What each micro-batch adds to the loss of one optimizer step that is made of exactly these.
+
+    Args:
+        is_plain: Keep hfpad's Trainer from skipping logits, and from first trying that on rows that it makes up.
+    """
     model, number = trainer.model, len(micro_batches)
     with (
+        overriding(trainer, head_at_targets=False) if is_plain else contextlib.nullcontext(),
         overriding(trainer, optimizer=None, is_in_train=True, **internals.accumulating(number)),
         overriding(trainer.accelerator, backward=lambda loss, **kwargs: None),
         overriding(model, train=lambda mode=True: model),

@@ -250,6 +250,11 @@ def left_padding_on_gpt2(parts):
     return language_model(parts, "gpt2", side="left")
 
 
+@faulty("padding_changes_output", "padding_is_trained")
+def left_padding_by_a_stock_collator_in_hfpads_trainer(parts):
+    return language_model(parts, "gpt2", side="left", kind=hfpad.Trainer)
+
+
 @faulty("padding_is_trained")
 def left_padding_on_llama(parts):
     return language_model(parts, "llama", side="left")
@@ -549,6 +554,16 @@ def hfpad_masked_stream(parts):
     )
     model = parts.model("bert", "ForMaskedLM")
     return parts.trainer(model, rows, tokenizer=tok, kind=hfpad.Trainer, max_steps=2, gradient_accumulation_steps=2)
+
+
+@sound
+def hfpad_with_a_loss_set_on_the_trainer(parts):
+    def compute_loss(model, inputs, **kwargs):
+        return cross_entropy(model(**inputs).logits.float(), inputs["labels"])
+
+    trainer = language_model(parts, "llama", labels=lambda ids: [*ids[1:], -100], kind=hfpad.Trainer)
+    trainer.compute_loss = compute_loss
+    return trainer
 
 
 @sound

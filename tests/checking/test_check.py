@@ -15,6 +15,7 @@ import hfpad
 from hfpad import HfpadError, HfpadWarning
 from tests.checking import setups
 from tests.checking.setups import FAULTY, SOUND, TEXTS, Parts, checked, table
+from tests.support import NAMES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 PARTS = Parts()
@@ -87,7 +88,7 @@ def test_a_sound_setup_gives_no_fault(name, dtype):
 def test_where_the_fix_is_hfpads_collator_it_works(setup, family, side, task):
     trainer = setup(PARTS)
     is_advised = all("hfpad.Collator" in fault.fix for fault in hfpad.check(trainer).faults)
-    tok = PARTS.tok(family, padding=hfpad.Padding(side=side))
+    tok = hfpad.AutoTokenizer.from_pretrained(NAMES[setups.TOKENIZERS[family]], padding_side=side)
     tok.configure(trainer.model)
     trainer.data_collator = hfpad.Collator(tok, task=task)
     assert hfpad.check(trainer).ok == is_advised
@@ -165,6 +166,25 @@ def test_a_loops_gradients_modes_rows_and_loader_are_left_alone():
     torch.testing.assert_close([weight.grad for weight in model.parameters()], before[0], rtol=0, atol=0)
     assert [module.training for module in model.modules()] == before[1]
     torch.testing.assert_close(list(used), list(loader()))
+
+
+def test_it_uses_up_no_warning_and_adds_to_no_ledger():
+    tok = hfpad.AutoTokenizer.from_pretrained(NAMES["bert"])
+
+    def collate(texts):
+        return tok(texts, padding=True, truncation=True, max_length=8, return_tensors="pt")
+
+    assert hfpad.check(PARTS.model("bert", "ForSequenceClassification"), dataset=TEXTS, collator=collate).ok
+    assert tok.ledger == hfpad.Ledger()
+    with pytest.warns(HfpadWarning, match="only warning"):
+        collate(TEXTS)
+
+    tok, model = PARTS.tok("gpt2"), PARTS.model("gpt2", "ForSequenceClassification")
+    tok.configure(model)
+    rows, collator = list(table(PARTS.tokenizer("gpt2"), eos=True, labels=[0, 1] * 4)), hfpad.Collator(tok)
+    hfpad.check(model, dataset=rows, collator=collator)
+    with pytest.warns(HfpadWarning, match="ends in the pad token"):
+        collator(rows)
 
 
 def test_a_stream_that_can_be_read_only_once_is_not_read():
