@@ -48,6 +48,12 @@ def workloads() -> dict[str, list[str]]:
     }
 
 
+def use_one_core() -> None:
+    """Each engine has its own setting for threads, or none, so the process is pinned."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+
 def race(*runs: Callable[[], object], rounds: int = 5) -> list[float]:
     """The best time of each, in seconds. They take turns, so that a busy moment hits them alike."""
     best = [float("inf")] * len(runs)

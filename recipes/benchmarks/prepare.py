@@ -1,12 +1,11 @@
-"""`prepare` against stock preprocessing, on one core. It takes about six minutes.
+"""`prepare` against stock preprocessing, on one core.
 
-python recipes/benchmarks/prepare.py
+python recipes/benchmarks/prepare.py [first] [document] [later] [qa]
 """
 
 from __future__ import annotations
 
 import multiprocessing
-import os
 import random
 import resource
 import sys
@@ -21,7 +20,7 @@ from typing import Any
 import datasets
 import numpy as np
 import transformers
-from harness import data_file, race, table, workloads
+from harness import data_file, race, table, use_one_core, workloads
 
 import hfpad
 from hfpad import Policy, PolicyTokenizer, Windows, tasks
@@ -173,14 +172,9 @@ def report_qa() -> None:
     table(("QA features", "stock map", "hfpad", "times as fast"), row)
 
 
-def main() -> None:
-    if hasattr(os, "sched_setaffinity"):  # Each engine has its own setting for threads, or none.
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    report_first_calls()
-    report_document()  # Before any work in this process, because a new process inherits its peak.
-    report_later_calls()
-    report_qa()
-
+PARTS = {"first": report_first_calls, "document": report_document, "later": report_later_calls, "qa": report_qa}
 
 if __name__ == "__main__":
-    main()
+    use_one_core()
+    for part in sys.argv[1:] or PARTS:  # The document comes early, because a new process inherits this one's peak.
+        PARTS[part]()
