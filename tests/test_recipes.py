@@ -37,7 +37,7 @@ def test_demo():
     assert int(rows["cut at 48"][3]) > int(rows["windows of 48"][3]) == 0
     assert 'From: "The last train down leaves the summit at a quarter past five' in result.stdout
     assert "FAULT predictions_out_of_order" in result.stdout
-    assert "it/s" not in result.output
+    assert "%|" not in result.output
     assert all(float(row[-1]) < 1e-4 for row in rows.values())
 
 

@@ -23,7 +23,7 @@ _STYLES = {
     "answer": ("grey100 on deep_sky_blue4", "grey100 on dodger_blue3"),
     "bracket": ("bold",),
     "tag": ("bold magenta",),
-    "padding": ("yellow",),
+    "padding": ("orange3",),
     "boundary": ("bold red",),
     "omitted": ("dim",),
 }

@@ -107,7 +107,7 @@ class CheckResult:
         yield f"hfpad.check {found}.", "bold", 0
         if self.passed and not self.faults and self.problem:
             yield self.problem, "bold red", 0
-        for title, colour, findings in (("FAULT", "red", self.faults), ("note", "yellow", self.notes)):
+        for title, colour, findings in (("FAULT", "red", self.faults), ("note", "orange3", self.notes)):
             for finding in findings:
                 evidence, *quotes = finding.evidence.split("\n")
                 yield from (("", "", 0), (f"{title} {finding.kind}", f"bold {colour}", 0), (evidence, "", 2))

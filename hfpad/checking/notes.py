@@ -34,12 +34,15 @@ def padding_waste(subject: Subject) -> Problem | None:
     if grouped > (1 - _WORTH_SAVING) * cells:
         return None
     is_fixed = len(batches) > 1 and len({len(line.ids) for lines in batches for line in lines}) == 1
+    if getattr(getattr(subject.trainer, "args", None), "train_sampling_strategy", None) == "group_by_length":
+        grouping = 'use smaller batches, or cut the longest rows: "group_by_length" sorts only parts of the data.'
+    else:
+        grouping = 'set train_sampling_strategy="group_by_length", which reorders predict() too.'
     return Problem(
         f"{1 - lengths.sum() / cells:.0%} of the tokens in these batches are padding. Grouped by length and padded to "
         f"the longest, it would be {1 - lengths.sum() / grouped:.0%}, "
         f"which saves {1 - grouped / cells:.0%} of all tokens.",
-        'pad each batch to its longest row, not to "max_length"; and ' * is_fixed
-        + 'set train_sampling_strategy="group_by_length", which reorders predict() too.',
+        'pad each batch to its longest row, not to "max_length"; and ' * is_fixed + grouping,
         'hfpad.Trainer(..., max_tokens="auto") or hfpad.make_loader groups by length; Padding("free") pads nothing.',
     )
 

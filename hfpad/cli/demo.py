@@ -64,7 +64,7 @@ def run_demo(model_name: str, qa_model_name: str) -> None:
     console.print("Drift: the largest change in an embedding, against its row run alone.")
 
     text = " ".join(sample_texts())
-    answer = pipeline(model=qa_model_name)(question=QUESTION, context=text)
+    answer = pipeline(model=qa_model_name)(question=QUESTION, context=text, progress=False)
     console.print(f"\nAll {len(text.split())} words as one text, through {qa_model_name}\n")
     console.print(f" {QUESTION}\n {answer['answer']!r} at character {answer['start']}, score {answer['score']:.2f}")
     console.print(f' From: "{_sentences_around(text, answer["start"], answer["end"])}"')
