@@ -520,6 +520,13 @@ def generate_recipe(parts):
     return loop(model, TEXTS, tok, tok)
 
 
+@sound
+def search_recipe(parts):
+    tok = parts.tok("bert")
+    chunks = [chunk["text"] for chunk in hfpad.chunk(tok, " ".join(TEXTS), max_length=16)]
+    return loop(parts.model("bert", ""), chunks, tok, tok)
+
+
 # Sound setups: other uses of hfpad
 
 

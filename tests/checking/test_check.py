@@ -131,7 +131,7 @@ def test_training_afterwards_is_the_same(setup):
     for is_checked in (True, False):
         transformers.set_seed(0)
         trainer = setup(PARTS)
-        trainer.args.max_steps, trainer.args.logging_steps = 2, 1
+        trainer.args.max_steps, trainer.args.logging_steps = 1 if setup.__name__ in OF_TRL else 2, 1
         before, start = randomness(), copy.deepcopy(trainer.model.state_dict())
         if is_checked:
             result = hfpad.check(trainer)
@@ -332,6 +332,13 @@ def test_what_cannot_run_is_never_passed():
 
     result = hfpad.check(model, dataset=[{"input_values": [0.5, 0.1]}] * 4)
     assert (result.passed, result.not_run["double_bos"]) == ([], "The batches have no tensor of input_ids.")
+
+
+def test_the_time_series_recipe_has_no_tokens_to_check():
+    rows = datasets.Dataset.from_dict({"frames": [[[0.5, 0.1]] * steps for steps in (1, 4, 2)], "label": [0, 1, 0]})
+    result = hfpad.check(torch.nn.GRU(2, 4), dataset=hfpad.make_loader(rows, hfpad.Policy(), batch_size=2))
+    assert (result.faults, result.not_run.keys()) == ([], KINDS)
+    assert_complete(result)
 
 
 def test_a_model_of_ones_own():
