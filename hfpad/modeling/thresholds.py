@@ -42,14 +42,16 @@ class Threshold(Settings):
         return not (self.is_switch and shortest > self.tokens)
 
 
-def find_threshold(config: Any, virtual_tokens: int = 0, *, modules: Iterable[Any] = ()) -> Threshold | None:
+def find_threshold(config: Any, virtual_tokens: int = 0, *, modules: Iterable[Any] | None = None) -> Threshold | None:
     """The lowest threshold that a config sets, made strict enough to stand for the others too.
 
     Args:
-        modules: The model's. One that has switched to full attention for good no longer does what its config says.
+        modules: The model's, which know better than the config whether attention is sparse. They may have switched to
+            full attention for good, or be a decoder that was taken from under a sparse encoder.
     """
-    attention_types = {vars(module).get("attention_type") for module in modules} - {None}
-    found = list(_thresholds(config.get_text_config(), virtual_tokens, attention_types))
+    config = config.get_text_config()
+    is_sparse = any(vars(each).get("attention_type") == "block_sparse" for each in modules or [config])
+    found = list(_thresholds(config, virtual_tokens, is_sparse))
     if not found:
         return None
     lowest = min(found, key=lambda threshold: threshold.tokens)
@@ -57,7 +59,7 @@ def find_threshold(config: Any, virtual_tokens: int = 0, *, modules: Iterable[An
     return Threshold(lowest.tokens - virtual_tokens, lowest.cause, left_only, lowest.is_switch and len(set(found)) == 1)
 
 
-def _thresholds(config: Any, virtual_tokens: int, attention_types: set[Any]) -> Iterator[Threshold]:
+def _thresholds(config: Any, virtual_tokens: int, is_sparse: bool) -> Iterator[Threshold]:
     def setting(name: str) -> Any:
         return getattr(config, name, None)
 
@@ -75,7 +77,7 @@ def _thresholds(config: Any, virtual_tokens: int, attention_types: set[Any]) -> 
             yield Threshold(0, "the experts' capacity grows with the size of the batch")
     elif setting("expert_capacity"):
         yield Threshold(config.expert_capacity, "padding takes up the experts' capacity", left_only=True)
-    if "block_sparse" in (attention_types or {setting("attention_type")}):
+    if is_sparse:
         tokens = (5 + 2 * config.num_random_blocks) * config.block_size
         yield Threshold(tokens, "attention becomes sparse, in blocks that are laid over the padded row")
     if setting("encoder_attention_type") == "transient-global":

@@ -34,7 +34,9 @@ class Subject:
 
     def __init__(self, kind, head, **settings):
         self.head, self.model = head, build(kind, head, **settings)
-        self.tokenizer = word_tokenizer(closes=head != "CausalLM")
+        # Speech models that have only a decoder are listed as Seq2SeqLM too. A decoder's prompt does not end in EOS.
+        self._takes_targets = head == "Seq2SeqLM" and self.model.config.is_encoder_decoder
+        self.tokenizer = word_tokenizer(closes=self._takes_targets or head not in HEADS[:2])
         self.alone = [self._logits(self.tokenizer([text], return_tensors="pt"))[0] for text in TEXTS]
         if not all(logits.isfinite().any() for logits in self.alone):
             raise ValueError("It gives no numbers.")
@@ -59,12 +61,11 @@ class Subject:
     @torch.no_grad()
     def _logits(self, batch):
         """For each text, the logits of its own tokens."""
-        has_decoder = self.head == "Seq2SeqLM" and self.model.config.is_encoder_decoder
-        if has_decoder:
+        if self._takes_targets:
             batch = {**batch, "decoder_input_ids": torch.tensor([[START, 50, 60]]).repeat(len(batch["input_ids"]), 1)}
         output = self.model(**batch)
         logits = output.logits if "logits" in output else torch.dstack([output.start_logits, output.end_logits])
-        if has_decoder or logits.ndim == 2:
+        if self._takes_targets or logits.ndim == 2:
             return list(logits)
         if "cu_seq_lens_q" in batch:
             return list(logits[0].tensor_split(batch["cu_seq_lens_q"][1:-1].tolist()))

@@ -44,6 +44,7 @@ CAUSES = {  # a family and head, and the outcomes on the right, on the left and 
     "a decoder that is not listed as one": ("mistral4", "SequenceClassification", "exact exact"),
     "a table that only seems to fix positions": ("roformer", "CausalLM", "exact exact exact"),
     "a table that does": ("marian", "CausalLM", "exact refused exact"),
+    "sparse attention in the config only": ("bigbird_pegasus", "CausalLM", "exact refused exact"),
 }
 
 
