@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -57,11 +58,11 @@ def settle_names(given: Sequence[str] | None, column: str, splits: Sequence[Any]
 def _warn_of_lookalikes(column: str, names: Sequence[str]) -> None:
     spellings: dict[str, list[str]] = {}
     for name in names:
-        spellings.setdefault(" ".join(name.split()).casefold(), []).append(name)
+        spellings.setdefault(" ".join(unicodedata.normalize("NFKC", name).split()).casefold(), []).append(name)
     if alike := [group for group in spellings.values() if len(group) > 1]:
         warn(
-            f"Column {column!r} has labels that differ only in case or spaces, and each is a class of its own: "
-            f"{show(alike)}. If they mean the same, clean the column; if not, pass label_names."
+            f"Column {column!r} has labels that differ only in case, spaces or Unicode form, and each is a class of "
+            f"its own: {show(alike)}. If they mean the same, clean the column; if not, pass label_names."
         )
 
 

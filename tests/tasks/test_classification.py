@@ -144,6 +144,9 @@ def test_integers_are_read_one_way_throughout():
 def test_labels_that_look_alike_are_named():
     with pytest.warns(HfpadWarning, match=r"\['Joy', 'joy', 'joy '\]"):
         tok().prepare(of(["joy", "joy ", "Joy", "woe"]), TASK)
+    for pair in (["caf\u00e9", "cafe\u0301"], ["joy", "\uff4a\uff4f\uff59"]):
+        with pytest.warns(HfpadWarning, match="Unicode form"):
+            tok().prepare(of(pair), TASK)
 
 
 def test_only_the_first_wrong_label_gets_a_suggestion(monkeypatch):
