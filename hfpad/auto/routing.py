@@ -15,7 +15,7 @@ from hfpad.auto.snapshots import Snapshots
 from hfpad.auto.stock_call import Outcome, call_stock
 from hfpad.encoding.engines.copies import copy_tokenizer
 from hfpad.encoding.vocabulary import Vocabulary
-from hfpad.errors import HfpadError, RowError
+from hfpad.errors import HfpadError, RowError, show, warn
 from hfpad.ledger import Ledger, Tally
 from hfpad.policies import PadToken
 
@@ -33,6 +33,8 @@ def encode_call(
     Args:
         method: Takes a stock tokenizer and the call's arguments, and runs the stock code.
     """
+    if call.escapes:
+        _warn_of_escaped_eos(call, tokenizer.eos_token)
     outcome = _by_encoder(tokenizer, method, call, snapshots, pad_token)
     if outcome is None:
         with snapshots.lock:
@@ -54,6 +56,17 @@ def encode_call(
     )
     tally.add(ledger, f"To keep more, raise max_length (now {limit}) or pass return_overflowing_tokens=True.")
     return outcome.result
+
+
+def _warn_of_escaped_eos(call: Call, eos: str | None) -> None:
+    """Many scripts append EOS to a text as a string, and so do TRL's trainers. Escaped, it would never be trained."""
+    given = (call.get(name) for name in ("text", "text_pair", "text_target"))
+    texts = (text for each in given for text in (each if isinstance(each, list | tuple) else [each]))
+    if eos and any(isinstance(text, str) and text.rstrip().endswith(eos) for text in texts):
+        warn(
+            f"A text ends in {show(eos)}, which special_text='escape' reads as ordinary characters. If your code or "
+            "a trainer appended it, the model will not learn to stop: use special_text='parse'."
+        )
 
 
 def _by_encoder(

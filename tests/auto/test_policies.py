@@ -99,6 +99,18 @@ def test_escaping_leaves_a_chat_templates_own_tokens():
     assert own.apply_chat_template(messages) == stock("smollm").apply_chat_template(messages)
 
 
+def test_an_appended_eos_that_is_escaped_is_pointed_out():
+    own = auto("smollm", Policy(special_text="escape"))
+    for texts in (LONG + own.eos_token, [LONG, f"{LONG}{own.eos_token}\n"]):
+        with pytest.warns(HfpadWarning, match="will not learn to stop"):
+            own(texts)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", HfpadWarning)
+        own(own.eos_token + LONG)
+        own(LONG + own.eos_token, split_special_tokens=False)
+        own.apply_chat_template([{"role": "user", "content": "Hi"}])
+
+
 def test_a_chat_is_cut_only_when_the_call_asks():
     own, messages = auto("smollm", Policy(8)), [{"role": "user", "content": LONG}]
     whole = stock("smollm").apply_chat_template(messages)["input_ids"]
