@@ -101,11 +101,8 @@ def _lay_out(lengths: Array, setup: Setup, flat: bool) -> Padded:
     longest = int(lengths[lengths.argmax()]) if len(lengths) else 0  # a fifth of the time of `max`
     if setup.max_length is not None and longest > setup.max_length:
         rows = np.flatnonzero(lengths > setup.max_length)
-        problem = (
-            f"has {lengths[rows[0]]:,} tokens, over max_length={setup.max_length}. Nothing is cut while padding: "
-            "prepare the rows under this policy, or raise max_length."
-        )
-        raise RowError(rows, problem, "input_ids")
+        problem = f"has {lengths[rows[0]]:,} tokens, over max_length={setup.max_length}. Nothing is cut while padding"
+        raise RowError(rows, f"{problem}: {_remedy(setup)}", "input_ids")
     if flat:
         return Flat(lengths, np.ones((1, lengths.sum()), bool))
     width = padded_width(longest, setup.policy.padding, setup.max_length)
@@ -115,3 +112,11 @@ def _lay_out(lengths: Array, setup: Setup, flat: bool) -> Padded:
 def _target_cells(lengths: Array, schema: Schema, setup: Setup) -> Array:
     """A decoder's columns have their own width, and are padded on the right, where the causal mask hides it."""
     return real_cells(lengths, target_width(int(lengths.max(initial=0)), setup.target_policy(schema)))
+
+
+def _remedy(setup: Setup) -> str:
+    """What to do about a row over the limit, which may be the model's and stand in no policy."""
+    if setup.asked.max_length is not None:
+        return "prepare the rows under this policy, or raise max_length."
+    cut = "cut the rows to this limit of the model's, with prepare or truncation=True"
+    return f"{cut}." if setup.facts.limit_is_hard else f"{cut}, or allow longer ones with Policy(max_length=...)."

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import hfpad
-from tests.support import NAMES, TEXTS, assert_close, stock, tiny
+from tests.support import LONG, NAMES, TEXTS, assert_close, stock, tiny
 from tests.training.jobs import arguments, weights
 
 COLLATORS = {
@@ -47,3 +47,28 @@ def test_the_budget_holds_where_a_stock_collator_pads_by_the_policy(auto, tmp_pa
     tok = auto.with_policy(hfpad.Policy(padding=hfpad.Padding(multiple_of=16)))
     trainer = trainer_for(hfpad.Trainer, tok, "language modelling", tmp_path, {}, max_tokens=40)
     assert {batch["input_ids"].shape for batch in trainer.get_train_dataloader()} == {(2, 16)}
+
+
+@pytest.mark.parametrize("policy", [None, hfpad.Policy(8)])
+def test_a_checkpoint_holds_the_policy_and_the_label_names_and_resumes(policy, auto, tmp_path):
+    def trainer_with(tok):
+        data = datasets.Dataset.from_dict({"text": TEXTS, "label": ["pos", "neg"] * 2})
+        rows = tok.prepare(data, hfpad.tasks.Classification(label="label"))
+        args = arguments(tmp_path, per_device_train_batch_size=2, save_strategy="steps", save_steps=1)
+        return hfpad.Trainer(tiny("bert", "ForSequenceClassification")[0], args, None, rows, processing_class=tok)
+
+    unbroken, checkpoint = trainer_with(auto.with_policy(policy)), str(tmp_path / "checkpoint-1")
+    unbroken.train()
+    assert transformers.AutoConfig.from_pretrained(checkpoint).id2label == {0: "neg", 1: "pos"}
+    resumed = trainer_with(hfpad.AutoTokenizer.from_pretrained(checkpoint))
+    assert resumed.processing_class.policy == policy
+    resumed.train(checkpoint)
+    assert_close(weights(resumed.model), weights(unbroken.model))
+
+
+def test_a_row_over_a_limit_that_no_policy_set_gets_advice_that_works():
+    tok = hfpad.AutoTokenizer.from_pretrained(NAMES["t5"])
+    rows = [tok(" ".join([LONG] * 50), truncation=True, max_length=600)]
+    with pytest.raises(hfpad.HfpadError, match=r"over max_length=512.*allow longer ones with Policy\(max_length"):
+        hfpad.Collator(tok)(rows)
+    assert hfpad.Collator(tok.with_policy(hfpad.Policy(max_length=600)))(rows)["input_ids"].shape == (1, 600)

@@ -86,6 +86,17 @@ def test_the_step_is_the_plain_trainers(name, max_tokens, plain, tmp_path):
         assert_close(trainer.state.log_history[-1]["padding_share"], 1 - real / sum(sizes))
 
 
+@pytest.mark.parametrize(
+    ("name", "policy"), [("sft", hfpad.Policy(64, padding=hfpad.Padding("free"))), ("dpo", None), ("reward", None)]
+)
+@pytest.mark.parametrize("batching", [{"max_tokens": 64}, {"mixed": False, "options": {}}], ids=["mixed", "plain"])
+def test_with_hfpads_tokenizer(name, policy, batching, plain, tmp_path):
+    small_tokenizer().save_pretrained(tmp_path)
+    tok = hfpad.AutoTokenizer.from_pretrained(tmp_path, policy)
+    assert_close(step(build(name, tmp_path, tokenizer=tok, **batching)), plain(name)[1])
+    assert tok.ledger.tokens_in > tok.ledger.tokens_dropped == 0
+
+
 @pytest.mark.parametrize("name", ["sft_padding_free", "dpo", "reward"])
 def test_a_stream(name, plain, tmp_path):
     rows = datasets.Dataset.from_dict(ROWS[JOBS[name][0]]).to_iterable_dataset()
