@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -81,7 +82,7 @@ class Head:
             total: Any = sum(self._summed_loss(hidden[rows], targets[rows]) for rows in chunks)
         elif self._is_linear and dtype != torch.float16:  # whose gradients underflow until the loss is scaled
             apply: Any = _LinearLoss.apply
-            total = apply(hidden, self.layer.weight, self.layer.bias, targets, self, dtype)
+            total = apply(self, dtype, targets, hidden, self.layer.weight, self.layer.bias)
         else:
             total = sum(
                 checkpoint(self._summed_loss, hidden[rows], targets[rows], use_reentrant=False) for rows in chunks
@@ -112,42 +113,45 @@ class _LinearLoss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        targets: torch.Tensor,
-        head: Head,
-        dtype: torch.dtype,
-    ) -> torch.Tensor:
-        wide, chunks = torch.promote_types(dtype, torch.float32), list(head.chunks(len(targets)))
-        of_hidden, of_weight, of_bias = (
-            torch.zeros_like(tensor, dtype=wide) if tensor is not None and is_needed else None
-            for tensor, is_needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        )
-        stored = weight.dtype
-        hidden, weight, total = hidden.to(dtype), weight.to(dtype), hidden.new_zeros((), dtype=wide)
-        buffer = hidden.new_empty(chunks[0].stop, len(weight))
-        for rows in chunks:
-            raw = torch.mm(hidden[rows], weight.T, out=buffer[: len(targets[rows])])
-            loss, of_raw = _loss_and_gradient(raw if bias is None else raw.add_(bias), targets[rows], head)
-            total += loss
-            if of_hidden is not None:
-                of_hidden[rows] = of_raw @ weight
-            if of_weight is not None and dtype == wide:
-                of_weight.addmm_(of_raw.T, hidden[rows])
-            elif of_weight is not None:
-                of_weight += of_raw.T @ hidden[rows]
-            if of_bias is not None:
-                of_bias += of_raw.sum(0, dtype=wide)
-        ctx.save_for_backward(of_hidden, None if of_weight is None else of_weight.to(stored), of_bias)
+    def forward(ctx: Any, head: Head, dtype: torch.dtype, targets: torch.Tensor, *inputs: Any) -> torch.Tensor:
+        """The inputs are the hidden states, the weight and the bias."""
+        ctx.save_for_backward(targets, *inputs)
+        ctx.compute = partial(_linear_loss, head, dtype, ctx.needs_input_grad[3:])
+        total, ctx.gradients = ctx.compute(targets, *inputs)
         return total
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return *(None if gradient is None else gradient * scale for gradient in ctx.saved_tensors), None, None, None
+        """The weight's gradient is too large to copy, so it is given away. Under `retain_graph` it is made again."""
+        gradients, ctx.gradients = ctx.gradients or ctx.compute(*ctx.saved_tensors)[1], None
+        return None, None, None, *(None if gradient is None else gradient.mul_(scale) for gradient in gradients)
+
+
+def _linear_loss(
+    head: Head, dtype: torch.dtype, needs_gradient: Sequence[bool], targets: torch.Tensor, *inputs: Any
+) -> tuple[torch.Tensor, tuple[torch.Tensor | None, ...]]:
+    """The summed cross-entropy, with products in `dtype`, and its gradient for each of the inputs that needs one."""
+    wide, chunks = torch.promote_types(dtype, torch.float32), list(head.chunks(len(targets)))
+    of_hidden, of_weight, of_bias = (
+        torch.zeros_like(tensor, dtype=wide) if is_needed else None
+        for tensor, is_needed in zip(inputs, needs_gradient, strict=True)
+    )
+    hidden, weight, bias = inputs[0].to(dtype), inputs[1].to(dtype), inputs[2]
+    total, buffer = hidden.new_zeros((), dtype=wide), hidden.new_empty(chunks[0].stop, len(weight))
+    for rows in chunks:
+        raw = torch.mm(hidden[rows], weight.T, out=buffer[: len(targets[rows])])
+        loss, of_raw = _loss_and_gradient(raw if bias is None else raw.add_(bias), targets[rows], head)
+        total += loss
+        if of_hidden is not None:
+            of_hidden[rows] = of_raw @ weight
+        if of_weight is not None and dtype == wide:
+            of_weight.addmm_(of_raw.T, hidden[rows])
+        elif of_weight is not None:
+            of_weight += of_raw.T @ hidden[rows]
+        if of_bias is not None:
+            of_bias += of_raw.sum(0, dtype=wide)
+    return total, (of_hidden, None if of_weight is None else of_weight.to(inputs[1].dtype), of_bias)
 
 
 def _loss_and_gradient(raw: torch.Tensor, targets: torch.Tensor, head: Head) -> tuple[torch.Tensor, torch.Tensor]:

@@ -102,6 +102,17 @@ def test_only_the_targets_are_scored_and_a_chunk_at_a_time():
     assert max(sizes) == WIDTH
 
 
+def test_a_retained_graph_gives_its_gradients_again():
+    model, batch = build("phi", "CausalLM"), labelled_batch()
+    expected = step(model, batch)[1]
+    with loss_only(model, read_head(model)):
+        loss = model(**batch).loss
+    (loss * 2).backward(retain_graph=True)
+    loss.backward()
+    gradient = torch.cat([weight.grad.flatten() for weight in model.parameters()])
+    assert (gradient - expected).norm() < 3e-5 * expected.norm()
+
+
 def test_no_targets_give_nan_and_gradients_of_zero():
     model, batch = build("llama", "CausalLM"), labelled_batch()
     with loss_only(model, read_head(model)):
