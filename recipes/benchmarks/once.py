@@ -1,17 +1,23 @@
 """Computing each token once: shared prefixes and the head at targets, in training and in `score`.
 
-python recipes/benchmarks/once.py steps | score | memory
+python recipes/benchmarks/once.py steps [WORKLOAD ...] | score | memory
+
+`steps` takes release 0.1.0 from the git history, so it needs a full clone.
 """
 
 from __future__ import annotations
 
 import copy
+import importlib
+import io
 import json
 import resource
 import subprocess
 import sys
 import tempfile
+import zipfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -22,10 +28,10 @@ from epoch import arguments
 from harness import data_file, race, table
 
 import hfpad
-from hfpad import tasks
 
 NAME, ROWS = "HuggingFaceTB/SmolLM2-135M-Instruct", 8
-OFF = {"share_prefixes": False, "head_at_targets": False}
+RELEASE = "cbb1b54"
+CLOSE_RACES = ("SGD chat", "GSM8K text")  # with the release, so they get more rounds
 
 
 def lines(name: str) -> list[dict[str, Any]]:
@@ -40,8 +46,8 @@ def few_shot(question: str) -> str:
     return f"{''.join(solved)}Question: {question}\nAnswer:"
 
 
-def workloads() -> dict[str, tuple[list[dict[str, Any]], Any]]:
-    """The first rows of each, and their task."""
+def workloads() -> dict[str, tuple[list[dict[str, Any]], str]]:
+    """The first rows of each, and the name of their task."""
     problems = lines("gsm8k_train_3000.jsonl")[3 : 3 + ROWS]
     shots = [{"prompt": few_shot(row["question"]), "completion": f" {row['answer']}"} for row in problems]
     pairs = [
@@ -50,10 +56,10 @@ def workloads() -> dict[str, tuple[list[dict[str, Any]], Any]]:
         for reply in (row["ground_truth"], row["6b_finetuning"]["solution"])
     ]
     return {
-        "few-shot GSM8K": (shots, tasks.Completion()),
-        "GSM8K pairs": (pairs, tasks.Chat()),
-        "SGD chat": ([{"messages": row["messages"]} for row in lines("sgd_chat.jsonl")[:ROWS]], tasks.Chat()),
-        "GSM8K text": ([{"text": f"{row['question']}\n{row['answer']}"} for row in problems], tasks.CausalLM()),
+        "few-shot GSM8K": (shots, "Completion"),
+        "GSM8K pairs": (pairs, "Chat"),
+        "SGD chat": ([{"messages": row["messages"]} for row in lines("sgd_chat.jsonl")[:ROWS]], "Chat"),
+        "GSM8K text": ([{"text": f"{row['question']}\n{row['answer']}"} for row in problems], "CausalLM"),
     }
 
 
@@ -73,28 +79,54 @@ def load() -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
 
 
-def steps() -> None:
-    tok = hfpad.PolicyTokenizer.from_pretrained(NAME, hfpad.Policy(padding=hfpad.Padding("free")))
-    stock, results = transformers.AutoTokenizer.from_pretrained(NAME), []
-    for name, (examples, task) in workloads().items():
-        rows, losses = tok.prepare(datasets.Dataset.from_list(examples), task), list[float]()
-        with tempfile.TemporaryDirectory() as folder:
-            args = arguments(folder, ROWS)
-            trainers = [
-                hfpad.Trainer(load(), args, train_dataset=rows, processing_class=tok, **way) for way in ({}, OFF)
-            ]
-            plain = {"gradient_checkpointing": False, "bf16": False, "max_length": None}
-            args = arguments(folder, ROWS, trl.SFTConfig, **plain)
-            same_rows = rows.select_columns(["input_ids", "labels"])
-            trainers.append(trl.SFTTrainer(load(), args, train_dataset=same_rows, processing_class=stock))
-            ours, off, theirs = race(*(stepper(trainer, losses) for trainer in trainers), rounds=2)
-        assert max(losses) - min(losses) < 1e-3, losses
-        results.append(
-            (name, f"{ours:.1f} s", f"{off:.1f} s", f"{off / ours:.2f}", f"{theirs:.1f} s", f"{theirs / ours:.2f}")
-        )
-        print(*results[-1], file=sys.stderr)
-    table(("a step against both turned off", "hfpad", "turned off", "times as fast"), *(row[:4] for row in results))
-    table(("a step against `SFTTrainer`", "hfpad", "TRL", "times as fast"), *(row[:2] + row[4:] for row in results))
+def import_release(folder: Path) -> Any:
+    """The released package under another name, so that both can take turns in one process."""
+    archive = subprocess.check_output(
+        ["git", "archive", "--format=zip", RELEASE, "hfpad"], cwd=Path(__file__).parents[2]
+    )
+    with zipfile.ZipFile(io.BytesIO(archive)) as files:
+        files.extractall(folder)
+    for path in (folder / "hfpad").rename(folder / "released").rglob("*.py"):
+        path.write_bytes(path.read_bytes().replace(b"hfpad", b"released"))
+    sys.path.append(str(folder))
+    return importlib.import_module("released")
+
+
+def flat_trainer(package: Any, examples: list[dict[str, Any]], task: str, folder: str) -> Any:
+    tok = package.PolicyTokenizer.from_pretrained(NAME, package.Policy(padding=package.Padding("free")))
+    rows = tok.prepare(datasets.Dataset.from_list(examples), getattr(package.tasks, task)())
+    return package.Trainer(load(), arguments(folder, ROWS), train_dataset=rows, processing_class=tok)
+
+
+def trl_trainer(rows: datasets.Dataset, folder: str) -> Any:
+    """On the same ids and labels. By default it would run in bfloat16, and repeat the forward pass to save memory."""
+    args = arguments(folder, ROWS, trl.SFTConfig, gradient_checkpointing=False, bf16=False, max_length=None)
+    rows, tokenizer = rows.select_columns(["input_ids", "labels"]), transformers.AutoTokenizer.from_pretrained(NAME)
+    return trl.SFTTrainer(load(), args, train_dataset=rows, processing_class=tokenizer)
+
+
+def steps(*names: str) -> None:
+    against_release, against_trl = [], []
+    with tempfile.TemporaryDirectory() as folder:
+        release = import_release(Path(folder))
+        for name, (examples, task) in workloads().items():
+            if names and name not in names:
+                continue
+            trainers = [flat_trainer(package, examples, task, folder) for package in (hfpad, release)]
+            if task != "CausalLM":  # That one only shows what is lost where there is nothing to save.
+                trainers.append(trl_trainer(trainers[0].train_dataset, folder))
+            losses: list[float] = []
+            runs = [stepper(trainer, losses) for trainer in trainers]
+            seconds = race(*runs, rounds=2)
+            if name in CLOSE_RACES:
+                seconds[:2] = map(min, seconds, race(*runs[:2], rounds=2))
+            ours, *others = seconds
+            assert max(losses) - min(losses) < 1e-3, losses
+            for results, theirs in zip((against_release, against_trl), others, strict=False):
+                results.append((name, f"{theirs:.1f} s", f"{ours:.1f} s", f"{theirs / ours:.2f}"))
+            print(name, ours, *others, file=sys.stderr)
+    table(("a step against hfpad 0.1.0", "its time", "hfpad", "times as fast"), *against_release)
+    table(("a step against `SFTTrainer`", "its time", "hfpad", "times as fast"), *against_trl)
 
 
 def score() -> None:
