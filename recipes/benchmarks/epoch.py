@@ -111,9 +111,7 @@ def main() -> None:
 
     tokenizer = load("HuggingFaceTB/SmolLM2-135M-Instruct")
     special = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos")}
-    tokenizer.pad_token = (
-        tokenizer.unk_token
-    )  # The stock collator would not train on an EOS that is also the pad token.
+    tokenizer.pad_token = tokenizer.unk_token  # The stock collator never trains on the pad token, here also EOS.
     llama = partial(
         transformers.LlamaForCausalLM, transformers.LlamaConfig(vocab_size=len(tokenizer), **special, **SIZE)
     )
