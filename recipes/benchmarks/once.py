@@ -150,10 +150,12 @@ def score() -> None:
         results = hfpad.score(model, tok, contexts, choices, progress=False)
         found.append([each["logprob"] for some in results for each in some])
 
-    theirs, own = race(loop, ours, rounds=1)
-    torch.testing.assert_close(found[1], found[0], rtol=1e-4, atol=0)
-    row = ("4 questions, 4 continuations each", f"{theirs:.1f} s", f"{own:.1f} s", f"{theirs / own:.2f}")
-    table(("`score`", "a loop of single passes", "hfpad", "times as fast"), row)
+    rows = []
+    for name in ("the first call, which also tries the model", "a later call"):
+        theirs, own = race(loop, ours, rounds=1)
+        torch.testing.assert_close(found[-1], found[-2], rtol=1e-4, atol=0)
+        rows.append((name, f"{theirs:.1f} s", f"{own:.1f} s", f"{theirs / own:.2f}"))
+    table(("`score`", "a loop of single passes", "hfpad", "times as fast"), *rows)
 
 
 def peak(way: str) -> None:
