@@ -10,14 +10,14 @@ from dataclasses import replace
 from typing import Any
 
 from hfpad.encoding.vocabulary import give_pad_token
-from hfpad.policies import PadToken, Policy
+from hfpad.policies import Policy
 
 Overwritten = Mapping[str, tuple[Any, Any]]
 """For each attribute that a policy set: the tokenizer's own value, and the policy's."""
 
 
 def apply_policy(tokenizer: Any, policy: Policy | None, earlier: Overwritten) -> Overwritten:
-    """Undo an earlier policy on a stock tokenizer. Then set its sides, and its pad token if it has none."""
+    """Undo an earlier policy on a stock tokenizer. Then set the new one's sides, and a pad token if there is none."""
     for name, (own, written) in earlier.items():
         if getattr(tokenizer, name) == written:
             setattr(tokenizer, name, own)
@@ -26,8 +26,8 @@ def apply_policy(tokenizer: Any, policy: Policy | None, earlier: Overwritten) ->
         tokenizer.padding_side = policy.padding.side or tokenizer.padding_side
         if policy.truncation.side != "middle":
             tokenizer.truncation_side = policy.truncation.side
-    if tokenizer.pad_token is None and (policy is not None or tokenizer.eos_token is not None):
-        give_pad_token(tokenizer, PadToken() if policy is None else policy.pad_token)
+        if tokenizer.pad_token is None:
+            give_pad_token(tokenizer, policy.pad_token)
     return {name: (own, getattr(tokenizer, name)) for name, own in before.items() if own != getattr(tokenizer, name)}
 
 

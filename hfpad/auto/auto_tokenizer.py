@@ -14,7 +14,7 @@ import transformers
 from hfpad.auto import subclasses
 from hfpad.auto.attributes import Overwritten, apply_policy, policy_after_assignment
 from hfpad.auto.calls import Call, by_name, declared_limit, widths_of
-from hfpad.auto.fast_pad import columns_of, lengths_of, pad_to_tensors
+from hfpad.auto.fast_pad import columns_of, lengths_of, pad_to_tensors, warn_if_rows_hold_eos
 from hfpad.auto.routing import encode_call
 from hfpad.auto.snapshots import Snapshots
 from hfpad.auto.stock_call import run
@@ -116,6 +116,8 @@ class AutoTokenizer(TokenizerBase):
         stock, policy = self._stock(), self._hfpad_policy
         call = Call({"padding": True, **by_name(type(stock).pad, args, kwargs)})
         columns = columns_of(call.get("encoded_inputs"))
+        if call.pads and self._fall_back_to_eos():
+            warn_if_rows_hold_eos(columns, stock)
         if policy is not None:
             policy = self._policy_with_limit(policy)
             limit = call.get("max_length") or policy.max_length
@@ -157,9 +159,15 @@ class AutoTokenizer(TokenizerBase):
     def __setattr__(self, name: str, value: Any) -> None:
         if self._hfpad_policy is not None:
             vars(self)["_hfpad_policy"] = policy_after_assignment(self._hfpad_policy, name, value)
+        if name in ("pad_token", "pad_token_id"):  # It is the user's own now, even if it is the fallback again.
+            self._hfpad_overwritten = {key: each for key, each in self._hfpad_overwritten.items() if key != "pad_token"}
         super().__setattr__(name, value)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        if (
+            self._hfpad_policy is None and self._hfpad_overwritten
+        ):  # Padding has set the pad token: use changes no hash.
+            return self.with_policy(None).__reduce_ex__(protocol)
         return subclasses.new, (AutoTokenizer, self._hfpad_class), *super().__reduce_ex__(2)[2:]
 
     @property
@@ -168,6 +176,20 @@ class AutoTokenizer(TokenizerBase):
 
     def _learn(self, setup: Setup) -> None:
         self._hfpad_facts = setup.facts
+        self._fall_back_to_eos()
+
+    def _fall_back_to_eos(self) -> bool:
+        """Take EOS as the pad token if there is none, and say whether that happened now.
+
+        With no policy this waits until stock would raise, since scripts test `pad_token is None` to add their own.
+        """
+        stock = self._stock()
+        with self._hfpad_snapshots.lock:
+            if stock.pad_token is not None or stock.eos_token is None:
+                return False
+            stock.pad_token = stock.eos_token
+            self._hfpad_overwritten = {**self._hfpad_overwritten, "pad_token": (None, stock.pad_token)}
+            return True
 
     def _stock(self) -> Any:
         """This very tokenizer without hfpad's methods, so that stock code which calls itself meets no policy."""
@@ -188,6 +210,8 @@ class AutoTokenizer(TokenizerBase):
     def _encode(self, arguments: dict[str, Any], method: Callable[..., Any]) -> Any:
         policy = self._hfpad_policy
         call = Call.under(policy and self._policy_with_limit(policy), arguments)
+        if call.pads:
+            self._fall_back_to_eos()
         pad_token = PadToken() if policy is None else policy.pad_token
         return encode_call(self._stock(), method, call, self._hfpad_snapshots, pad_token, self._hfpad_tally)
 

@@ -52,6 +52,10 @@ class Call:
             given["padding"], padding = True, widths_of(policy, limit, given.get("pad_to_multiple_of"))
         return cls({**filled, **given}, padding, policy.truncation.side == "middle", forbids_cuts, escapes)
 
+    @property
+    def pads(self) -> bool:
+        return self.get("padding") not in (None, False, "do_not_pad")
+
     def get(self, name: str, default: Any = None) -> Any:
         return self.arguments.get(name, default)
 

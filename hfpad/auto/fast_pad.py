@@ -11,6 +11,8 @@ import transformers
 from hfpad.arrays.convert import convert, flatten
 from hfpad.arrays.ragged import Array, Ragged, real_cells
 from hfpad.auto.calls import Call, has_stock_methods
+from hfpad.data.foreign_rows import LABEL_COLUMNS
+from hfpad.errors import warn
 from hfpad.schema import IGNORE
 
 
@@ -27,6 +29,17 @@ def lengths_of(columns: Any, tokenizer: Any) -> list[int] | None:
         return list(map(len, columns[tokenizer.model_input_names[0]])) or None
     except (KeyError, TypeError):
         return None
+
+
+def warn_if_rows_hold_eos(columns: Any, tokenizer: Any) -> None:
+    """For rows that are about to be padded with EOS, though nobody chose that."""
+    is_unlabelled = lengths_of(columns, tokenizer) and not columns.keys() & set(LABEL_COLUMNS)
+    if is_unlabelled and any(tokenizer.eos_token_id in row for row in columns[tokenizer.model_input_names[0]]):
+        warn(
+            f"This tokenizer has no pad token, so hfpad pads with {tokenizer.eos_token!r}, which these rows hold too. "
+            "A collator that masks labels by id, as DataCollatorForLanguageModeling does, then never trains it. Use "
+            "hfpad.Collator(tok, task='causal_lm'), or set tok.pad_token."
+        )
 
 
 def pad_to_tensors(tokenizer: Any, columns: Mapping[str, Any], call: Call, *, pads_labels: bool) -> Any:

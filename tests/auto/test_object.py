@@ -140,6 +140,15 @@ def test_use_does_not_change_the_hash(small):
     assert before != Hasher.hash(auto(small, Policy(9)))
 
 
+def test_the_fallback_does_not_change_the_hash_and_a_chosen_pad_token_does(small):
+    own = hfpad.AutoTokenizer.from_pretrained(small)
+    before, padded = Hasher.hash(own), own(TEXTS, padding=True)
+    assert Hasher.hash(own) == before
+    assert pickle.loads(pickle.dumps(own))(TEXTS, padding=True) == padded
+    own.pad_token = own.eos_token
+    assert Hasher.hash(own) != before
+
+
 def test_other_processes(small):
     own = auto(small, Policy(8))
     assert ROWS.map(lambda row: own(row["text"]), num_proc=2)["input_ids"] == own(TEXTS)["input_ids"]

@@ -2,6 +2,7 @@
 
 import warnings
 
+import datasets
 import pytest
 import transformers
 
@@ -169,8 +170,35 @@ def test_another_policy_starts_from_the_tokenizers_own_sides():
     assert (own.with_policy(Policy()).padding_side, own.with_policy(None).truncation_side) == ("right", "right")
 
 
+def test_a_script_that_adds_a_missing_pad_token_still_does():
+    own = auto("gpt2")
+    own(TEXTS), own.prepare(datasets.Dataset.from_dict({"text": TEXTS}), hfpad.tasks.CausalLM())
+    assert (own.pad_token, own.pad_token_id) == (None, None)
+    own.add_special_tokens({"pad_token": "[PAD]"})
+    rows = [{"input_ids": [5, own.eos_token_id]}, {"input_ids": [5, 6, own.eos_token_id]}]
+    labels = transformers.DataCollatorForLanguageModeling(own, mlm=False)(rows)["labels"]
+    assert labels.tolist() == [[5, 50256, -100], [5, 6, 50256]]
+
+
+def test_padding_rows_that_hold_the_fallback_warns():
+    rows = [{"input_ids": [5, 50256]}, {"input_ids": [5, 6, 50256]}]
+    with pytest.warns(HfpadWarning, match="never trains it"):
+        transformers.DataCollatorForLanguageModeling(auto("gpt2"), mlm=False)(rows)
+
+
+@pytest.mark.parametrize("load", [auto, lambda name: transformers.AutoTokenizer.from_pretrained(NAMES[name])])
+def test_a_decoder_classifier_keeps_the_fallback_in_training(load, tmp_path):
+    model, _ = tiny("gpt2", "ForSequenceClassification")
+    model.config.pad_token_id = None
+    rows = [{"input_ids": [5, 6], "label": 0}, {"input_ids": [5, 6, 7], "label": 1}]
+    args = transformers.TrainingArguments(tmp_path, max_steps=1, save_strategy="no", use_cpu=True)
+    hfpad.Trainer(model, args, train_dataset=rows, processing_class=load("gpt2")).train()
+    assert model.config.pad_token_id == 50256
+
+
 def test_the_pad_token_falls_back():
     own = auto("gpt2")
+    assert own(TEXTS, padding=True)["input_ids"] == auto("gpt2", Policy())(TEXTS, padding=True)["input_ids"]
     assert (own.pad_token, own.policy) == (own.eos_token, None)
     added = own.with_policy(Policy(pad_token=PadToken("add")))
     assert (added.pad_token_id, len(added), len(own)) == (50257, 50258, 50257)
