@@ -86,7 +86,8 @@ class Schema:
             if column.required and name not in names:
                 raise HfpadError(
                     f"The task's schema has the column {name!r}, but these rows have only {show(list(names))}. "
-                    "Keep it under that name, and in the stock Trainer set remove_unused_columns=False."
+                    "Make them with tok.prepare and this task, and keep the column under that name. In the stock "
+                    "Trainer, set remove_unused_columns=False."
                 )
 
     def to_dict(self) -> dict[str, Any]:

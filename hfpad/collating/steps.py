@@ -41,7 +41,8 @@ def collate_rows(
 ) -> Batch:
     """Collate rows. `seed` settles the masks of masked language modelling, which are otherwise random."""
     if "input_ids" not in columns.values:
-        raise HfpadError(f"These rows have no input_ids, only {show(list(columns.values))}. Use tok.prepare first.")
+        others = f", only {show(list(columns.values))}" if columns.values else ""  # A Trainer removes raw columns.
+        raise HfpadError(f"These rows have no input_ids{others}. Use tok.prepare first.")
     if (label := label_column(columns.values)) is not None:
         columns.rename(label, "labels", columns.numeric(label))
     if (declared.columns or pad_values) and len(columns.values["input_ids"]):

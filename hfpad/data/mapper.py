@@ -31,7 +31,10 @@ class Mapper:
 
     def __init__(self, setup: Setup, task: Task, on_invalid: OnInvalid, keep_columns: Sequence[str]) -> None:
         if not isinstance(task, Task):
-            raise HfpadError(f"task must be a task, such as hfpad.tasks.Classification('text'), not {show(task)}.")
+            raise HfpadError(
+                "task must be a task, such as hfpad.tasks.Classification('text') or hfpad.tasks.CausalLM('text'), "
+                f"not {show(task)}. It names the columns to read."
+            )
         if not task.columns:
             raise HfpadError(f"{type(task).__name__} reads no column. List the fields that name them in column_fields.")
         check_choice("on_invalid", on_invalid, ("error", "skip"))

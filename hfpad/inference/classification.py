@@ -58,7 +58,10 @@ def sequence_logits(runner: Runner, rows: Rows) -> torch.Tensor:
     for chosen, _, outputs in runner.outputs(rows):
         output = require_output(outputs, "logits", "AutoModelForSequenceClassification")
         if output.ndim != 2:
-            raise HfpadError("This model labels each token. Load it with AutoModelForSequenceClassification.")
+            raise HfpadError(
+                "This model gives logits for each token, as a tagger or a language model does. Load a classifier with "
+                "AutoModelForSequenceClassification. For the others there are hfpad.tag and hfpad.score."
+            )
         logits[chosen] = output.float().cpu()
     return logits
 

@@ -22,7 +22,7 @@ from hfpad.errors import HfpadError, RowError
 from hfpad.ledger import Ledger, warn_of_losses
 from hfpad.modeling.batch_watch import counting_problem, times_held
 from hfpad.modeling.facts import other_side, unwrap
-from hfpad.modeling.pad_token import own_pad_id, with_pad_token
+from hfpad.modeling.pad_token import embedding_rows, own_pad_id, with_pad_token
 from hfpad.modeling.probe import probed_facts
 from hfpad.modeling.sharing import Sharing, sharing_at_width, split_batch, strictest
 from hfpad.modeling.trial import input_device
@@ -113,6 +113,7 @@ class Runner:
 
     def counted(self, rows: Rows, plan: Callable[[], Ragged]) -> Iterator[Array]:
         """Yield the batches of a plan for these rows, and keep the ledger and the progress bar."""
+        self._check_ids(rows)
         self.ledger += rows.costs.ledger(len(rows.source))
         try:
             batches = plan()
@@ -122,6 +123,15 @@ class Runner:
         for chosen in map(batches.__getitem__, range(len(batches))):
             yield chosen
             self._bar.update(int(is_first[chosen].sum()))
+
+    def _check_ids(self, rows: Rows) -> None:
+        ids, size = rows.input_ids, embedding_rows(self.model)
+        if size and (outside := ids.values >= size).any():
+            problem = (
+                f"has the id {ids.values[outside][0]:,}, and the model has {size:,} embeddings. Use the model's own "
+                "tokenizer; after adding tokens, call model.resize_token_embeddings."
+            )
+            raise RowError(np.unique(rows.source[ids.row_numbers()[outside]]), problem)
 
     def batches(self, rows: Rows) -> Iterator[tuple[Array, Array, Inputs]]:
         """Yield batches that give each row its answer alone: the rows, where they lie, and the model's inputs."""

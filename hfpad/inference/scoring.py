@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -15,6 +15,7 @@ from hfpad.encoding.texts import as_list, check_texts
 from hfpad.errors import HfpadError, RowError, show
 from hfpad.inference.log_probs import LogProbs
 from hfpad.inference.runner import Runner, setup_for, whole_texts
+from hfpad.modeling.causality import looks_ahead
 from hfpad.modeling.facts import ModelFacts
 from hfpad.planning.cuts import plan_cuts
 from hfpad.policies import Truncation, Windows
@@ -54,8 +55,17 @@ def score(
     facts = ModelFacts.of(model)
     if LABEL_KINDS.get(facts.labels or "", Schema()).loss != "next_tokens":
         raise HfpadError(f"{facts.name} is not a causal language model. Load one with AutoModelForCausalLM.")
+    if not facts.is_decoder and looks_ahead(model):
+        raise HfpadError(
+            f"This {facts.name} sees the tokens that it is to predict, so its scores would mean nothing. Use a model "
+            "that was trained as a causal one; in BERT's family, load it with is_decoder=True."
+        )
     runner = Runner(model, setup_for(model, tok, whole_texts), batch_size, max_tokens, progress)
     contexts, is_one = as_list(texts, "texts"), isinstance(texts, str)
+    if contexts and isinstance(contexts[0], Mapping | list):
+        raise HfpadError(
+            "score takes strings. Render a conversation with tok.apply_chat_template(..., tokenize=False)."
+        )
     check_texts(contexts, "texts")
     given = None if continuations is None else _for_each_text(continuations, len(contexts), is_one)
 

@@ -112,7 +112,8 @@ class LossMixin(TrainerBase):
             if labels is None and "did not return a loss" in str(error):
                 raise HfpadError(
                     f"The batch has no labels, only {list(inputs)}. Give the task its label column; or for a language "
-                    "model's rows that have no record, pass task= to the Trainer, such as task=tasks.MaskedLM()."
+                    "model's rows that have no record, pass task= to the Trainer, as in task='causal_lm' or "
+                    "task=tasks.MaskedLM()."
                 ) from error
             raise
         loss, output = result if return_outputs or is_span_task else (result, None)

@@ -189,3 +189,17 @@ def test_a_model_is_tried_for_sharing_again_only_once_it_has_changed():
     del model, change
     gc.collect()
     assert reference() is None
+
+
+def test_a_model_that_sees_ahead_is_refused():
+    with pytest.raises(hfpad.HfpadError, match="sees the tokens that it is to predict"):
+        hfpad.score(*tiny("bert", "ForCausalLM"), "Chai is life")
+    assert hfpad.score(*tiny("bert", "ForCausalLM", is_decoder=True), "Chai is life")["logprob"] < 0
+
+
+def test_an_id_that_the_model_lacks_names_its_row():
+    model, _ = tiny("gpt2", "ForCausalLM")
+    other = hfpad.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    other.add_tokens(["<new>"])
+    with pytest.raises(hfpad.HfpadError, match=r"[Rr]ow 1 .*id 50,257.*50,257 embeddings"):
+        hfpad.score(model, other, ["Chai is life", "Chai is <new>"])
