@@ -8,10 +8,9 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 from hfpad.errors import HfpadError
-from hfpad.modeling.facts import unwrap
 from hfpad.modeling.flat_forward import FlatForward
 from hfpad.modeling.flattening import attach, flat_forward_of, padding_free, shares_prefixes
-from hfpad.modeling.trial import input_device, is_half_precision
+from hfpad.modeling.trial import state_of_model
 
 _ROWS = ("input_ids", "attention_mask", "position_ids", "token_type_ids", "cu_seq_lens_q")
 
@@ -27,7 +26,7 @@ def sharing_prefixes(model: Any) -> Iterator[bool]:
         return
     before = flat_forward_of(model)
     try:
-        state = _state_of(padding_free(model, enabled=False))
+        state = state_of_model(padding_free(model, enabled=False))
         tried_in, forward = _tried.get(model, (None, None))
         if tried_in != state:
             with contextlib.suppress(HfpadError):
@@ -43,14 +42,6 @@ def sharing_prefixes(model: Any) -> Iterator[bool]:
         padding_free(model, enabled=False)
         if before:
             attach(before, model)
-
-
-def _state_of(model: Any) -> Hashable:
-    """It changes when a model is moved, cast, given other settings or layers, or wrapped in hooks."""
-    inner = unwrap(model)
-    layers = tuple((id(module), id(vars(module).get("forward"))) for module in model.modules())
-    settings = inner.config.to_json_string(use_diff=False), inner.config._attn_implementation
-    return input_device(model), inner.dtype, is_half_precision(model), settings, layers
 
 
 def borrowed_tokens(model: Any, batch: Mapping[str, Any]) -> int:

@@ -6,12 +6,14 @@ import contextlib
 import math
 import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
+
+from hfpad.modeling.facts import unwrap
 
 # Relative errors. A position that is wrong makes about 1; rounding in float32 makes about 1e-6.
 TOLERANCE = 5e-3
@@ -110,6 +112,14 @@ def is_half_precision(model: Any) -> bool:
     device = input_device(model).type
     is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     return is_autocast or any(weight.dtype.itemsize < 4 for weight in model.parameters())
+
+
+def state_of_model(model: Any) -> Hashable:
+    """A value that changes when a model is moved, cast, given other settings or layers, or wrapped in hooks."""
+    inner = unwrap(model)
+    layers = tuple((id(module), id(vars(module).get("forward"))) for module in model.modules())
+    settings = inner.config.to_json_string(use_diff=False), inner.config._attn_implementation
+    return input_device(model), inner.dtype, is_half_precision(model), settings, layers
 
 
 def tolerance_of(model: Any) -> float:

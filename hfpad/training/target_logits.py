@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+from collections.abc import Hashable
 from typing import Any
 
 from accelerate.utils import extract_model_from_parallel, is_peft_model
@@ -12,6 +13,7 @@ from hfpad.modeling.facts import find_model
 from hfpad.modeling.head import Head
 from hfpad.modeling.head_at_targets import loss_only
 from hfpad.modeling.head_probe import has_output_hooks, read_head
+from hfpad.modeling.trial import state_of_model
 from hfpad.training.trainer_base import TrainerBase
 
 _STEPS = ("training_step", "prediction_step")
@@ -25,6 +27,7 @@ class TargetLogitsMixin(TrainerBase):
     head_at_targets: bool
     _has_own_loss: Any
     _found_head: Head | str | None = None  # Found at a run's first step, where and how the model then runs.
+    _found_in: Hashable = None
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._forget_head()
@@ -43,8 +46,15 @@ class TargetLogitsMixin(TrainerBase):
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def _forget_head(self) -> None:
-        """A `compute_loss` that was set on the instance shows only here. During a step, hfpad's own covers it."""
-        self._found_head = _OWN_LOSS if "compute_loss" in vars(self) else None
+        """Before a run: only a head of the model as it still is need not be found again."""
+        if "compute_loss" in vars(self):  # It shows only here. During a step, hfpad's own covers it.
+            self._found_head = _OWN_LOSS
+        elif not isinstance(self._found_head, Head) or self._found_in != self._model_state():
+            self._found_head = None
+
+    def _model_state(self) -> Hashable:
+        model = find_model(self.model)  # None between Optuna's trials
+        return None if model is None else state_of_model(model)
 
     def _without_logits(self) -> contextlib.AbstractContextManager[None]:
         if not self.head_at_targets or self._head.loss not in ("tokens", "next_tokens"):
@@ -53,6 +63,7 @@ class TargetLogitsMixin(TrainerBase):
         if obstacle := self._obstacle(model):
             self._found_head = obstacle
         elif before is None or (isinstance(before, Head) and not before.is_of(model)):
+            self._found_in = self._model_state()
             with self.accelerator.autocast():
                 self._found_head = read_head(model)
         if isinstance(self._found_head, Head):

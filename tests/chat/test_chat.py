@@ -286,6 +286,7 @@ def test_what_no_row_can_fix_is_never_skipped():
 
 def test_a_chat_prompt_loses_its_oldest_turns_and_keeps_the_system_turn_and_header():
     model, tokenizer = tiny("llama", "ForCausalLM", max_position_embeddings=40)
+    hfpad.generate(model, tokenizer, "Hi", max_new_tokens=1)  # The probe runs here, before the hook.
     seen = []
     model.register_forward_pre_hook(lambda _, a, kwargs: seen.append(kwargs["input_ids"]), with_kwargs=True)
     long, kept = talk(*"0123456", system="S"), talk(*"456", system="S")

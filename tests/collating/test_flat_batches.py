@@ -7,6 +7,7 @@ import transformers
 
 import hfpad
 from hfpad import Collator, HfpadError, HfpadWarning, Padding, Policy, make_loader, pack, padding_free, tasks
+from tests.modeling.families import build, word_tokenizer
 from tests.support import TEXTS, assert_close, tiny, tok
 from tests.training.jobs import arguments, job, weights
 
@@ -134,7 +135,7 @@ def test_predictions_stay_one_to_a_row(tmp_path):
 
 
 def test_the_trainer_refuses_a_model_that_would_leak(tmp_path):
-    model, tokenizer = tiny("lfm2", "ForCausalLM", FREE)
+    model, tokenizer = build("rwkv", "CausalLM"), hfpad.PolicyTokenizer(word_tokenizer(), FREE)
     with pytest.raises(HfpadError, match="length grouping"):
         hfpad.Trainer(model, arguments(tmp_path), processing_class=tokenizer)
 

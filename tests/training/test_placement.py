@@ -17,7 +17,7 @@ from tests.modeling.support import alone, forward_passes, no_warning
 from tests.support import assert_close
 from tests.training.jobs import arguments, weights
 
-PROBE = 5  # forward passes
+PROBE, HEAD_PROBE = 5, 4  # forward passes
 
 
 def rows(labels=None):
@@ -37,7 +37,7 @@ def test_a_placed_model_is_tried_at_once_and_never_again(tmp_path):
         assert len(shapes) == PROBE
         trainer.train()
         trainer.evaluate(rows())
-    assert len(shapes) == PROBE + 2
+    assert len(shapes) == PROBE + HEAD_PROBE + 2
 
 
 def test_training_a_model_that_padding_disturbs_warns_once_and_goes_on(tmp_path):
@@ -72,7 +72,7 @@ def test_under_bf16_full_eval_the_model_is_tried_once_it_is_cast(tmp_path):
     model.get_input_embeddings().register_forward_hook(lambda module, args, output: dtypes.append(output.dtype))
     with no_warning():
         trainer_for(model, tmp_path, bf16_full_eval=True).evaluate(rows())
-    assert dtypes == [torch.bfloat16] * (PROBE + 1)
+    assert dtypes == [torch.bfloat16] * (PROBE + HEAD_PROBE + 1)
 
 
 @pytest.mark.parametrize("padding", ["longest", "free"])
