@@ -46,7 +46,7 @@ sweep-check: .venv/.installed
 sweep-heads: .venv/.installed
 	$(BIN)/python -m tests.modeling.sweep_heads $(ONLY)
 
-# The tests again, with every lower bound in pyproject.toml as a pin.
+# The tests again, with every lower bound in pyproject.toml as a pin. TRL 1 needs later releases: only its templates serve.
 test-lowest: $(LOWEST)/.installed
 	$(call pytest,$(LOWEST))
 
@@ -63,4 +63,5 @@ $(LOWEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(LOWEST)
 	sed -nE 's/^( +|ray = \[)"([a-z0-9-]+)(\[[a-z]+\])?>=([0-9.]+)[,"].*/\2==\4/p' pyproject.toml > $(LOWEST)/pins.txt
 	$(LOWEST)/bin/pip install --quiet --no-compile --constraint $(LOWEST)/pins.txt --editable ".[dev]"
+	$(LOWEST)/bin/pip install --quiet --no-compile --no-deps --upgrade --target $(LOWEST)/templates trl
 	touch $@

@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -10,7 +11,8 @@ import transformers
 
 from hfpad import PolicyTokenizer
 
-FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+_APART = Path(sys.prefix, "templates", "trl")  # Where `make test-lowest` puts a TRL that it could not import.
+FOLDER = (_APART if _APART.is_dir() else Path(importlib.util.find_spec("trl").origin).parent) / "chat_templates"
 _TAG = re.compile(r"""<\|"\|>|<[^<>\s'"{}()+~=,.:\\]{1,40}>|\[/?[A-Z_]{3,}\]""")
 _SPECIAL = re.compile(r"[|｜\[]|_of_|</s>")
 

@@ -11,6 +11,7 @@ from functools import cache
 
 import datasets
 import peft
+import pytest
 import torch
 import transformers
 from transformers import (
@@ -98,8 +99,7 @@ class Parts:
         return kind(model, arguments, data_collator=collator, train_dataset=rows, processing_class=tokenizer)
 
     def trl(self, name, columns, *, kind="llama", model=None, tokenizer=None, models=(), **settings):
-        import trl
-
+        trl = pytest.importorskip("trl", "1")
         trainer, tokenizer = getattr(trl, f"{name}Trainer"), tokenizer or self.tokenizer(kind)
         arguments = self.arguments(getattr(trl, f"{name}Config"), **settings)
         rows, model = datasets.Dataset.from_dict(columns), model or self.model(kind)
@@ -233,8 +233,7 @@ def flattening_without_position_ids(parts):
 
 @faulty("examples_see_each_other")
 def packs_through_a_padding_collator(parts):
-    import trl
-
+    trl = pytest.importorskip("trl", "1")
     tokenizer = parts.tokenizer("llama")
     rows = trl.pack_dataset(table(tokenizer, eos=True, labels=list), 48)
     return parts.trainer(parts.model("llama"), rows, DataCollatorForSeq2Seq(tokenizer))

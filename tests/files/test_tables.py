@@ -264,6 +264,7 @@ def test_a_changed_cell_beside_offsets_is_pointed_out(kind):
 
 
 def test_twenty_thousand_columns():
+    pytest.importorskip("datasets", "5")  # That of 4.0 builds its features in quadratic time.
     names = [f"c{number}" for number in range(20_000)]
     data = read_dataset(save("a.csv", table([names, *(range(row, row + 20_000) for row in range(3))])))
     assert data.column_names == names
