@@ -111,5 +111,11 @@ def tiny(kind, head="", policy=None, **overrides):
     return model, tokenizer
 
 
+def skip_if_old(applies, reason):
+    """For `make test-lowest`: skip a case that the lowest release of transformers itself lacks or gets wrong."""
+    if applies and transformers.__version__.startswith("5.6."):
+        pytest.skip(f"in transformers 5.6, {reason}")
+
+
 def assert_close(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(torch.as_tensor(actual), torch.as_tensor(expected), atol=tolerance, rtol=tolerance)

@@ -108,6 +108,7 @@ def test_a_result_that_is_data_is_shown_as_json(name):
 ARGUMENTS = [{"b": 2, "unit": None}, {"z": 0.3, "b": 2.5}, {"b": [1, "two"]}, {}]
 
 
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="needs datasets.Json")
 def test_arguments_and_schemas_reach_the_template_as_the_file_has_them(tmp_path):
     tok, parts = real("qwen2_5"), [{"type": "text", "text": "A?"}]
     rows = [

@@ -13,7 +13,7 @@ import hfpad
 from hfpad import HfpadError
 from tests.modeling.families import END, TEXTS, build, word_tokenizer
 from tests.modeling.support import forward_passes
-from tests.support import NAMES, stock
+from tests.support import NAMES, skip_if_old, stock
 
 PROMPTS = ["", *TEXTS, "t7 t8 t7 t8 t7", "t30 t31 t32"]  # The first is `<s>` alone.
 GREEDY = {"max_new_tokens": 6, "do_sample": False}
@@ -72,6 +72,7 @@ SETTINGS = {
 
 @pytest.mark.parametrize("name", SETTINGS)
 def test_each_setting_gives_the_result_alone(name):
+    skip_if_old(name == "a bias that looks back", "sequence_bias refuses the id 0")
     assert_as_alone(decoder(), PROMPTS, {**GREEDY, **SETTINGS[name]()})
 
 

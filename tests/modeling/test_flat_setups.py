@@ -21,7 +21,7 @@ from tests.modeling.flat_support import (
     flat,
     padded,
 )
-from tests.support import assert_close
+from tests.support import assert_close, skip_if_old
 
 ROWS = examples(vocabulary=WORDS)
 
@@ -32,6 +32,7 @@ def inputs(rows, side="right"):
 
 @pytest.mark.parametrize(("kind", "head"), [("gte", "SequenceClassification"), ("nomic_bert", ""), ("albert", "")])
 def test_a_pooler_reads_the_first_token_of_each_row(kind, head):
+    skip_if_old(kind == "gte", "there is no such family")
     model, name = build(kind, head), "logits" if head else "pooler_output"
     if not head and model.pooler is None:
         model = type(model)(model.config, add_pooling_layer=True).eval()
@@ -45,7 +46,8 @@ def test_the_number_of_compiled_graphs_stops_growing(kind, head, dynamic):
     torch.compiler.reset()
     model, graphs, counts = padding_free(build(kind, head, num_hidden_layers=2, **layers)), [], []
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward, dynamic=dynamic)
-    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+    limit = "recompile" if hasattr(torch._dynamo.config, "fail_on_recompile_limit_hit") else "cache"  # in torch 2.6
+    with torch._dynamo.config.patch({f"fail_on_{limit}_limit_hit": True}):
         for step in range(8):
             rows = examples([5 + 7 * step, *range(3, 6 + step)], WORDS)
             batch = flat(rows) if head else inputs(rows)

@@ -12,7 +12,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 from hfpad import HfpadError, padding_free
 from tests.modeling.families import WORDS, build
 from tests.modeling.flat_support import alone, assert_flat_equals, causal_reference, examples, flat, gradients, padded
-from tests.support import assert_close
+from tests.support import assert_close, skip_if_old
 
 HYBRIDS = ["qwen3_5_text", "qwen3_next", "lfm2", "granitemoehybrid", "falcon_h1", "nemotron_h", "jamba", "minimax"]
 ROWS = examples((13, 1, 20, 7, 13, 2), WORDS)
@@ -20,6 +20,8 @@ ROWS = examples((13, 1, 20, 7, 13, 2), WORDS)
 
 @pytest.mark.parametrize("kind", [*HYBRIDS, "recurrent_gemma"])
 def test_logits_loss_and_gradients_under_gradient_checkpointing(kind):
+    skip_if_old(kind == "nemotron_h", "it has no gradient checkpointing")
+    skip_if_old(kind == "recurrent_gemma", "its attention cannot be replaced, so it is refused")
     model = build(kind, "CausalLM", use_cache=False)
     reference = causal_reference(model, ROWS)
     padding_free(model).train().gradient_checkpointing_enable()
@@ -63,6 +65,7 @@ def test_lora_in_a_mixer():
 @pytest.mark.parametrize("flaw", [None, "ignores the boundaries", "in training only", "in the backward pass only"])
 def test_boundaries_go_to_a_mixers_kernel_if_it_honours_them(flaw, monkeypatch):
     """With a stand-in for `causal_conv1d`, which needs a GPU."""
+    skip_if_old(True, "the kernel is never called on a CPU")
     model, widths = build("lfm2", "CausalLM"), []
     reference, file = causal_reference(model, ROWS), sys.modules[type(model).__module__]
     convolve = file.causal_conv1d_fn

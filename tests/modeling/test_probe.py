@@ -18,7 +18,7 @@ from hfpad.modeling.facts import ModelFacts
 from tests.modeling.families import TEXTS, build, word_tokenizer
 from tests.modeling.support import alone, configured, forward_passes, no_warning, scores_of
 from tests.modeling.sweep import Subject, distance
-from tests.support import assert_close
+from tests.support import assert_close, skip_if_old
 from tests.support import tok as shared_tok
 
 CAUSES = {  # a family and head, and the outcomes on the right, on the left and in generation
@@ -50,6 +50,7 @@ CAUSES = {  # a family and head, and the outcomes on the right, on the left and 
 
 @pytest.mark.parametrize(("kind", "head", "outcomes"), CAUSES.values(), ids=CAUSES)
 def test_each_cause_is_exact_or_told(kind, head, outcomes):
+    skip_if_old(kind == "switch_transformers", "padding does not count towards the experts' capacity")
     subject, expected = Subject(kind, head), outcomes.split()
     assert [subject.outcome(mode) for mode in ("right", "left", "generation")[: len(expected)]] == expected
 

@@ -7,7 +7,6 @@ import datasets
 import peft
 import pytest
 import torch
-import trl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -26,7 +25,7 @@ from tests.modeling.flat_support import (
     gradients,
     padded,
 )
-from tests.support import assert_close, tiny
+from tests.support import assert_close, skip_if_old, tiny
 
 LAYOUTS = {"flat": flat, "right": padded, "left": lambda rows: padded(rows, "left")}
 MODELS = {  # Windows are shorter than the rows.
@@ -160,6 +159,7 @@ def test_a_loop_that_decodes_by_hand_is_told_to_ask_for_the_cache():
 @pytest.mark.parametrize("layout", ["flat", "left"])
 @pytest.mark.parametrize("kind", ["longrope", "dynamic"])
 def test_a_long_row_does_not_rescale_the_rotary_embedding_of_the_others(kind, layout):
+    skip_if_old(kind == "dynamic", "dynamic NTK never returns to its first frequencies, even for a row alone")
     half = build("llama").config.head_dim // 2
     factors = {"short_factor": [1.0] * half, "long_factor": [4.0] * half, "original_max_position_embeddings": 18}
     rope = {"rope_type": kind, "rope_theta": 100.0, "factor": 4.0, **(factors if kind == "longrope" else {})}
@@ -199,6 +199,7 @@ def test_the_variable_length_kernel_serves_if_it_lines_queries_up_with_the_last_
 
 @pytest.mark.parametrize("job", ["DPO", "Reward"])
 def test_a_step_of_a_plain_trl_trainer_has_the_plain_gradient(job, tmp_path):
+    trl = pytest.importorskip("trl", "1")
     prompts = [" ".join(f"t{10 + (7 * number + place) % 90}" for place in range(12 + number)) for number in range(3)]
     data = datasets.Dataset.from_dict(
         {"prompt": prompts, "chosen": [" t150 t151", " t152", " t9 t8 t7"], "rejected": [" t150", " t6 t5 t6", " t11"]}

@@ -9,7 +9,7 @@ import hfpad
 from hfpad import HfpadWarning, Padding, Policy, PolicyTokenizer
 from tests.modeling.families import build, word_tokenizer
 from tests.modeling.support import configured, forward_passes, no_warning
-from tests.support import assert_close
+from tests.support import assert_close, skip_if_old
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 100.0}
 THRESHOLDS = {  # a family, the side that is disturbed, and settings that put the threshold at about 40 tokens
@@ -41,6 +41,7 @@ def mean_state(model, inputs, row=0):
 
 @pytest.mark.parametrize("cause", THRESHOLDS)
 def test_past_a_threshold_a_batch_is_warned_of_and_inference_is_exact(cause):
+    skip_if_old(cause == "capacity", "padding does not count towards the experts' capacity")
     kind, side, settings = THRESHOLDS[cause]
     model, policy = build(kind, **copy.deepcopy(settings)), Policy(100, padding=Padding(side=side))
     texts = [text_of(length) for length in (33, 90, 9, 61, 18)]

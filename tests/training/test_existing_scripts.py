@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import hfpad
-from tests.support import LONG, NAMES, TEXTS, assert_close, stock, tiny
+from tests.support import LONG, NAMES, TEXTS, assert_close, skip_if_old, stock, tiny
 from tests.training.jobs import arguments, weights
 
 COLLATORS = {
@@ -38,6 +38,7 @@ def outcome(trainer):
 
 @pytest.mark.parametrize("collator", COLLATORS)
 def test_rows_from_a_plain_map(collator, auto, tmp_path):
+    skip_if_old(collator == "language modelling", "the Trainer counts each row's first label as a target")
     expected = outcome(trainer_for(transformers.Trainer, stock("bert"), collator, tmp_path, {}))
     for options, extra in [({}, {}), ({"gradient_accumulation_steps": 99}, {"max_tokens": 32})]:
         assert_close(outcome(trainer_for(hfpad.Trainer, auto, collator, tmp_path, options, **extra)), expected)

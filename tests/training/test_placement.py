@@ -14,7 +14,7 @@ import hfpad
 from hfpad import HfpadError, HfpadWarning, Padding, Policy, PolicyTokenizer
 from tests.modeling.families import END, TEXTS, build, word_tokenizer
 from tests.modeling.support import alone, forward_passes, no_warning
-from tests.support import assert_close
+from tests.support import assert_close, skip_if_old
 from tests.training.jobs import arguments, weights
 
 PROBE, HEAD_PROBE = 5, 4  # forward passes
@@ -148,7 +148,9 @@ def test_ranks_that_share_a_batch_count_its_targets_as_stock_does(size, has_own_
         trainer = trainer_for(build("llama", "CausalLM"), tmp_path, kind=kind, extra=extra)
         with two_equal_ranks(trainer, size):
             counts.append(trainer.get_batch_samples(iter([batch]), 1, "cpu")[1])
-    assert counts[0] == counts[1] <= 64
+    assert counts[0] == counts[1]
+    skip_if_old(True, "the Trainer counts the targets once for each such rank")
+    assert counts[0] <= 64
 
 
 def test_under_deepspeeds_autotp_size_ranks_get_the_same_rows_or_a_refusal(tmp_path):
