@@ -164,9 +164,7 @@ class AutoTokenizer(TokenizerBase):
         super().__setattr__(name, value)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        if (
-            self._hfpad_policy is None and self._hfpad_overwritten
-        ):  # Padding has set the pad token: use changes no hash.
+        if self._hfpad_policy is None and self._hfpad_overwritten:  # Padding set the pad token; use changes no hash.
             return self.with_policy(None).__reduce_ex__(protocol)
         return subclasses.new, (AutoTokenizer, self._hfpad_class), *super().__reduce_ex__(2)[2:]
 

@@ -60,8 +60,13 @@ def test_one_changed_line(path, checkpoints, tmp_path, monkeypatch):
 def test_stock_pipelines(task, kind, head, keywords):
     model, _ = tiny(kind, head)
     texts = [f"{SHORT} [MASK]", f"[MASK] {LONG}"]
+    tok = auto(kind)
+    if tok.pad_token is None:  # A pipeline pads by itself, so it refuses this tokenizer as it does the stock one.
+        with pytest.raises(ValueError, match="without pad_token"):
+            transformers.pipeline(task, model=model, tokenizer=tok)(texts, batch_size=2, **keywords)
+        tok.configure(model)
     actual, expected = (
         transformers.pipeline(task, model=model, tokenizer=tokenizer)(texts, batch_size=2, **keywords)
-        for tokenizer in (auto(kind), stock.__wrapped__(kind))
+        for tokenizer in (tok, stock.__wrapped__(kind))
     )
     assert actual == expected
