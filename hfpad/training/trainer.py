@@ -16,6 +16,7 @@ from hfpad.errors import HfpadError
 from hfpad.loading.batching import checked_max_tokens
 from hfpad.modeling.ctc import CTC_LABELS, ctc_reduction
 from hfpad.modeling.facts import ModelFacts, find_model
+from hfpad.modeling.pad_token import own_pad_id, set_pad_token
 from hfpad.schema import Schema
 from hfpad.tasks.base import Task
 from hfpad.tokenizer import as_hfpad_tokenizer
@@ -83,7 +84,7 @@ class TrainerMixin(
         self._configure(self.model)
         self._keeper = EpochKeeper()
         self.add_callback(self._keeper)
-        self.add_callback(_TokenAligner())
+        self.add_callback(_TokenAligner(self._collators_tokenizer))
         self._meters = {"loss": Meter(), "train_loss": Meter()}  # since the last log with that key
 
     def call_model_init(self, trial: Any = None) -> Any:
@@ -124,8 +125,12 @@ class TrainerMixin(
 class _TokenAligner(transformers.TrainerCallback):
     """Gives the model the tokenizer's special tokens and the chat template's stop tokens, whatever the collator.
 
-    The Trainer aligns special tokens only with a stock tokenizer, which `PolicyTokenizer` is not.
+    The Trainer aligns special tokens only with a stock tokenizer, which `PolicyTokenizer` is not. In transformers 5.6
+    it also erases the model's pad id if that tokenizer has none, though the collator pads with a fallback.
     """
+
+    def __init__(self, collators_tokenizer: Any | None) -> None:
+        self._collators_tokenizer = collators_tokenizer
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         model, tok = kwargs["model"], kwargs["processing_class"]
@@ -133,6 +138,8 @@ class _TokenAligner(transformers.TrainerCallback):
         stock = setup_of(tok, "Trainer").vocabulary.tokenizer if is_hfpad_tokenizer(tok) else tok
         if is_skipped and hasattr(model, "config"):
             internals.align_special_tokens(model, stock)
+        if self._collators_tokenizer is not None and find_model(model) is not None and own_pad_id(model) is None:
+            set_pad_token(model, setup_of(self._collators_tokenizer, "Trainer").pad_id)
         if isinstance(stock, transformers.PreTrainedTokenizerBase):
             add_stop_tokens(model, stock)
 
