@@ -111,9 +111,12 @@ def tiny(kind, head="", policy=None, **overrides):
     return model, tokenizer
 
 
+IS_LOWEST = transformers.__version__.startswith("5.6.")  # the release that `make test-lowest` installs
+
+
 def skip_if_old(applies, reason):
     """For `make test-lowest`: skip a case that the lowest release of transformers itself lacks or gets wrong."""
-    if applies and transformers.__version__.startswith("5.6."):
+    if applies and IS_LOWEST:
         pytest.skip(f"in transformers 5.6, {reason}")
 
 

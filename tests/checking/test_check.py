@@ -15,7 +15,7 @@ import hfpad
 from hfpad import HfpadError, HfpadWarning
 from tests.checking import setups
 from tests.checking.setups import FAULTY, SOUND, TEXTS, Parts, checked, table
-from tests.support import NAMES
+from tests.support import IS_LOWEST, NAMES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 PARTS = Parts()
@@ -245,7 +245,8 @@ def test_the_verdict_on_flattening_is_that_of_real_training(settings):
         for layer in model.model.layers:
             layer.self_attn.attention_dropout = 0
         trainer = setups.language_model(PARTS, "llama", collator, model=model, max_steps=1, **settings)
-        trainer.model_accepts_loss_kwargs = False  # Older Trainers count each padded row's first label as a target.
+        if IS_LOWEST:  # Its Trainer counts each padded row's first label as a target.
+            trainer.model_accepts_loss_kwargs = False
         result = hfpad.check(trainer)
         losses.append(trainer.train().training_loss)
     assert result.ok == (losses[0] == pytest.approx(losses[1], rel=1e-5))

@@ -40,7 +40,7 @@ def test_a_pooler_reads_the_first_token_of_each_row(kind, head):
     assert_close(padding_free(model)(**inputs(ROWS))[name], expected)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 cannot compile the stock BERT of transformers 5.6")
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="compiling a padding-free model raises in torch 2.6")
 @pytest.mark.parametrize(("kind", "head", "dynamic"), [("lfm2", "CausalLM", None), ("bert", "", True)])
 def test_the_number_of_compiled_graphs_stops_growing(kind, head, dynamic):
     layers = {"layer_types": ["conv", "full_attention"]} if head else {}
