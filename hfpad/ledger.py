@@ -4,18 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from hfpad.errors import HfpadError, count, name_rows, warn
+from hfpad.errors import HfpadError, count, name_rows, show, visible, warn
 from hfpad.formats import is_joined, read_records
-
-CHAT_FIELDS = (
-    *("content", "reasoning_content", "thinking", "reasoning", "reasoning in <think> tags", "tool_plan", "refusal"),
-    *("tool_calls", "tools", "system message", "developer message", "user message", "tool message", "ipython message"),
-    *("other message", "function_calls"),
-)
-"""What a chat template may leave out. Beside a row, a set of these is stored as bits, so add only at the end."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +25,13 @@ class Ledger:
         tokens_in: Tokens before any cut.
         tokens_dropped: Tokens that are in no row.
         answers_lost: Questions whose answer lies whole in no row, and so are labelled as having none.
-        fields_left_out: Parts of conversations that the chat template did not write, such as a reply's reasoning.
+        fields_left_out: Parts of conversations that are in no row, such as reasoning that the template drops.
         field_names: What those parts were.
+        columns_left_out: Source columns that the task did not read, and `keep_columns` did not carry along.
+        tokens_unknown: Tokens that stand for text which the vocabulary cannot spell, such as `{` for T5.
+        unknown_example: Some of that text.
+        target_tokens_in, target_tokens_dropped, target_tokens_unknown: The part of each count that is in the targets
+            of `tasks.Seq2Seq`. The rest is in its sources.
     """
 
     rows_in: int = 0
@@ -45,16 +43,27 @@ class Ledger:
     answers_lost: int = 0
     fields_left_out: int = 0
     field_names: Sequence[str] = ()
+    _: KW_ONLY
+    columns_left_out: Sequence[str] = ()
+    tokens_unknown: int = 0
+    unknown_example: str = ""
+    target_tokens_in: int = 0
+    target_tokens_dropped: int = 0
+    target_tokens_unknown: int = 0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "field_names", tuple(sorted(set(self.field_names))))
+        for name in ("field_names", "columns_left_out"):
+            object.__setattr__(self, name, tuple(sorted(set(getattr(self, name)))))
 
     def __add__(self, other: Ledger) -> Ledger:
-        return Ledger(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+        sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
+        return Ledger(**{**sums, "unknown_example": self.unknown_example or other.unknown_example})
 
     def __str__(self) -> str:
         losses = self._losses()
-        return f"{count(self.rows_in, 'row')} in, {self.rows_out:,} out; {'; '.join(losses) or 'nothing lost'}"
+        if self.columns_left_out:
+            losses = [*(losses or ["no token lost"]), f"columns left out: {', '.join(self.columns_left_out)}"]
+        return visible(f"{count(self.rows_in, 'row')} in, {self.rows_out:,} out; {'; '.join(losses) or 'nothing lost'}")
 
     @classmethod
     def of(cls, prepared: Any) -> Ledger:
@@ -82,7 +91,12 @@ class Ledger:
             losses.append(
                 f"{count(self.rows_truncated, 'row')} cut, "
                 f"{self.tokens_dropped:,} of {count(self.tokens_in, 'token')} dropped ({share:.1%})"
+                f"{self._by_side(self.tokens_dropped, self.target_tokens_dropped)}"
             )
+        if self.tokens_unknown:
+            example = f", such as {show(self.unknown_example)}" if self.unknown_example else ""
+            sides = self._by_side(self.tokens_unknown, self.target_tokens_unknown)
+            losses.append(f"{count(self.tokens_unknown, 'unknown token')}{example}{sides}")
         if self.answers_lost:
             losses.append(f"{count(self.answers_lost, 'answer')} in no window, and so labelled as no answer")
         if self.fields_left_out:
@@ -92,6 +106,9 @@ class Ledger:
         if self.rows_skipped:
             losses.append(f"{count(self.rows_skipped, 'row')} skipped")
         return losses
+
+    def _by_side(self, total: int, in_targets: int) -> str:
+        return f": {total - in_targets:,} in sources, {in_targets:,} in targets" if self.target_tokens_in else ""
 
 
 def warn_of_losses(ledger: Ledger, remedy: str, *, skipped: Sequence[int] = (), note: str = "") -> bool:
@@ -107,6 +124,8 @@ def warn_of_losses(ledger: Ledger, remedy: str, *, skipped: Sequence[int] = (), 
     sentences = [f"{ledger}."]
     if ledger.tokens_dropped:
         sentences.append(remedy)
+    if ledger.tokens_unknown:
+        sentences.append("The vocabulary cannot spell that text. Add it with add_tokens, or use another tokenizer.")
     if ledger.answers_lost:
         sentences.append("An answer needs a window that holds it whole: use windows, and raise the stride.")
     if ledger.fields_left_out:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import datasets
@@ -80,16 +81,21 @@ class Mapper:
         """The source columns that are read."""
         return list(dict.fromkeys([*self.task.columns, *self.keep_columns]))
 
+    def unread(self, source: Any) -> Ledger:
+        """A ledger that only names the columns of a dataset or a block that this mapper leaves out."""
+        names = source if isinstance(source, Mapping) else source.column_names
+        return Ledger(columns_left_out=list(set(names) - set(self.columns)))
+
     def __call__(self, block: Any, indices: Sequence[int] | None = None) -> pa.Table | dict[str, list[Any]]:
         """Map a block, answering Arrow with Arrow and Python with Python."""
         if indices is None or isinstance(indices, int):
             raise HfpadError("A mapper needs the rows' numbers. Call map with batched=True and with_indices=True.")
         block = getattr(block, "pa_table", block)  # what `Dataset.map` passes is a lazy view of a table
-        rows, used = self.for_source(block).rows(block, indices)
+        mapper = self.for_source(block)
+        rows, used = mapper.rows(block, indices)
         skipped = np.delete(indices, used).tolist()
-        self._tally.add(
-            rows.costs.ledger(len(rows.source), len(skipped)), self.task.remedy(self.encoder), skipped=skipped
-        )
+        ledger = rows.costs.ledger(len(rows.source), len(skipped)) + mapper.unread(block)
+        self._tally.add(ledger, self.task.remedy(self.encoder), skipped=skipped)
         if isinstance(block, pa.Table):
             return self.table(block, indices, rows, used)
         made = {name: column.tolist() for name, column in self._made_columns(indices, rows, used).items()}
@@ -116,7 +122,8 @@ class Mapper:
         while True:
             try:
                 with under_limits(self._limits):
-                    return self.task.rows(examples.take(used), self.encoder), used
+                    rows = self.task.rows(taken := examples.take(used), self.encoder)
+                    return replace(rows, costs=self.encoder.with_unknown_example(rows.costs, taken.all_texts)), used
             except RowError as error:
                 if self.on_invalid == "error":
                     advice = "To leave out and count such rows, pass on_invalid='skip'."

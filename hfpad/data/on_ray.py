@@ -58,7 +58,7 @@ def _settle(block: pa.Table, task: Task, kept: Sequence[str]) -> Task:
 
 def _map(block: pa.Table, mapper: Mapper, first: int) -> tuple[Ledger, pa.Table]:
     schema = mapper.features(datasets.Features.from_arrow_schema(block.schema)).arrow_schema
-    ledger, tables, size = Ledger(), [], mapper.block_rows(block)
+    ledger, tables, size = mapper.unread(block), [], mapper.block_rows(block)
     for start in range(0, len(block), size):
         batch = block.slice(start, size)
         indices = range(first + start, first + start + len(batch))

@@ -16,17 +16,20 @@ from hfpad import __version__
 from hfpad.arrays.stored import row_order
 from hfpad.data.mapper import Mapper, rows_per_block
 from hfpad.data.record import write_record
-from hfpad.encoding.encoder import Costs
+from hfpad.encoding.costs import TEXT_COSTS, Costs
 from hfpad.encoding.engines.base import Engine
 from hfpad.encoding.engines.checked import CheckedEngine
 from hfpad.errors import EngineError, HfpadError, RowError, check_int, show, warn
 from hfpad.ledger import Ledger, warn_of_losses
 from hfpad.tasks.base import Task
-from hfpad.tasks.examples import check_columns, list_columns
+from hfpad.tasks.examples import check_columns, list_columns, texts_in
 
 # The costs are written beside the rows and summed afterwards. That is what keeps the ledger right
 # when the work was done by other processes, or long ago and cached.
 _COST_COLUMNS = {field.name: f"hfpad_{field.name}" for field in fields(Costs)}
+_COST_FEATURES = {
+    column: datasets.Value("string" if name in TEXT_COSTS else "int32") for name, column in _COST_COLUMNS.items()
+}
 
 STREAM_BLOCK_CHARS = 1_000_000
 """A stream's rows are Python lists, which take many times the memory of Arrow's, so its blocks are smaller."""
@@ -115,7 +118,7 @@ def _map_stream(stream: datasets.IterableDataset, mapper: Mapper) -> datasets.It
 
 
 def _into_blocks(rows: dict[str, Any], indices: Sequence[int], mapper: Mapper) -> dict[str, list[Any]]:
-    sizes = np.sum([list(map(_text_size, rows[name])) for name in mapper.task.columns], axis=0)
+    sizes = np.sum([[sum(map(len, texts_in(cell))) for cell in rows[name]] for name in mapper.task.columns], axis=0)
     step = rows_per_block(sizes, STREAM_BLOCK_CHARS)
     parts = (slice(start, start + step) for start in range(0, len(indices), step))
     return {_BLOCK: [({name: rows[name][part] for name in mapper.columns}, indices[part]) for part in parts]}
@@ -124,14 +127,6 @@ def _into_blocks(rows: dict[str, Any], indices: Sequence[int], mapper: Mapper) -
 def _map_block(blocks: dict[str, Any], mapper: Mapper) -> Any:
     [(block, indices)] = blocks[_BLOCK]
     return mapper(block, indices)
-
-
-def _text_size(value: Any) -> int:
-    """The characters in a cell, at any depth."""
-    if isinstance(value, str):
-        return len(value)
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return sum(map(_text_size, parts))
 
 
 def _checked_block(block: dict[str, Any], mapper: Mapper) -> dict[str, Any]:
@@ -174,7 +169,7 @@ def _map_dataset(dataset: datasets.Dataset, mapper: Mapper, key: str, num_proc: 
     features = mapper.features(dataset.features)
     if not len(dataset):
         empty = datasets.Dataset(pa.Table.from_batches([], features.arrow_schema), split=dataset.split)
-        return empty, Ledger(), []
+        return empty, mapper.unread(dataset), []
     table, order = dataset.data.table, row_order(dataset)
     size = int(mapper.text_bytes(table, order).sum())
     mapped = dataset.with_format("arrow").map(
@@ -183,7 +178,7 @@ def _map_dataset(dataset: datasets.Dataset, mapper: Mapper, key: str, num_proc: 
         batched=True,
         batch_size=mapper.block_rows(table, order),
         with_indices=True,
-        features=datasets.Features({**features, **dict.fromkeys(_COST_COLUMNS.values(), datasets.Value("int32"))}),
+        features=datasets.Features({**features, **_COST_FEATURES}),
         num_proc=None if num_proc == 1 else num_proc,
         new_fingerprint=key,
         cache_file_name=_temporary_file() if size > IN_MEMORY_BYTES and not dataset.cache_files else None,
@@ -193,7 +188,7 @@ def _map_dataset(dataset: datasets.Dataset, mapper: Mapper, key: str, num_proc: 
     costs = Costs(**{name: mapped.data[column].to_numpy()[first_rows] for name, column in _COST_COLUMNS.items()})
     skipped = np.delete(np.arange(len(dataset)), used).tolist()
     prepared = mapped.with_format(None).remove_columns(list(_COST_COLUMNS.values()))
-    return prepared, costs.ledger(len(mapped), len(skipped)), skipped
+    return prepared, costs.ledger(len(mapped), len(skipped)) + mapper.unread(dataset), skipped
 
 
 def _temporary_file() -> str:
@@ -206,7 +201,8 @@ def _map_with_costs(block: pa.Table, indices: Sequence[int], mapper: Mapper, job
     rows, used = mapper.rows(block, indices)
     table = mapper.table(block, indices, rows, used)
     for name, column in _COST_COLUMNS.items():
-        table = table.append_column(column, pa.array(getattr(rows.costs, name)[rows.source].astype(np.int32)))
+        costs = pa.array(getattr(rows.costs, name)[rows.source], _COST_FEATURES[column].pa_type)
+        table = table.append_column(column, costs)
     return table
 
 

@@ -2,54 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from hfpad.arrays.ragged import Array, Ragged
+from hfpad.encoding.costs import Costs
 from hfpad.encoding.engines.base import Tokens
 from hfpad.encoding.setup import Setup
 from hfpad.encoding.template import Layout, Template
+from hfpad.encoding.unknown_tokens import count_unknown, first_unknown
 from hfpad.errors import RowError
-from hfpad.ledger import CHAT_FIELDS, Ledger
 from hfpad.planning.cuts import CutPlan, best_window_bounds, plan_cuts
-
-
-@dataclass(frozen=True, eq=False)
-class Costs:
-    """What became of each example: the ledger, before it is summed.
-
-    Attributes:
-        fields_left_out: How many fields a chat template left out. By default none.
-        field_bits: Which of `CHAT_FIELDS` those were, a bit for each.
-    """
-
-    tokens_in: Array
-    tokens_dropped: Array
-    answers_lost: Array
-    fields_left_out: Array = field(default_factory=lambda: np.zeros(0, np.int64))
-    field_bits: Array = field(default_factory=lambda: np.zeros(0, np.int64))
-
-    def __post_init__(self) -> None:
-        for name in ("fields_left_out", "field_bits"):
-            if not len(getattr(self, name)):
-                object.__setattr__(self, name, np.zeros_like(self.tokens_in))
-
-    def ledger(self, rows_out: int, rows_skipped: int = 0) -> Ledger:
-        bits = int(np.bitwise_or.reduce(self.field_bits.astype(np.int64)))
-        return Ledger(
-            rows_in=len(self.tokens_in) + rows_skipped,
-            rows_out=rows_out,
-            rows_truncated=int(np.count_nonzero(self.tokens_dropped)),
-            rows_skipped=rows_skipped,
-            tokens_in=int(self.tokens_in.sum()),
-            tokens_dropped=int(self.tokens_dropped.sum()),
-            answers_lost=int(self.answers_lost.sum()),
-            fields_left_out=int(self.fields_left_out.sum()),
-            field_names=[name for bit, name in enumerate(CHAT_FIELDS) if bits >> bit & 1] if bits else (),
-        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +26,7 @@ class Encoded:
     plan: CutPlan
     layout: Layout
     has_type_ids: bool
+    tokens_unknown: Array | int = 0
 
     @cached_property
     def input_ids(self) -> Ragged:
@@ -96,7 +63,8 @@ class Encoded:
 
     def costs(self) -> Costs:
         tokens_in = np.sum([text.ids.lengths for text in self.tokens], axis=0)
-        return Costs(tokens_in, tokens_in - self.plan.kept, np.zeros_like(tokens_in))
+        unknown = np.zeros_like(tokens_in) + self.tokens_unknown
+        return Costs(tokens_in, tokens_in - self.plan.kept, tokens_unknown=unknown)
 
 
 class Encoder:
@@ -149,4 +117,13 @@ class Encoder:
                 "has no tokens, and this tokenizer adds no special ones, so a model would have nothing to read. "
                 "Leave it out, or give it some text, such as the tokenizer's BOS token.",
             )
-        return Encoded(tokens, plan, layout, self.setup.has_type_ids)
+        unknown = sum(count_unknown(self.vocabulary, text.ids) for text in tokens)
+        return Encoded(tokens, plan, layout, self.setup.has_type_ids, unknown)
+
+    def with_unknown_example(self, costs: Costs, texts_of: Callable[[int], Iterable[str]]) -> Costs:
+        """The costs, quoting the first example that has an unknown token. `texts_of` gives an example's texts."""
+        if not costs.tokens_unknown.any() or costs.unknown_example.any():
+            return costs
+        first, quotes = int(np.flatnonzero(costs.tokens_unknown)[0]), costs.unknown_example.copy()
+        quotes[first] = first_unknown(self.vocabulary, texts_of(first))
+        return replace(costs, unknown_example=quotes)

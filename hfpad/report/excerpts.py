@@ -36,10 +36,10 @@ class Excerpt:
 
 def excerpts(dataset: datasets.Dataset, task: Task, setup: Setup, outcome: Outcome) -> list[Excerpt]:
     """From the row that loses most, a middling one, and the one that loses least."""
-    cut = np.flatnonzero(outcome.tokens_dropped)
+    cut = np.flatnonzero(outcome.costs.tokens_dropped)
     if not len(cut) or setup.policy.windows:
         return []
-    ranked, found = cut[np.argsort(-outcome.tokens_dropped[cut], kind="stable")], []
+    ranked, found = cut[np.argsort(-outcome.costs.tokens_dropped[cut], kind="stable")], []
     for place in dict.fromkeys(ranked[[0, len(ranked) // 2, -1]].tolist()):
         row = int(outcome.examples[place])
         block = dataset.with_format("arrow")[[row]]
@@ -50,7 +50,7 @@ def excerpts(dataset: datasets.Dataset, task: Task, setup: Setup, outcome: Outco
             )
             before = f"…{before[-_CONTEXT:]}" if len(before) > _CONTEXT else before
             lost = f"{lost[:_SHOWN]}…" if len(lost) > _SHOWN else lost
-            found.append(Excerpt(row, setup.max_length, int(outcome.tokens_dropped[place]), before, lost))
+            found.append(Excerpt(row, setup.max_length, int(outcome.costs.tokens_dropped[place]), before, lost))
     return found
 
 

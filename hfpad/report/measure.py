@@ -55,9 +55,8 @@ def length_report(
     """
     own = setup_of(tok, "length_report")
     check_int("batch_size", batch_size)
-    mapper = tok.mapper(task).for_source(
-        next(iter(dataset.values()), None) if isinstance(dataset, Mapping) else dataset
-    )
+    first = next(iter(dataset.values()), None) if isinstance(dataset, Mapping) else dataset
+    mapper = tok.mapper(task).for_source(first)
     dataset = _source(dataset, mapper)
     task = mapper.task.settled([dataset]).for_split(dataset)
     schema = task.schema()
@@ -66,7 +65,7 @@ def length_report(
     if not len(whole.examples):
         raise HfpadError(f"No row can be used. {outcomes.problem_with(dataset, 0, task, own)}")
     # What a task cuts at any limit, such as a long question, belongs to its row's length, unless it is a decoder's.
-    always_cut = whole.tokens_dropped * (not schema.names_per("target_token"))
+    always_cut = whole.costs.tokens_dropped * (not schema.names_per("target_token"))
     has_targets = bool(whole.targets.any())
     lengths = whole.widths + always_cut[np.searchsorted(whole.examples, whole.source)]
     best = own.with_policy(_recommended(own, task, int(whole.widths.max())))
@@ -82,7 +81,8 @@ def length_report(
     def loss(setup: Setup, made: Outcome) -> Loss:
         windows, lost = setup.policy.windows, int(whole.targets.sum() - made.targets.sum())
         stride = windows.stride if windows else None
-        return Loss(setup.max_length, stride, made.ledger(len(dataset)), lost if has_targets else None)
+        ledger = made.ledger(len(dataset)) + mapper.unread(first)
+        return Loss(setup.max_length, stride, ledger, lost if has_targets else None)
 
     tried = sorted(
         [(own, outcome), *zip(others, other_outcomes, strict=True)], key=lambda run: run[0].max_length or np.inf

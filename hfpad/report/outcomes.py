@@ -13,7 +13,7 @@ import numpy as np
 from hfpad.arrays.ragged import Array, Nested, Ragged
 from hfpad.arrays.stored import row_order
 from hfpad.data.mapper import Mapper
-from hfpad.encoding.encoder import Costs
+from hfpad.encoding.costs import Costs
 from hfpad.encoding.engines.base import Tokens
 from hfpad.encoding.setup import Setup
 from hfpad.errors import RowError
@@ -39,11 +39,7 @@ class Outcome:
     examples: Array
     tokens: Array
     targets: Array
-    tokens_in: Array
-    tokens_dropped: Array
-    answers_lost: Array
-    fields_left_out: Array
-    field_bits: Array
+    costs: Costs
 
     @classmethod
     def of(cls, rows: Rows, examples: Array, schema: Schema) -> Outcome:
@@ -54,15 +50,21 @@ class Outcome:
         if isinstance(labels, Ragged) and has_token_targets(schema):
             is_predicted = labels.positions() >= (schema.loss == "next_tokens")
             targets = labels.like((labels.values != IGNORE) & is_predicted).row_sums()
-        sums = (np.bincount(rows.source, each, len(examples)).astype(np.int64) for each in (tokens, targets))
-        return cls(examples[rows.source], ids.lengths, examples, *sums, *vars(rows.costs).values())
+        in_rows, targets = (
+            np.bincount(rows.source, each, len(examples)).astype(np.int64) for each in (tokens, targets)
+        )
+        return cls(examples[rows.source], ids.lengths, examples, in_rows, targets, rows.costs)
 
     @classmethod
     def joined(cls, parts: Sequence[Outcome]) -> Outcome:
         """Several outcomes as one, in the examples' order."""
-        source, widths, *others = (np.concatenate([getattr(part, f.name) for part in parts]) for f in fields(cls))
-        rows, examples = np.argsort(source, kind="stable"), np.argsort(others[0])
-        return cls(source[rows], widths[rows], *(values[examples] for values in others))
+        arrays = {f.name: np.concatenate([getattr(part, f.name) for part in parts]) for f in fields(cls)[:-1]}
+        whole = cls(**arrays, costs=Costs.joined([part.costs for part in parts]))
+        return whole._take(np.argsort(whole.source, kind="stable"), np.argsort(whole.examples))
+
+    def _take(self, rows: Array, examples: Array) -> Outcome:
+        by_example = self.examples[examples], self.tokens[examples], self.targets[examples]
+        return Outcome(self.source[rows], self.widths[rows], *by_example, self.costs.take(examples))
 
     @property
     def longest(self) -> Array:
@@ -72,12 +74,10 @@ class Outcome:
     def within(self, limit: int) -> Outcome:
         """The examples whose rows all fit."""
         fits = self.longest <= limit
-        rows = fits[np.searchsorted(self.examples, self.source)]
-        return Outcome(self.source[rows], self.widths[rows], *(getattr(self, f.name)[fits] for f in fields(self)[2:]))
+        return self._take(fits[np.searchsorted(self.examples, self.source)], fits)
 
     def ledger(self, rows_in: int) -> Ledger:
-        costs = Costs(*(getattr(self, field.name) for field in fields(Costs)))
-        return costs.ledger(len(self.source), rows_in - len(self.examples))
+        return self.costs.ledger(len(self.source), rows_in - len(self.examples))
 
 
 @dataclass(frozen=True, eq=False)

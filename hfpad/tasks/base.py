@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from hfpad.arrays.ragged import Array, Nested, Ragged
-from hfpad.encoding.encoder import Costs, Encoded, Encoder
+from hfpad.encoding.costs import Costs
+from hfpad.encoding.encoder import Encoded, Encoder
 from hfpad.errors import HfpadError, check_choice, show
 from hfpad.policies import Policy, Truncation, Windows
 from hfpad.schema import IGNORE, Column, Masking, Schema, standard

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from hfpad.arrays.ragged import Ragged
+from hfpad.arrays.ragged import Array, Ragged
 from hfpad.chat.conversations import ChatEncoder, EncodedChat, Example, Purpose
 from hfpad.chat.messages import is_conversation, read_messages, read_turns
-from hfpad.encoding.encoder import Costs, Encoder
-from hfpad.ledger import CHAT_FIELDS
+from hfpad.encoding.costs import Costs, joined_names
+from hfpad.encoding.encoder import Encoder
+from hfpad.encoding.unknown_tokens import count_unknown
 from hfpad.schema import IGNORE
 from hfpad.tasks.base import Rows
 from hfpad.tasks.examples import Examples
@@ -54,16 +55,16 @@ def conversation_rows(
     if purpose == "train":
         is_target = np.concatenate([np.zeros(0, bool), *(row.is_target for row in rows)])
         columns["labels"] = ids.like(np.where(is_target, values, np.int32(IGNORE)))
-    return Rows(np.repeat(np.arange(len(chats)), [len(chat.rows) for chat in chats]), columns, _costs(chats))
+    source = np.repeat(np.arange(len(chats)), [len(chat.rows) for chat in chats])
+    unknown = np.bincount(source, count_unknown(encoder.vocabulary, ids), len(chats)).astype(np.int64)
+    return Rows(source, columns, _costs(chats, unknown))
 
 
-def _costs(chats: Sequence[EncodedChat]) -> Costs:
-    bits = [sum(1 << CHAT_FIELDS.index(name) for name in chat.left_out) for chat in chats]
-    costs = [
-        (chat.tokens_in, chat.tokens_dropped, 0, chat.left_out.total(), bit)
-        for chat, bit in zip(chats, bits, strict=True)
-    ]
-    return Costs(*np.array(costs, np.int64).reshape(-1, 5).T)
+def _costs(chats: Sequence[EncodedChat], tokens_unknown: Array) -> Costs:
+    counts = [(chat.tokens_in, chat.tokens_dropped, chat.left_out.total()) for chat in chats]
+    tokens_in, dropped, left_out = np.array(counts, np.int64).reshape(-1, 3).T
+    names = joined_names(chat.left_out for chat in chats)
+    return Costs(tokens_in, dropped, fields_left_out=left_out, field_names=names, tokens_unknown=tokens_unknown)
 
 
 def holds_conversations(examples: Examples, column: str) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import datasets
@@ -70,6 +70,10 @@ class Examples:
             raise RowError(blank, "is empty.", column)
         return texts
 
+    def all_texts(self, example: int) -> Iterator[str]:
+        """Every string in one example, at any depth."""
+        return texts_in([values[example] for values in self._columns.values()])
+
     def parse(self, column: str, read: Callable[..., T], *beside: Sequence[Any]) -> list[T]:
         """`read(value, *values beside it)` for each row. The rows where it raises `HfpadError` make one `RowError`."""
         parsed, problems = [], {}
@@ -81,6 +85,14 @@ class Examples:
         if problems:
             raise RowError(problems, next(iter(problems.values())), column)
         return parsed
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """The strings in a cell, at any depth."""
+    if isinstance(value, str):
+        yield value
+    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from texts_in(part)
 
 
 def check_columns(needed: Iterable[str], present: Iterable[str]) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from hfpad.arrays.arrow import is_list
 from hfpad.arrays.ragged import Nested
-from hfpad.encoding.encoder import Costs, Encoder
+from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.texts import is_text
 from hfpad.errors import HfpadError, RowError, check_int, show
 from hfpad.schema import Schema
@@ -72,8 +72,7 @@ class MultipleChoice(Task):
         except RowError as error:
             raise RowError(dict.fromkeys(example[error.rows]), error.problem) from None
         inputs = {name: Nested.from_counts(column, counts) for name, column in encoded.model_inputs().items()}
-        costs = Costs(*(np.bincount(example, cost).astype(np.int64) for cost in vars(encoded.costs()).values()))
-        return Rows(np.arange(len(counts)), {**inputs, **labels}, costs)
+        return Rows(np.arange(len(counts)), {**inputs, **labels}, encoded.costs().summed(example))
 
     def _checked_choices(self, choices: Any) -> Sequence[str]:
         if not isinstance(choices, list | tuple) or len(choices) < 2 or not all(map(is_text, choices)):

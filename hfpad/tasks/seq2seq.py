@@ -10,7 +10,8 @@ from typing import Any
 
 import transformers
 
-from hfpad.encoding.encoder import Costs, Encoder
+from hfpad.encoding.costs import Costs
+from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
 from hfpad.encoding.setup import Setup
 from hfpad.encoding.vocabulary import Vocabulary
@@ -82,10 +83,19 @@ class Seq2Seq(Task):
         source = encoder.encode(encoder.tokenize(examples.texts(self.source)))
         if self.target is None:
             return Rows.of(source)
-        targets = self._target_encoder(encoder)
-        target = targets.encode(targets.tokenize(examples.texts(self.target, may_be_blank=False)))
-        ours, theirs = source.costs(), target.costs()
-        costs = Costs(ours.tokens_in + theirs.tokens_in, ours.tokens_dropped + theirs.tokens_dropped, ours.answers_lost)
+        targets, texts = self._target_encoder(encoder), examples.texts(self.target, may_be_blank=False)
+        target = targets.encode(targets.tokenize(texts))
+        ours = source.costs()
+        theirs = targets.with_unknown_example(target.costs(), lambda example: [texts[example]])
+        costs = Costs(
+            ours.tokens_in + theirs.tokens_in,
+            ours.tokens_dropped + theirs.tokens_dropped,
+            tokens_unknown=ours.tokens_unknown + theirs.tokens_unknown,
+            unknown_example=theirs.unknown_example,
+            target_tokens_in=theirs.tokens_in,
+            target_tokens_dropped=theirs.tokens_dropped,
+            target_tokens_unknown=theirs.tokens_unknown,
+        )
         return Rows(source.plan.source, {**source.model_inputs(), "labels": target.input_ids}, costs)
 
     def _target_encoder(self, encoder: Encoder) -> Encoder:
