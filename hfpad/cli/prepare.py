@@ -6,9 +6,7 @@ import contextlib
 import importlib.util
 import json
 import logging
-import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +17,7 @@ import typer
 
 from hfpad.cli.console import say
 from hfpad.cli.job import Job
+from hfpad.data.ray_cluster import connected
 from hfpad.errors import HfpadError, show
 from hfpad.ledger import Ledger
 from hfpad.packing.counts import Packing
@@ -64,7 +63,8 @@ def run_prepare(job: Job, out: Path, *, overwrite: bool, num_proc: int | None, r
             f"the label ids follow these rows alone: {show(names)}. For the same ids in another file or split, "
             "give the task label_names, as hfpad inspect --save-config does"
         )
-    with contextlib.nullcontext() if ray_address is None else _connected(ray_address):
+    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+    with contextlib.nullcontext() if ray_address is None else connected(ray_address, **quiet):
         source = job.dataset if ray_address is None else _to_ray(job)
         task = job.task if ray_address is None else task.for_split(job.dataset)
         rows = job.tok.prepare(
@@ -86,26 +86,11 @@ def run_prepare(job: Job, out: Path, *, overwrite: bool, num_proc: int | None, r
         typer.echo(Packing.of(rows))
 
 
-@contextlib.contextmanager
-def _connected(address: str) -> Iterator[None]:
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    if address == "local":
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which means loopback, on any system
-    import ray
-
-    own = {"include_dashboard": False} if address == "local" else {}
-    try:
-        with ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own):
-            yield
-    except (ConnectionError, ray.exceptions.RayError) as error:
-        raise HfpadError(f"Ray at {address} failed: {error}") from error
-
-
 def _to_ray(job: Job) -> Any:
     """The rows, which were read here as without Ray, in blocks for the workers."""
     import ray
 
-    dataset = job.dataset.select_columns(list(dict.fromkeys([*job.task.columns, *job.config.keep_columns])))
+    dataset = job.dataset
     blocks = max(dataset.data.nbytes // _BLOCK_BYTES, _LEAST_BLOCKS)
     tables = dataset.with_format("arrow").iter(-(-len(dataset) // blocks))
     return ray.data.from_arrow_refs([ray.put(table) for table in tables])

@@ -23,6 +23,10 @@ def is_ray_dataset(value: object) -> bool:
 
 def ordered_blocks(dataset: Any) -> tuple[list[Any], list[int]]:
     """A dataset's blocks that have rows, in order, and the number of each one's first row."""
+    import ray
+
+    if not ray.is_initialized():  # or Ray would start itself, and ask cloud metadata addresses
+        raise HfpadError("Ray is not running in this process. Call ray.init first, and make the dataset after that.")
     ordered = type(dataset).copy(dataset, _deep_copy=True)
     ordered.context.execution_options.preserve_order = True
     blocks = ordered.to_arrow_refs()

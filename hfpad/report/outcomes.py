@@ -50,10 +50,8 @@ class Outcome:
         if isinstance(labels, Ragged) and has_token_targets(schema):
             is_predicted = labels.positions() >= (schema.loss == "next_tokens")
             targets = labels.like((labels.values != IGNORE) & is_predicted).row_sums()
-        in_rows, targets = (
-            np.bincount(rows.source, each, len(examples)).astype(np.int64) for each in (tokens, targets)
-        )
-        return cls(examples[rows.source], ids.lengths, examples, in_rows, targets, rows.costs)
+        sums = [np.bincount(rows.source, each, len(examples)).astype(np.int64) for each in (tokens, targets)]
+        return cls(examples[rows.source], ids.lengths, examples, sums[0], sums[1], rows.costs)
 
     @classmethod
     def joined(cls, parts: Sequence[Outcome]) -> Outcome:

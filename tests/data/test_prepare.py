@@ -143,10 +143,10 @@ from tests.support import tok
 hfpad.data.prepare._map_with_costs = lambda *args, **kwargs: 1 / 0
 source = datasets.load_from_disk({str(tmp_path / "source")!r})
 prepared = tok(policy=hfpad.Policy(8)).prepare(source, hfpad.tasks.Classification(), on_invalid="skip")
-print(json.dumps(dataclasses.astuple(hfpad.Ledger.of(prepared))))
+print(json.dumps(dataclasses.asdict(hfpad.Ledger.of(prepared))))
 """
     second = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT, check=True)
-    assert Ledger(*json.loads(second.stdout)) == Ledger.of(first) == Ledger(3, 2, 1, 1, 17, 7)
+    assert Ledger(**json.loads(second.stdout)) == Ledger.of(first) == Ledger(3, 2, 1, 1, 17, 7)
     assert "7 of 17 tokens dropped" in second.stderr
 
 

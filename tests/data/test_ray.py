@@ -1,7 +1,9 @@
-"""Ray gives the rows and the ledger of the local path. It runs on loopback, with no dashboard or usage statistics."""
+"""Ray gives the rows and the ledger of the local path. It runs on loopback, and asks no other address."""
 
 import os
 import signal
+import subprocess
+import sys
 
 import datasets
 import pytest
@@ -10,7 +12,9 @@ from typer.testing import CliRunner
 import hfpad
 from hfpad import HfpadError, Ledger, Packing, Policy, Record, Windows, tasks
 from hfpad.cli import app
-from tests.support import LONG, NAMES, tok
+from hfpad.data.ray_blocks import ordered_blocks
+from hfpad.data.ray_cluster import connected
+from tests.support import LONG, NAMES, ROOT, tok
 
 ray = pytest.importorskip("ray")
 
@@ -22,7 +26,37 @@ DATA = datasets.Dataset.from_dict(
 )
 
 
-def test_the_command_starts_a_ray_and_writes_parquet(tmp_path, monkeypatch):
+@pytest.fixture(scope="module", autouse=True)
+def network_log(tmp_path_factory):
+    """Every Python process that these tests start is refused other hosts, and says here what it asked for."""
+    log = tmp_path_factory.mktemp("network") / "log"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HFPAD_TEST_NETWORK_LOG", str(log))
+        patch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT / "tests" / "data" / "loopback_only"), str(ROOT)]))
+        yield log
+    assert not log.exists() or "refused" not in log.read_text()
+
+
+def test_the_guard_refuses_and_notes_other_hosts(tmp_path, monkeypatch):
+    monkeypatch.setenv("HFPAD_TEST_NETWORK_LOG", str(tmp_path / "log"))
+    script = "import sys; sys.audit('socket.getaddrinfo', 'example.invalid', 80, 0, 0, 0)"  # the event, and no request
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode
+    assert "refused example.invalid" in (tmp_path / "log").read_text()
+
+
+def test_a_ray_that_could_not_be_kept_quiet_is_not_started(monkeypatch):
+    monkeypatch.delattr(ray._private.node.Node, "start_api_server")
+    monkeypatch.delattr(ray, "init")
+    with pytest.raises(HfpadError, match="Start a cluster yourself"), connected("local"):
+        pass
+
+
+def test_ray_is_not_left_to_start_itself():
+    with pytest.raises(HfpadError, match=r"Call ray\.init first"):
+        ordered_blocks(object())
+
+
+def test_the_command_starts_a_ray_and_writes_parquet(tmp_path, monkeypatch, network_log):
     monkeypatch.chdir(tmp_path)
     DATA.to_json("data.jsonl")
     config = "max_length: 9\ntask: {name: classification, label: label}\non_invalid: skip\npacking: {max_length: 32}"
@@ -35,11 +69,15 @@ def test_the_command_starts_a_ray_and_writes_parquet(tmp_path, monkeypatch):
     assert (shards.to_list(), shards.features) == (local.to_list(), local.features)
     assert (Record.of(shards), Packing.of(shards)) == (Record.of(local), Packing.of(local))
     assert Record.of(hfpad.read_dataset("shards")) == Record.of(local)
+    started = network_log.read_text()
+    assert "default_worker.py" in started
+    assert "dashboard.py" not in started  # the API server, which asks cloud metadata addresses
+    assert "refused" not in started
 
 
 @pytest.fixture(scope="class")
 def source():
-    with ray.init("local", num_cpus=2, include_dashboard=False, log_to_driver=False):
+    with connected("local", num_cpus=2, log_to_driver=False):
         yield ray.data.from_arrow(list(DATA.with_format("arrow").iter(13)))
 
 
