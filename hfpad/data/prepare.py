@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
-from datasets.fingerprint import Hasher, generate_random_fingerprint, get_temporary_cache_files_directory
+from datasets.fingerprint import Hasher
 
 from hfpad import __version__
 from hfpad.arrays.stored import row_order
+from hfpad.data.map_cache import cache_file, cached_shards
 from hfpad.data.mapper import Mapper, rows_per_block
 from hfpad.data.record import write_record
 from hfpad.encoding.costs import TEXT_COSTS, Costs
@@ -132,7 +132,10 @@ def _map_block(blocks: dict[str, Any], mapper: Mapper) -> Any:
 def _checked_block(block: dict[str, Any], mapper: Mapper) -> dict[str, Any]:
     check_columns(mapper.columns, block)
     if missed := [name for name in mapper.for_source(block).columns if name not in mapper.columns]:
-        warn(f"This stream does not declare its columns, so {show(missed)} went unused. Name them in the task.")
+        raise HfpadError(
+            f"This stream does not declare its columns, so the task could not know of {show(missed)} in time. "
+            "Name them in the task, or give the stream features."
+        )
     return block
 
 
@@ -150,19 +153,13 @@ def _map_exactly(jobs: _Jobs, engine: Engine, num_proc: int | None) -> dict[str,
             assert isinstance(engine, CheckedEngine)
             engine.retire()  # It may have been a worker's copy that failed.
             for other, (source, _) in jobs.items():
-                _delete_cached(source, keys[other])
+                for shard in cached_shards(source, keys[other]):
+                    shard.unlink(missing_ok=True)
             if is_forced:
                 raise
             warn(f"{error} That is now being done for this dataset, but not for any that were prepared before.")
             return _map_exactly(jobs, engine, num_proc)
     return mapped
-
-
-def _delete_cached(source: datasets.Dataset, key: str) -> None:
-    """`datasets` writes beside the source, and keeps the shard of each process that finished."""
-    for file in source.cache_files[:1]:
-        for path in Path(file["filename"]).parent.glob(f"cache-{key}*.arrow"):
-            path.unlink(missing_ok=True)
 
 
 def _map_dataset(dataset: datasets.Dataset, mapper: Mapper, key: str, num_proc: int | None) -> _Mapped:
@@ -181,7 +178,7 @@ def _map_dataset(dataset: datasets.Dataset, mapper: Mapper, key: str, num_proc: 
         features=datasets.Features({**features, **_COST_FEATURES}),
         num_proc=None if num_proc == 1 else num_proc,
         new_fingerprint=key,
-        cache_file_name=_temporary_file() if size > IN_MEMORY_BYTES and not dataset.cache_files else None,
+        cache_file_name=cache_file(dataset, key) if dataset.cache_files or size > IN_MEMORY_BYTES else None,
         desc="Tokenizing",
     )
     used, first_rows = np.unique(mapped.data["example_index"].to_numpy(), return_index=True)
@@ -189,11 +186,6 @@ def _map_dataset(dataset: datasets.Dataset, mapper: Mapper, key: str, num_proc: 
     skipped = np.delete(np.arange(len(dataset)), used).tolist()
     prepared = mapped.with_format(None).remove_columns(list(_COST_COLUMNS.values()))
     return prepared, costs.ledger(len(mapped), len(skipped)) + mapper.unread(dataset), skipped
-
-
-def _temporary_file() -> str:
-    """A new name in the folder that `datasets` deletes when the process ends."""
-    return str(Path(get_temporary_cache_files_directory(), f"cache-{generate_random_fingerprint()}.arrow"))
 
 
 def _map_with_costs(block: pa.Table, indices: Sequence[int], mapper: Mapper, job_size: int) -> pa.Table:
