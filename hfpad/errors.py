@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import numbers
+import os
 import re
 import reprlib
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 
@@ -32,6 +35,10 @@ class HfpadWarning(_PlainMessage, UserWarning):
 
 class EngineError(_PlainMessage, RuntimeError):
     """A fast engine gave other ids than the tokenizer's own backend, so the rows that it made before are in doubt."""
+
+
+class LoadingError(HfpadError, OSError):
+    """A tokenizer or a model was not found. Also an `OSError`, as in transformers."""
 
 
 class RowError(HfpadError):
@@ -115,3 +122,34 @@ def check_int(name: str, value: object, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise HfpadError(f"{name} must be a whole number of at least {minimum}, not {show(value)}.")
     return int(value)
+
+
+def check_type(name: str, value: object, kind: Any, what: str) -> None:
+    """Refuse a value that is no instance of `kind`, which `what` puts in words."""
+    if not isinstance(value, kind):
+        raise HfpadError(f"{name} must be {what}, not {show(value)}.")
+
+
+def check_list(name: str, values: Any, what: str) -> list[Any]:
+    """Return a list, an array, a column or the like as a list. Refuse a single value, a string and a mapping."""
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
+        raise HfpadError(f"{name} must be a list of {what}, not {show(values)}.")
+    return list(values)
+
+
+def check_path(name: str, value: object) -> Path:
+    """Return a string or a path as a `Path`. Refuse anything else: `open` would take a number for an open file."""
+    if not isinstance(value, str | os.PathLike) or value == "":
+        raise HfpadError(f"{name} must be a path, not {show(value)}.")
+    return Path(value)
+
+
+@contextlib.contextmanager
+def loading(what: str, name: object) -> Iterator[None]:
+    """Around a `from_pretrained`: turn its failure to find `name` into a `LoadingError`."""
+    if not isinstance(name, str | os.PathLike) or name == "":
+        raise LoadingError(f"A {what} is loaded by its name on the hub, or from a folder, not from {show(name)}.")
+    try:
+        yield
+    except OSError as error:
+        raise LoadingError(f"Cannot load the {what} {show(os.fspath(name))}. {error}") from error

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from hfpad.errors import HfpadError, count, name_rows, show, visible, warn
+from hfpad.errors import HfpadError, check_list, count, name_rows, show, visible, warn
 from hfpad.formats import is_joined, read_records
 
 
@@ -53,7 +53,7 @@ class Ledger:
 
     def __post_init__(self) -> None:
         for name in ("field_names", "columns_left_out"):
-            object.__setattr__(self, name, tuple(sorted(set(getattr(self, name)))))
+            object.__setattr__(self, name, tuple(sorted(set(check_list(name, getattr(self, name), "names")))))
 
     def __add__(self, other: Ledger) -> Ledger:
         sums = {name: value + getattr(other, name) for name, value in vars(self).items()}

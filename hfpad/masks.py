@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from hfpad.errors import HfpadError
+from hfpad.errors import HfpadError, show
 
 __all__ = ["additive_mask", "key_padding_mask", "last_token_pool", "mean_pool", "position_ids", "to_nested"]
 
@@ -28,8 +28,8 @@ def additive_mask(mask: Any, dtype: torch.dtype, *, causal: bool = False) -> tor
         - 0 -    it is padding, so its output is never used
         - 0 0
     """
-    if not dtype.is_floating_point:
-        raise HfpadError(f"An additive mask needs a floating-point dtype, not {dtype}.")
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise HfpadError(f"An additive mask needs a floating-point dtype, not {show(dtype)}.")
     allowed = _real(mask)[:, None, None, :]
     if causal:
         width = allowed.shape[-1]
@@ -70,15 +70,22 @@ def to_nested(padded: Any, mask: Any) -> torch.Tensor:
     return torch.nested.nested_tensor_from_jagged(padded[real], offsets)
 
 
+def _tensor(name: str, values: Any) -> torch.Tensor:
+    try:
+        return torch.as_tensor(values)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise HfpadError(f"{name} must be a tensor, an array or lists of one length, not {show(values)}.") from error
+
+
 def _real(mask: Any) -> torch.Tensor:
-    mask = torch.as_tensor(mask)
+    mask = _tensor("A mask", mask)
     if mask.ndim != 2:
         raise HfpadError(f"A mask must have the shape (rows, width), not {tuple(mask.shape)}.")
     return mask != 0
 
 
 def _aligned(values: Any, mask: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    values, real = torch.as_tensor(values), _real(mask)
+    values, real = _tensor("The values", values), _real(mask)
     if values.shape[:2] != real.shape:
         raise HfpadError(f"A mask of shape {tuple(real.shape)} does not fit values of shape {tuple(values.shape)}.")
     return values, real.to(values.device)

@@ -4,13 +4,18 @@ import inspect
 import json
 from functools import cache
 
+import pytest
 import transformers
 
 from tests import signatures
 from tests.support import ROOT
 
-RELEASED = json.loads((ROOT / "tests" / "stored" / "v1" / "signatures.json").read_bytes())
 today = cache(signatures.public_names)
+
+
+@pytest.fixture(params=["v1", "0.2.0"])
+def release(request):
+    return json.loads((ROOT / "tests" / "stored" / request.param / "signatures.json").read_bytes())
 
 
 def signature(parameters):
@@ -31,8 +36,8 @@ def calls(released):
     yield [], {name: name for name, _, default in released if name in named and default is None}
 
 
-def test_every_name_is_still_there():
-    assert RELEASED["names"].keys() - today().keys() == set()
+def test_every_name_is_still_there(release):
+    assert release["names"].keys() - today().keys() == set()
 
 
 def bound_today(name, args, kwargs):
@@ -47,8 +52,8 @@ def bound_today(name, args, kwargs):
     return bound.arguments | stock.arguments
 
 
-def test_every_call_still_binds():
-    for name, released in RELEASED["names"].items():
+def test_every_call_still_binds(release):
+    for name, released in release["names"].items():
         for args, kwargs in calls(released) if released is not None else ():
             before, now = signature(released).bind(*args, **kwargs), bound_today(name, args, kwargs)
             before.apply_defaults()
@@ -56,7 +61,7 @@ def test_every_call_still_binds():
                 assert now[parameter] == before.arguments[parameter], (name, parameter)
 
 
-def test_every_flag_is_still_there():
+def test_every_flag_is_still_there(release):
     flags = signatures.flags()
-    for command, released in RELEASED["flags"].items():
+    for command, released in release["flags"].items():
         assert set(released) <= set(flags[command])

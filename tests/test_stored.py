@@ -1,17 +1,21 @@
-"""What earlier releases stored still opens. Never regenerate these files: add a folder for a new format version."""
+"""What earlier releases stored still opens. Never regenerate these files: add a folder for a new release."""
 
 import json
 import shutil
 
 import datasets
 import pytest
+import transformers
 
+import hfpad
 from hfpad import Ledger, LengthBatchSampler, Packing, Padding, Policy, PolicyTokenizer, Record, tasks
 from hfpad.cli.config import Config
-from tests.support import ROOT, stock
+from tests.stored import make
+from tests.support import ROOT, assert_close, stock
 from tests.test_policies import FULL
 
 V1 = ROOT / "tests" / "stored" / "v1"
+every_release = pytest.mark.parametrize("folder", [V1.with_name("0.1.0"), V1.with_name("0.2.0")], ids=lambda f: f.name)
 
 
 def test_policy():
@@ -49,3 +53,47 @@ def test_sampler_state(strategy):
     sampler = LengthBatchSampler(range(1, 21), max_tokens=40, policy=Policy(padding=Padding(strategy)), seed=3)
     sampler.load_state_dict(stored["state"])
     assert list(sampler) == stored["rest of the epoch"]
+
+
+def results_in(folder):
+    return json.loads((folder / "results.json").read_bytes())
+
+
+@every_release
+@pytest.mark.parametrize("name", make.SOURCES)
+def test_a_releases_dataset_has_its_rows_and_record_and_loads(folder, name):
+    rows, results = datasets.load_from_disk(folder / name), results_in(folder)
+    assert rows.to_dict() == results["rows"][name]
+    assert Ledger.of(rows) == Ledger(**results["ledgers"][name])
+    task = Record.of(rows).task
+    assert (type(task), task.columns) == (type(make.SOURCES[name][0]), make.SOURCES[name][0].columns)
+    batches = list(hfpad.make_loader(rows, make.tokenizer(), batch_size=1, shuffle=False))
+    assert sorted(batch["input_ids"][0].tolist() for batch in batches) == sorted(rows["input_ids"])
+
+
+@every_release
+def test_a_releases_packed_dataset_gives_every_sequence(folder):
+    packed, tok = datasets.load_from_disk(folder / "packed"), make.tokenizer()
+    with pytest.warns(hfpad.HfpadWarning, match="taken apart"):
+        batch = hfpad.Collator(tok)(packed.to_list())
+    sequences = [
+        ids[mask.bool()].tolist() for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)
+    ]
+    assert sorted(sequences) == sorted(results_in(folder)["rows"]["causal_lm"]["input_ids"])
+    assert Packing.of(packed).sequences == len(sequences)
+
+
+@every_release
+@pytest.mark.parametrize(("name", "head"), [("classification", "Sequence"), ("tagging", "Token")])
+def test_a_releases_checkpoint_resumes_to_the_weights_of_its_own_run(folder, name, head, tmp_path):
+    checkpoint = str(folder / f"{name}-checkpoint")
+    model = getattr(transformers, f"AutoModelFor{head}Classification").from_pretrained(checkpoint)
+    tok, rows = PolicyTokenizer.from_pretrained(checkpoint), datasets.load_from_disk(folder / name)
+    assert tok.policy == Policy(10)
+    make.trainer(model, tok, rows, str(tmp_path)).train(resume_from_checkpoint=checkpoint)
+    assert_close(model.classifier.bias.detach(), results_in(folder)["biases"][name], 1e-5)
+
+
+def test_a_tagger_of_the_last_release_tags_as_it_did():
+    folder = V1.with_name("0.2.0")
+    assert make.entities(folder / "tagging-checkpoint") == results_in(folder)["entities"]

@@ -42,6 +42,8 @@ def pad_sequences(
     """
     check_choice("side", side, ("right", "left", "both"))
     check_choice("truncate", truncate, ("right", "left", "error"))
+    if 0 in np.shape(pad_value):
+        raise HfpadError(f"pad_value must be a value to pad with, not {show(pad_value)}.")
     rows = _checked_rows(seqs)
     lengths = np.array([len(row) for row in rows], np.int64)
     width = int(lengths.max(initial=0)) if max_len is None else check_int("max_len", max_len, minimum=0)

@@ -15,7 +15,7 @@ from hfpad.arrays.ragged import Array, Nested, Ragged
 from hfpad.arrays.stored import text_sizes
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.setup import Setup
-from hfpad.errors import HfpadError, RowError, check_choice, show
+from hfpad.errors import HfpadError, RowError, check_choice, check_list, check_type, show
 from hfpad.ledger import Ledger, Tally
 from hfpad.settings import limit_in_force, under_limits
 from hfpad.tasks.base import Rows, Task
@@ -44,7 +44,10 @@ class Mapper:
         self.encoder = Encoder(setup)
         self.task = task
         self.on_invalid = on_invalid
-        self.keep_columns = [keep_columns] if isinstance(keep_columns, str) else list(keep_columns)
+        names = [keep_columns] if isinstance(keep_columns, str) else keep_columns or ()
+        self.keep_columns = check_list("keep_columns", names, "column names")
+        for name in self.keep_columns:
+            check_type("Each of keep_columns", name, str, "a column's name")
         self._limits: dict[str, int] | None = None
         self._tally = Tally(
             "These are the counts so far, and this is the only warning. For totals, see tok.mapper(task).ledger."
