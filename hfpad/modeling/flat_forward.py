@@ -23,10 +23,10 @@ from hfpad.modeling.rotary import FlatRotary, find_rescaling_rotaries
 from hfpad.modeling.scatter import CACHES, NoCache, Scatter, pending, scatter_before_pooler
 from hfpad.modeling.segments import Segments, running
 from hfpad.modeling.stand_in import StandIn
-from hfpad.modeling.structure import pools
+from hfpad.modeling.structure import forward_parameters, pools
 from hfpad.planning.prefix_trees import PrefixTree, plan_prefixes
 
-_PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
+_PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "mm_token_type_ids", "position_ids")
 _SWITCHES = ("use_cache", "return_dict", "output_attentions", "output_hidden_states", "output_router_logits")
 
 
@@ -41,13 +41,15 @@ class FlatForward(StandIn):
     """Stands in for a backbone's `forward`.
 
     A flat batch, known by its `cu_seq_lens_q` or by position ids that restart, runs as it is. A padded batch is
-    flattened, and its outputs are scattered back with zeros at the padding. Any other call goes through untouched.
+    flattened, and its outputs are scattered back with zeros at the padding. With an input that is not understood here,
+    such as an image, a flat batch is refused and a padded one goes through untouched.
 
     Attributes:
         attention: The model's own attention implementation.
         may_fuse: Whether torch's variable-length kernel may be used.
         keeps_padding: Whether padded batches go through untouched, as those of a model that may want its cache do.
         shares_prefixes: Whether tokens that rows begin with alike are run once.
+        takes_token_types: Whether token types other than 0 work in a flat row.
     """
 
     def __init__(self, model: Any, backbone: Any, attention: str, mixers: Sequence[Any]) -> None:
@@ -57,7 +59,10 @@ class FlatForward(StandIn):
         self.may_fuse = False
         self.keeps_padding = self._generates = model.can_generate()
         self.shares_prefixes = False
+        self.takes_token_types = False
         self.pools = pools(model)
+        layers = {type(module): module for module in backbone.modules()}.values()
+        self._inner_inputs = {name for layer in layers for name in forward_parameters(layer)}
         self._rotaries = [FlatRotary(rotary) for rotary in find_rescaling_rotaries(backbone)]
         self._facts = ModelFacts.of(model)
         self._hooks: list[Any] = []
@@ -72,6 +77,11 @@ class FlatForward(StandIn):
             self.keeps_padding = False
             self._hooks.append(wrapper.register_forward_pre_hook(_refuse_flat_batches, with_kwargs=True))
 
+    def renew(self) -> None:
+        """Stand in again for the layers whose `forward` has been replaced."""
+        self.mixers = [mixer.renewed() for mixer in self.mixers]
+        self._rotaries = [rotary.renewed() for rotary in self._rotaries]
+
     def detach(self) -> None:
         for part in (self, *self.mixers, *self._rotaries, *self._hooks):
             part.remove()
@@ -79,12 +89,12 @@ class FlatForward(StandIn):
     def count_borrowed(self, inputs: dict[str, Any]) -> int:
         """How many tokens a call with these inputs would take from other rows."""
         call = self._plan((), inputs)
-        return 0 if call is None else int(call.segments.tree.shared.sum())
+        return int(call.segments.tree.shared.sum()) if isinstance(call, _FlatCall) else 0
 
     @passed_over
     def run(self, *args: Any, **kwargs: Any) -> Any:
         call = self._plan(args, kwargs)
-        return self.original(*args, **kwargs) if call is None else self._run_flat(call)
+        return self._run_flat(call) if isinstance(call, _FlatCall) else self.original(*args, **kwargs | call)
 
     @passed_over
     def _run_flat(self, call: _FlatCall) -> Any:
@@ -97,34 +107,46 @@ class FlatForward(StandIn):
             pending.reset(marks[1])
 
     @uncompiled
-    def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _FlatCall | None:
-        """The flat call to make in place of this one, if any."""
+    def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _FlatCall | dict[str, Any]:
+        """The flat call to make in place of this one; or else the arguments to add to this one, usually none."""
         given = {name: value for name, value in self.by_name(args, kwargs).items() if value is not None}
         if any(isinstance(given.get(name), NoCache) for name in CACHES):
             raise HfpadError("The call before this one ran without padding, and kept no cache. Give it use_cache=True.")
-        obstacle = self._obstacle(given)
         is_declared = "cu_seq_lens_q" in given or isinstance(given.get("input_ids"), FlatIds)
-        if obstacle and is_declared:
-            raise HfpadError(f"A flat batch cannot be run {obstacle}. Use a padded batch, such as tok(texts).")
-        if obstacle:
-            return None
+        if (is_real := _real_cells(given)) is None:
+            if is_declared:
+                raise _refusal("in this shape, or with this attention mask")
+            return {}
+        positions = given.get("position_ids")
+        if positions is not None and positions.shape[1:] == is_real.shape and (positions == positions[0]).all():
+            given["position_ids"] = positions[0]  # For text, all axes of M-RoPE agree.
 
-        shape = _tokens(given).shape[:2]
-        is_real = to_numpy(given["attention_mask"]) != 0 if "attention_mask" in given else np.ones(shape, bool)
         lengths = (
             _declared_lengths(given, is_real) if "cu_seq_lens_q" in given else _lengths_by_position(given, is_real)
         )
-        if len(lengths) > len(is_real) and self.pools:
+        is_packed = len(lengths) > is_real.any(1).sum()
+        is_flat, obstacle = is_declared or is_packed, self._obstacle(given)
+        if is_flat and obstacle:
+            raise _refusal(f"with {obstacle}")
+        if is_packed and self.pools:
             raise HfpadError("This model's head gives one answer a row, so it cannot take several sequences in one.")
-        is_flat = is_declared or len(lengths) > len(is_real)
-        if not is_flat and (self.keeps_padding or given.get("use_cache") or not _are_unbroken(is_real)):
-            return None
+        if not is_flat and (obstacle or self.keeps_padding or given.get("use_cache") or not len(lengths)):
+            return {}
+        if not is_flat and _have_holes(is_real):
+            return self._positions_past_padding(given, is_real)
         rescales = self._rescales(given, lengths)  # A prefix is then not the same in a long row and in a short one.
         tree = PrefixTree.unshared(lengths) if rescales else self._tree(given, is_real, lengths)
         if not is_flat and tree.own.sum() == is_real.size:
-            return None
+            return {}
         segments = Segments(tree, _tokens(given).device, self.may_fuse, rescales)
         return self._flatten(given, is_real, segments, owes_cache=not is_flat and self._would_cache(given))
+
+    def _positions_past_padding(self, given: Mapping[str, Any], is_real: Array) -> dict[str, Any]:
+        """Position ids that count from each row's first token, as they would if the batch were flattened."""
+        if "position_ids" in given or self._facts.position_pad_id is not None or not is_real.argmax(1).any():
+            return {}
+        positions = np.maximum(np.arange(is_real.shape[1]) - is_real.argmax(1)[:, None], 0)
+        return {"position_ids": torch.from_numpy(positions).to(_tokens(given).device)}
 
     def _would_cache(self, given: Mapping[str, Any]) -> bool:
         """Whether stock code returns a cache unasked. A loop that decodes by hand may count on that."""
@@ -151,26 +173,28 @@ class FlatForward(StandIn):
         return plan_prefixes(Ragged.from_lengths(ids[is_real], lengths), config.hidden_size)
 
     def _obstacle(self, given: Mapping[str, Any]) -> str | None:
-        """Why this call cannot be flattened, if it cannot."""
-        tokens = _tokens(given)
-        if tokens is None or tokens.ndim != (2 if "input_ids" in given else 3):
-            return "in this shape"
-        if "attention_mask" in given and getattr(given["attention_mask"], "shape", None) != tokens.shape[:2]:
-            return "with this attention mask"
-        if "position_ids" in given and given["position_ids"].ndim > 2:
-            return "with position ids of several axes"
-        if given.get("output_attentions"):
-            return "with output_attentions"
-        for name in given.keys() - {*_PER_TOKEN, *BOUNDS, *_SWITCHES, "attention_mask"}:
-            is_given = name in self.defaults and given[name] is not self.defaults[name]
-            if is_given or name in CACHES:
-                return f"with {name}"
-        return None
+        """The inputs that keep this call from being flattened, if any do."""
+        found = []
+        for name, value in given.items():
+            if name == "position_ids":
+                is_obstacle = value.ndim > 2
+            elif name in ("token_type_ids", "mm_token_type_ids"):
+                is_obstacle = not (name == "token_type_ids" and self.takes_token_types) and value.any()
+            elif name in (*_PER_TOKEN, *BOUNDS, *_SWITCHES, "attention_mask"):
+                is_obstacle = name == "output_attentions" and value
+            elif name in self.defaults:
+                is_obstacle = value is not self.defaults[name]
+            else:  # `**kwargs` carry it to the layers. One that no layer takes, such as a loss's weights, is harmless.
+                is_obstacle = name in CACHES or (name in self._inner_inputs and torch.is_tensor(value))
+            if is_obstacle:
+                found.append("position ids of several axes" if name == "position_ids" else name)
+        return ", ".join(found) or None
 
     def _flatten(self, given: dict[str, Any], is_real: Array, segments: Segments, *, owes_cache: bool) -> _FlatCall:
         expected = PREFIX + self.attention if self.attention in BASES else self.attention
-        if self.module.config._attn_implementation != expected or not all(mixer.is_reached for mixer in self.mixers):
+        if self.module.config._attn_implementation != expected:
             raise HfpadError("The model's attention was changed after padding_free checked it. Call that again.")
+        self.renew()
         tree, device = segments.tree, segments.device
         cells = torch.from_numpy(np.flatnonzero(is_real)[tree.computed]).to(device)
 
@@ -214,9 +238,26 @@ def _tokens(given: Mapping[str, Any]) -> Any:
     return given.get("input_ids", given.get("inputs_embeds"))
 
 
-def _are_unbroken(is_real: Array) -> bool:
-    """Whether each row is one run of tokens."""
-    return bool((np.diff(is_real, axis=1, prepend=False, append=False).sum(1) == 2).all())
+def _refusal(how: str) -> HfpadError:
+    return HfpadError(
+        f"A flat batch cannot be run {how}. Use a padded batch with one example a row, such as tok(texts)."
+    )
+
+
+def _real_cells(given: Mapping[str, Any]) -> Array | None:
+    """Where the tokens are. None if the call is no plain batch, as with a mask over a cache or one of the caller's."""
+    tokens = _tokens(given)
+    if tokens is None or tokens.ndim != (2 if "input_ids" in given else 3):
+        return None
+    if "attention_mask" not in given:
+        return np.ones(tokens.shape[:2], bool)
+    mask = given["attention_mask"]
+    return to_numpy(mask) != 0 if getattr(mask, "shape", None) == tokens.shape[:2] else None
+
+
+def _have_holes(is_real: Array) -> bool:
+    """Whether a row has more than one run of tokens."""
+    return bool((np.diff(is_real, axis=1, prepend=False, append=False).sum(1) > 2).any())
 
 
 def _declared_lengths(given: Mapping[str, Any], is_real: Array) -> Array:
@@ -231,12 +272,13 @@ def _declared_lengths(given: Mapping[str, Any], is_real: Array) -> Array:
 
 
 def _lengths_by_position(given: Mapping[str, Any], is_real: Array) -> Array:
-    """A sequence begins with its row, and wherever the row's first position comes again."""
-    lengths = is_real.sum(1)
-    if "position_ids" not in given or given["position_ids"].ndim != 2 or not lengths.all():
+    """A sequence begins with its row, and wherever the row's first position comes again, on every axis it has."""
+    lengths, positions = is_real.sum(1), given.get("position_ids")
+    lengths = lengths[lengths > 0]
+    if positions is None or positions.shape[-2:] not in (is_real.shape, (1, is_real.shape[1])) or not len(lengths):
         return lengths
-    rows = Ragged.from_lengths(np.broadcast_to(to_numpy(given["position_ids"]), is_real.shape)[is_real], lengths)
-    begins = rows.values == np.repeat(rows.values[rows.starts], lengths)
+    axes = np.broadcast_to(to_numpy(positions), (*positions.shape[:-2], *is_real.shape))[..., is_real]
+    begins = np.atleast_2d(axes == np.repeat(axes[..., lengths.cumsum() - lengths], lengths, -1)).all(0)
     return np.diff(np.flatnonzero(begins), append=len(begins))
 
 

@@ -14,6 +14,7 @@ from hfpad.modeling.facts import ModelFacts
 from hfpad.modeling.flat_forward import FlatForward
 from hfpad.modeling.flat_ids import FlatIds
 from hfpad.modeling.mixers import find_mixers
+from hfpad.modeling.structure import forward_parameters
 from hfpad.modeling.trial import input_device, relative_error, tolerance_of
 
 _LENGTHS = (9, 48, 7, 2, 9)
@@ -77,6 +78,18 @@ class FlatProbe:
         with self._set(shares_prefixes=True):
             return max(map(relative_error, self._flat(rows), expected)) <= tolerance_of(self._model)
 
+    def can_take_token_types(self) -> bool:
+        """Whether token types other than 0 do what they do alone. Some decoders make a mask of them, by column."""
+        if hasattr(self._backbone.config, "type_vocab_size") or "token_type_ids" not in forward_parameters(
+            self._backbone
+        ):
+            return True  # It looks them up in a table, which may have only one row, or it ignores them.
+        rows = self._rows[0], self._rows[_SUSPECT]
+        types = torch.zeros_like(rows[0]), torch.ones_like(rows[1])
+        with self._set(takes_token_types=True):
+            flat = self._flat(rows, token_type_ids=torch.cat(types)[None])[1]
+        return relative_error(flat, self._single(rows[1], token_type_ids=types[1][None])) <= tolerance_of(self._model)
+
     def kernels_hold(self) -> bool:
         """Whether a long flat row gives the outputs and gradients of its sequences alone, and no gradient crosses over.
 
@@ -113,15 +126,17 @@ class FlatProbe:
             [gradient] = torch.autograd.grad((output * mix).sum(), leaves[0])
         return output.detach(), gradient[0]
 
-    def _single(self, row: torch.Tensor) -> torch.Tensor:
-        return _first(self._model(input_ids=row[None]))[0]
+    def _single(self, row: torch.Tensor, **inputs: torch.Tensor) -> torch.Tensor:
+        return _first(self._model(input_ids=row[None], **inputs))[0]
 
-    def _flat(self, rows: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    def _flat(self, rows: Sequence[torch.Tensor], **inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         ids, lengths = torch.cat(list(rows))[None], [len(row) for row in rows]
         bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=ids.device)
         positions = torch.cat([torch.arange(length, device=ids.device) for length in lengths])[None]
         with self._set(pools=False):  # The head is not being run.
-            output = self._model(input_ids=ids.as_subclass(FlatIds), position_ids=positions, cu_seq_lens_q=bounds)
+            output = self._model(
+                input_ids=ids.as_subclass(FlatIds), position_ids=positions, cu_seq_lens_q=bounds, **inputs
+            )
         return _first(output)[0].split(lengths)
 
     @contextlib.contextmanager

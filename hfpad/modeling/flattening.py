@@ -44,22 +44,34 @@ def padding_free(model: M, *, enabled: bool = True, share_prefixes: bool = False
     Raises:
         HfpadError: If its answers would change. The model is then as it was.
     """
-    inner = unwrap(model)
+    inner, restore = unwrap(model), restorer_of(model)
     _undo(inner)
-    if not enabled:
-        return model
     try:
-        fault = _fault_in_design(model) or _install(model, share_prefixes)
+        if enabled and (fault := _fault_in_design(model) or _install(model, share_prefixes)):
+            raise HfpadError(
+                f"{type(inner).__name__} cannot run without padding: {fault}. Use length grouping instead, "
+                "with max_tokens or train_sampling_strategy='group_by_length', and a policy without Padding('free')."
+            )
     except BaseException:
-        _undo(inner)
+        restore()
         raise
-    if fault is not None:
-        _undo(inner)
-        raise HfpadError(
-            f"{type(inner).__name__} cannot run without padding: {fault}. Use length grouping instead, "
-            "with max_tokens or train_sampling_strategy='group_by_length', and a policy without Padding('free')."
-        )
     return model
+
+
+def restorer_of(model: Any) -> Callable[[], None]:
+    """A function that takes back every later call to `padding_free`."""
+    inner, forward = unwrap(model), flat_forward_of(model)
+    configs = [module.config for module in inner.modules() if isinstance(module, transformers.PreTrainedModel)]
+    attentions = [config._attn_implementation for config in configs]
+
+    def restore() -> None:
+        _undo(inner)
+        if forward:
+            forward.attach(model)
+        for config, attention in zip(configs, attentions, strict=True):  # Each sets those inside it, which follow it.
+            config._attn_implementation = attention
+
+    return restore
 
 
 def padding_free_for_training(model: Any, share_prefixes: bool | None, *, neftune: bool, own_loss: bool) -> None:
@@ -120,6 +132,7 @@ def _install(wrapper: Any, share_prefixes: bool) -> str | None:
             attach(forward, wrapper)
             with on_trial(model):
                 fault = _fault_in_use(model, forward, probe)
+                forward.takes_token_types = not fault and _passes(probe.can_take_token_types)
                 if share_prefixes and not fault:
                     # A mixer's state cannot be gathered as keys are, and FlashAttention's calls are the model's own.
                     may_share = forward.attention in BASES and not forward.mixers and not virtual_tokens(wrapper)
@@ -154,14 +167,7 @@ def _only_tiles_leak(model: Any, forward: FlatForward, probe: FlatProbe) -> bool
 
 def _choose_kernels(model: Any, forward: FlatForward, probe: FlatProbe) -> str | None:
     """Turn on each kernel that proves to keep sequences apart. Returns a fault if one cannot be done without."""
-    for is_training in (False, True):  # Mamba's layers take other kernels in training.
-        for mixer in forward.mixers:
-            mixer.has_kernels, mixer.module.training = True, is_training
-        has_kernels = not forward.mixers or _passes(probe.kernels_hold)
-        for mixer in forward.mixers:
-            mixer.has_kernels, mixer.module.training = has_kernels, False
-        if not has_kernels:
-            break
+    has_kernels = not forward.mixers or all(_try_mixers(model, forward, probe, mode) for mode in (False, True))
     if not has_kernels and transformers.integrations.is_deepspeed_zero3_enabled():
         return "without their own kernels its mixers run more often on one rank than on another, and ZeRO-3 would hang"
 
@@ -172,6 +178,22 @@ def _choose_kernels(model: Any, forward: FlatForward, probe: FlatProbe) -> str |
         with mixed:
             forward.may_fuse = _passes(probe.kernels_hold) and (not forward.shares_prefixes or _passes(probe.can_share))
     return None
+
+
+def _try_mixers(model: Any, forward: FlatForward, probe: FlatProbe, is_training: bool) -> bool:
+    """Whether the mixers' kernels keep sequences apart in this mode. Mamba's layers take other ones in training."""
+    model.train(is_training)
+    forward.renew()
+    for module in model.modules():  # The kernels stay, and dropout goes.
+        module.training = False
+    for mixer in forward.mixers:
+        mixer.module.training = is_training
+        mixer.trust_kernels(True)
+    if not (holds := _passes(probe.kernels_hold)):
+        for mixer in forward.mixers:
+            mixer.trust_kernels(False)
+    model.eval()
+    return holds
 
 
 def _passes(check: Callable[[], bool]) -> bool:

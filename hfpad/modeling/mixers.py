@@ -44,17 +44,15 @@ def marked_mask(segments: Segments) -> torch.Tensor:
 class FlatMixer(StandIn):
     """Stands in for a mixer's `forward`, and keeps the sequences of a flat row apart in it.
 
-    Attributes:
-        has_kernels: Whether its own kernels do that, given `seq_idx` and `cu_seq_lens_q`. If not, it runs once for each
-            group of sequences of nearly equal length, padded on the right, where a causal layer does not look.
+    Where its own kernels do that, they are given `seq_idx` and `cu_seq_lens_q`. Otherwise it runs once for each group
+    of sequences of nearly equal length, padded on the right, where a causal layer does not look.
     """
 
-    has_kernels = False
+    _trusted: tuple[Any, ...] = ()  # Hub kernels bring one `forward` for training and another for inference.
 
-    @property
-    def is_reached(self) -> bool:
-        """False once something, such as `kernelize`, has replaced it. accelerate only wraps it."""
-        return any(vars(self.module).get(name) is self for name in ("forward", "_old_forward"))
+    def trust_kernels(self, is_trusted: bool) -> None:
+        """Leave the boundaries to the `forward` that the mixer has now, or to none."""
+        self._trusted = (*self._trusted, self._replaced) if is_trusted else ()
 
     @passed_over
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -68,7 +66,7 @@ class FlatMixer(StandIn):
 
     @uncompiled
     def _run_apart(self, inputs: dict[str, Any], segments: Segments) -> Any:
-        if self.has_kernels:
+        if self._replaced in self._trusted:
             return self.original(**inputs, seq_idx=segments.numbers, cu_seq_lens_q=segments.bounds)
         rectangles, size = segments.for_mixers, int(segments.tree.lengths.sum())
         calls = zip(*(_split(value, rectangles, size) for value in inputs.values()), strict=True)

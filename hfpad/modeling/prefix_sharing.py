@@ -9,7 +9,7 @@ from typing import Any
 
 from hfpad.errors import HfpadError
 from hfpad.modeling.flat_forward import FlatForward
-from hfpad.modeling.flattening import attach, flat_forward_of, padding_free, shares_prefixes
+from hfpad.modeling.flattening import attach, flat_forward_of, padding_free, restorer_of, shares_prefixes
 from hfpad.modeling.trial import state_of_model
 
 _ROWS = ("input_ids", "attention_mask", "position_ids", "token_type_ids", "cu_seq_lens_q")
@@ -24,7 +24,7 @@ def sharing_prefixes(model: Any) -> Iterator[bool]:
     if shares_prefixes(model):
         yield True
         return
-    before = flat_forward_of(model)
+    restore = restorer_of(model)
     try:
         state = state_of_model(padding_free(model, enabled=False))
         tried_in, forward = _tried.get(model, (None, None))
@@ -39,9 +39,7 @@ def sharing_prefixes(model: Any) -> Iterator[bool]:
             attach(forward, model)
         yield forward is not None
     finally:
-        padding_free(model, enabled=False)
-        if before:
-            attach(before, model)
+        restore()
 
 
 def borrowed_tokens(model: Any, batch: Mapping[str, Any]) -> int:

@@ -40,8 +40,24 @@ class StandIn:
         return inspect.signature(self.original)
 
     def install(self) -> None:
-        self._is_installed = True
-        vars(self.module).update({_MARK: self, "forward": self, "_replicate_for_data_parallel": self._replicate})
+        """A `forward` that was set since this one was made stays: it may be a wrapper that still holds this one."""
+        self._is_installed, own = True, vars(self.module)
+        own.update({_MARK: self, "_replicate_for_data_parallel": self._replicate})
+        if own.get("forward") == self._replaced:
+            own["forward"] = self
+
+    def renewed(self: S) -> S:
+        """This stand-in, or a new one in front of whatever has taken its place. accelerate only wraps it.
+
+        A model with hub kernels sets the `forward` of its layers anew whenever `train` or `eval` changes its mode.
+        """
+        own = vars(self.module)
+        if own.get("forward") is self or own.get("_old_forward") is self:
+            return self
+        twin = copy.copy(self)
+        self._is_installed, twin._replaced = False, own.get("forward")
+        twin.install()
+        return twin
 
     def remove(self) -> None:
         """Inside a later wrapper it cannot be taken out, so there it passes every call on."""
@@ -67,4 +83,5 @@ class StandIn:
         twin = copy.copy(self)
         twin.module = type(self.module)._replicate_for_data_parallel(self.module)
         twin.install()
+        twin.module.forward = twin
         return twin.module

@@ -60,6 +60,7 @@ def evaluating(model: Any) -> Iterator[Switches]:
         for module in unscaled:
             module.training = True
             module._rescale_layers()
+        model.train(modes[model])  # Hub kernels follow this call, and not the flags.
         for module, mode in modes.items():
             module.training = mode
 

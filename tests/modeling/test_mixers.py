@@ -1,6 +1,7 @@
 """Hybrids without padding: convolutions, state spaces and linear attention see one sequence at a time."""
 
 import copy
+import functools
 import sys
 
 import peft
@@ -9,10 +10,12 @@ import torch
 import transformers
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
-from hfpad import HfpadError, padding_free
-from tests.modeling.families import WORDS, build
+import hfpad
+from hfpad import HfpadError, Padding, Policy, PolicyTokenizer, padding_free
+from tests.modeling.families import WORDS, build, word_tokenizer
 from tests.modeling.flat_support import alone, assert_flat_equals, causal_reference, examples, flat, gradients, padded
 from tests.support import assert_close, skip_if_old
+from tests.training.jobs import arguments, weights
 
 HYBRIDS = ["qwen3_5_text", "qwen3_next", "lfm2", "granitemoehybrid", "falcon_h1", "nemotron_h", "jamba", "minimax"]
 ROWS = examples((13, 1, 20, 7, 13, 2), WORDS)
@@ -86,12 +89,30 @@ def test_boundaries_go_to_a_mixers_kernel_if_it_honours_them(flaw, monkeypatch):
     assert max(widths) == (20 if flaw else 56)
 
 
-def test_a_mixer_that_was_replaced_afterwards_is_noticed():
-    model = padding_free(build("lfm2", "CausalLM"))
-    mixer = model.model.layers[0].conv
-    mixer.forward = type(mixer).forward.__get__(mixer)
-    with pytest.raises(HfpadError, match="changed after padding_free"):
-        model(**flat(ROWS))
+@pytest.mark.parametrize("way", ["a new forward", "a wrapper around hfpad's"])
+def test_a_mixer_that_was_replaced_afterwards_still_keeps_sequences_apart(way):
+    model = build("lfm2", "CausalLM")
+    reference, mixer = causal_reference(model, ROWS), padding_free(model).model.layers[0].conv
+    mixer.forward = type(mixer).forward.__get__(mixer) if way == "a new forward" else functools.partial(mixer.forward)
+    assert_flat_equals(reference, model, flat(ROWS))
+    assert_flat_equals(reference, copy.deepcopy(model), flat(ROWS))
+
+
+def test_a_loaded_hybrid_trains_though_each_change_of_mode_sets_its_kernels_anew(tmp_path):
+    built = build("qwen3_5_text", "CausalLM")
+    built.save_pretrained(tmp_path)
+    reference = causal_reference(built, ROWS)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).train()
+    mode = getattr(model, "kernels_mode", None)
+    assert getattr(padding_free(model), "kernels_mode", None) == mode
+    for is_training in (False, True):
+        assert_flat_equals(reference, model.train(is_training), flat(ROWS))
+
+    tok = PolicyTokenizer(word_tokenizer(), Policy(padding=Padding("free")))
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    args = arguments(tmp_path, per_device_train_batch_size=len(ROWS))
+    hfpad.Trainer(model, args, train_dataset=ROWS, processing_class=tok, task="causal_lm").train()
+    assert_close((weights(built) - weights(model)) / args.learning_rate, reference[2])
 
 
 def test_zero_3_is_refused_where_ranks_would_make_unequal_numbers_of_calls(monkeypatch):
