@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import transformers
@@ -9,10 +10,13 @@ import transformers
 from hfpad.encoding.setup import Setup
 from hfpad.encoding.vocabulary import Vocabulary
 from hfpad.errors import HfpadError
-from hfpad.modeling.facts import ModelFacts
+from hfpad.modeling.facts import ModelFacts, unwrap
+from hfpad.modeling.flattening import flat_forward_of
+from hfpad.modeling.last_token import read_last_token
 from hfpad.modeling.pad_token import set_pad_token
 from hfpad.modeling.probe import probed_facts, with_findings
 from hfpad.modeling.probe_rows import TEXT, ProbeTokens
+from hfpad.modeling.structure import reads_last_token
 from hfpad.policies import Policy
 
 
@@ -24,9 +28,10 @@ def configured(setup: Setup, model: Any, *, probe: bool = True) -> Setup:
         facts = probed_facts(model, probe_tokens(setup.vocabulary))
     else:
         facts = with_findings(ModelFacts.of(model), setup.facts)
-    setup = setup.with_facts(facts)
+    setup = setup.with_facts(as_run(facts, model))
     set_pad_token(model, setup.pad_id, is_added=setup.policy.pad_token.fallback == "add")
-    return setup
+    read_last_token(model, setup.vocabulary.tokenizer)
+    return setup.with_facts(replace(setup.facts, skips_pad_id=False)) if reads_last_token(unwrap(model)) else setup
 
 
 def described(vocabulary: Vocabulary, policy: Policy, model: Any) -> Setup:
@@ -36,8 +41,14 @@ def described(vocabulary: Vocabulary, policy: Policy, model: Any) -> Setup:
     elif isinstance(model, transformers.PreTrainedConfig):
         facts = ModelFacts.of(model)
     else:
-        facts = probed_facts(model, probe_tokens(vocabulary))
+        facts = as_run(probed_facts(model, probe_tokens(vocabulary)), model)
     return Setup.resolve(vocabulary, policy, facts).announced()
+
+
+def as_run(facts: ModelFacts, model: Any) -> ModelFacts:
+    """Padding that a model skips, after `padding_free`, crosses no threshold."""
+    forward = flat_forward_of(model)
+    return replace(facts, threshold=None) if forward and not (forward.keeps_padding or facts.virtual_tokens) else facts
 
 
 def probe_tokens(vocabulary: Vocabulary) -> ProbeTokens:

@@ -47,9 +47,8 @@ class Setup:
         if max_length and facts.max_length and 0 < max_length - facts.max_length <= facts.virtual_tokens:
             max_length = facts.max_length  # A learned prompt takes the rest.
         _check_limit(policy, max_length, facts)
-        is_padded = policy.padding.strategy != "free"
         if is_watched:
-            facts.check_side(side, is_padded=is_padded)
+            facts.check_side(side, is_padded=policy.padding.strategy != "free")
         self = cls(
             vocabulary,
             replace(policy, max_length=max_length, padding=replace(policy.padding, side=side)),
@@ -57,7 +56,7 @@ class Setup:
             asked=policy,
             fills={"input_ids": pad_id, "decoder_input_ids": pad_id, "token_type_ids": tokenizer.pad_token_type_id},
             first_position=_first_position(vocabulary, facts) if side == "left" else None,
-            watch=BatchWatch.of(facts, side, pad_id, is_padded=is_padded) if is_watched else None,
+            watch=BatchWatch.of(facts, side, pad_id, policy.padding.strategy) if is_watched else None,
         )
         if max_length is not None:
             self.room(vocabulary.template(1), policy.windows.stride if policy.windows else 0)
@@ -70,7 +69,7 @@ class Setup:
         return Setup.resolve(self.vocabulary, self.asked, facts).announced(self)
 
     def announced(self, before: Setup | None = None) -> Setup:
-        """This setup, after a warning if padding disturbs its model, unless the setup before it gave that warning."""
+        """This setup, after notice if its watch will refuse padded batches, unless the setup before it gave that."""
         if self._caution and not (before and before._caution and before.facts.name == self.facts.name):
             warn(self._caution)
         return self

@@ -7,51 +7,42 @@ from typing import Any
 
 import numpy as np
 
+from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array, Ragged
-from hfpad.errors import RowError, warn
+from hfpad.errors import HfpadError, RowError, warn
 from hfpad.modeling.facts import ModelFacts
 
 
 class BatchWatch:
-    """Looks at each padded batch on its way to a model, and warns once of each fault.
+    """Looks at each padded batch on its way to a model, and refuses one that would change an answer.
 
     A pickled copy starts afresh, so that use never changes a cache key.
     """
 
-    def __init__(self, facts: ModelFacts, side: str, pad_id: int) -> None:
-        self._facts, self._side, self._pad_id = facts, side, pad_id
+    def __init__(self, facts: ModelFacts, side: str, pad_id: int, is_fixed: bool) -> None:
+        self._facts, self._side, self._pad_id, self._is_fixed = facts, side, pad_id, is_fixed
         self._said: set[str] = set()
 
     @classmethod
-    def of(cls, facts: ModelFacts, side: str, pad_id: int, *, is_padded: bool) -> BatchWatch | None:
-        """None for most models, which then pay nothing.
-
-        Args:
-            is_padded: False where the model will skip the padding, which then counts towards no threshold.
-        """
-        if not is_padded or facts.difference(side):  # The probe's warning covers every width.
-            facts = replace(facts, threshold=None)
-        is_needed = facts.threshold or facts.skips_pad_id or facts.counted_id is not None
-        return cls(facts, side, pad_id) if is_needed else None
+    def of(cls, facts: ModelFacts, side: str, pad_id: int, strategy: str) -> BatchWatch | None:
+        """None for most models, which then pay nothing."""
+        if strategy == "free" and not (facts.left_difference and facts.right_difference):  # It will skip the padding.
+            facts = replace(facts, threshold=None, left_difference=None, right_difference=None)
+        is_needed = facts.minds_padding or facts.skips_pad_id or facts.counted_id is not None
+        return cls(facts, side, pad_id, strategy == "max_length") if is_needed else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BatchWatch, (self._facts, self._side, self._pad_id)
+        return BatchWatch, (self._facts, self._side, self._pad_id, self._is_fixed)
 
     def check(self, input_ids: Ragged, width: int) -> None:
-        facts, threshold, lengths = self._facts, self._facts.threshold, input_ids.lengths
+        facts, lengths = self._facts, input_ids.lengths
         if not len(lengths) or not lengths.all():
             return
-        if threshold and threshold.disturbs(int(lengths.min()), width, self._side):
-            remedy = "Use Padding(side='right')" if threshold.left_only else "Give such rows batches of their own"
-            self._warn_once(
-                f"{facts.name} was given a padded batch of more than {threshold.tokens:,} columns, where "
-                f"{threshold.cause}. Its shorter rows may get other answers than they get alone. {remedy}, or lower "
-                "max_length. hfpad's classify, embed, tag, generate and question answering keep such rows apart."
-            )
+        _check_padding(facts, lengths, width, self._side, is_fixed=self._is_fixed)
         if facts.skips_pad_id and (input_ids.values[input_ids.starts + lengths - 1] == self._pad_id).any():
             self._warn_once(
                 f"A row ends in the pad token. {facts.name} takes that for padding, and classifies from the token "
-                "before it. To have it read, pad with another token: PadToken('add') if the tokenizer has none."
+                "before it. If that token is EOS, call tok.configure(model), which makes the head read it."
             )
         if facts.counted_id is not None:
             counts = times_held(input_ids, facts.counted_id)
@@ -62,6 +53,41 @@ class BatchWatch:
         if message not in self._said:
             self._said.add(message)
             warn(message)
+
+
+def check_mask(facts: ModelFacts, attention_mask: Any, *, is_fixed: bool) -> None:
+    """`_check_padding` for a batch that is already padded, on the side that its mask shows."""
+    is_real = to_numpy(attention_mask) != 0
+    side = "left" if is_real.argmax(1).any() else "right"
+    _check_padding(facts, is_real.sum(1), is_real.shape[1], side, is_fixed=is_fixed)
+
+
+def _check_padding(facts: ModelFacts, lengths: Array, width: int, side: str, *, is_fixed: bool) -> None:
+    """Refuse a batch in which a row's answer would depend on the other rows.
+
+    Args:
+        is_fixed: Whether every batch has this width, so that a row always has the same padding.
+    """
+    shortest, threshold = int(lengths[lengths > 0].min(initial=width)), facts.threshold
+    is_disturbed = (shortest < width and not is_fixed) or (facts.rows_interact and len(lengths) > 1)
+    if is_disturbed and (caution := facts.caution(side)):
+        raise HfpadError(caution)
+    if threshold is None or not threshold.disturbs(shortest, width, side):
+        return
+    remedy = "Lower max_length, or use batches of one row, or of equal lengths"
+    if threshold.left_only:
+        remedy = "Use Padding(side='right'), or lower max_length"
+    elif threshold.is_rotary:
+        remedy += ", or Padding('free')"
+    elif not threshold.counts_all_rows:
+        if is_fixed:
+            return
+        remedy += ", or Padding('max_length')"
+    raise HfpadError(
+        f"{facts.name} cannot take a padded batch of more than {threshold.tokens:,} columns, where {threshold.cause}: "
+        f"a row of {shortest:,} tokens would get another answer than it gets alone. {remedy}. If your model was loaded "
+        "with other settings, call tok.configure(model). hfpad's inference functions keep such rows apart."
+    )
 
 
 def times_held(input_ids: Ragged, number: int) -> Array:

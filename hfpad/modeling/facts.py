@@ -118,13 +118,18 @@ class ModelFacts(Settings):
             is_decoder=structure.is_decoder(model.config),
             virtual_tokens=virtual,
             virtual_columns=virtual_columns(outer),
-            skips_pad_id=structure.skips_pad_id(model),
+            skips_pad_id=structure.skips_pad_id(model) and not structure.reads_last_token(model),
             counted_id=structure.counted_id(model),
             threshold=find_threshold(model.config, virtual, modules=model.modules()),
         )
 
     def difference(self, side: str) -> float | None:
         return self.left_difference if side == "left" else self.right_difference
+
+    @property
+    def minds_padding(self) -> bool:
+        """Whether padding is known to change its answers, on some side or past some width."""
+        return bool(self.left_difference or self.right_difference or self.threshold)
 
     def objection(self, side: str) -> str | None:
         """What its structure has against padding on this side, unless the probe showed that side to be exact."""
@@ -159,18 +164,20 @@ class ModelFacts(Settings):
         raise HfpadError(f"{self.name} {problem}. Use Padding(side={other!r}).{also}")
 
     def caution(self, side: str) -> str | None:
-        """The warning for a model that padding disturbs, with the measured difference and the remedy."""
+        """What padding on this side does to a model that it disturbs, with the measured difference and the remedy."""
         if not self.difference(side):
             return None
         if self.rows_interact:
-            remedy = "Even a row without padding is changed, so only batches of one row are exact."
+            remedy = "Even a row without padding is changed, so use batches of one row."
+        elif self.difference(other_side(side)) == 0:
+            remedy = f"Pad on the {other_side(side)}."
         else:
             remedy = (
-                "Padding('max_length') gives a row the same padding in every batch, and so one answer; "
-                "batches of one row, or of equal lengths, give the answer without padding."
+                "Use Padding('max_length'), which gives a row the same padding in every batch, and so one answer; or "
+                "batches of one row, or of equal lengths, which give the answer without padding."
             )
         return (
-            f"{self.name} {self._finding(side)}, so its answers depend on the batch. {remedy} "
+            f"{self.name} {self._finding(side)}, so its answers would depend on the batch. {remedy} "
             "hfpad's classify, embed, tag, generate and question answering do not pad it."
         )
 

@@ -11,7 +11,7 @@ import torch
 
 from hfpad.errors import HfpadError, warn
 from hfpad.modeling.facts import unwrap
-from hfpad.modeling.trial import Switches, evaluating
+from hfpad.modeling.trial import Switches, evaluating, input_device, random_state_kept
 
 
 def embedding_rows(model: Any) -> int | None:
@@ -38,7 +38,7 @@ def _input_embedding(model: Any) -> Any | None:
 
 
 @contextlib.contextmanager
-def pad_id_in_config(model: Any, pad_id: int) -> Iterator[None]:
+def pad_id_in_config(model: Any, pad_id: int | None) -> Iterator[None]:
     """Lend a model a pad id. A decoder's classifier finds the end of each row by it."""
     config = unwrap(model).config.get_text_config()
     before = getattr(config, "pad_token_id", None)
@@ -67,35 +67,42 @@ def set_pad_token(model: Any, pad_id: int, *, is_added: bool = False) -> None:
     model = unwrap(model)
     rows = embedding_rows(model)
     if rows is not None and pad_id >= rows:
-        _grow_embedding(model, pad_id)
+        _check_can_grow(model, pad_id)
         if not is_added or pad_id > rows:
             warn(
                 f"{type(model).__name__} had {rows:,} embeddings, and was grown to {pad_id + 1:,} to reach the pad id. "
                 "The new rows are untrained. Check that this tokenizer is the model's own."
             )
+        _grow_embedding(model, rows, pad_id)
     for config in (model.config, model.config.get_text_config(), getattr(model, "generation_config", None)):
         if config is not None:
             config.pad_token_id = pad_id
 
 
-def _grow_embedding(model: Any, pad_id: int) -> None:
-    if not isinstance(_input_embedding(model), torch.nn.Embedding):
+def _check_can_grow(model: Any, pad_id: int) -> None:
+    """transformers would grow the embedding first, and only then fail on the output layer."""
+    has_plain_head = isinstance(model.get_output_embeddings(), torch.nn.Linear | torch.nn.Embedding | None)
+    if not has_plain_head or not isinstance(_input_embedding(model), torch.nn.Embedding):
         raise HfpadError(
-            f"{type(model).__name__} has no embedding for the pad id {pad_id}, and its embedding cannot be resized. "
-            "Call tok.configure(model) before adding an adapter to it, or use PadToken('eos')."
+            f"{type(model).__name__} has no embedding for the pad id {pad_id}, and its embedding or output layer "
+            "cannot be resized. Call tok.configure(model) before adding an adapter to it, or use PadToken('eos')."
         )
-    model.resize_token_embeddings(pad_id + 1)
-    embedding = model.get_input_embeddings().weight
-    with torch.no_grad(), _gathered(embedding):
-        embedding[pad_id] = 0
+
+
+def _grow_embedding(model: Any, rows: int, pad_id: int) -> None:
+    """Each new row is the mean of the old ones, so a new token's logit is the mean logit.
+
+    Its probability is then at most 1 / `rows` after any text, by Jensen's inequality, and a trained model gives it far
+    less. A row of zeros has no such bound: GPT-2's logits are all far below 0.
+    """
+    with random_state_kept(input_device(model)):
+        model.resize_token_embeddings(pad_id + 1, mean_resizing=False)
+    head = model.get_output_embeddings()
+    for weight in (model.get_input_embeddings().weight, *(() if head is None else head.parameters())):
+        with torch.no_grad(), _gathered(weight):
+            weight[rows:] = weight[:rows].mean(0, dtype=torch.float32)
     if (generation := getattr(model, "generation_config", None)) is not None:
         generation.suppress_tokens = [*(generation.suppress_tokens or ()), pad_id]
-    if getattr(model.get_output_embeddings(), "weight", None) is embedding:
-        warn(
-            f"{type(model).__name__} shares its embedding with its output layer, so the new pad token gets a logit "
-            "of 0, which can outweigh every real token. generate() now suppresses it, but the loss counts it until "
-            "the model is trained. PadToken('eos') leaves the model as it was."
-        )
 
 
 def _gathered(weight: Any) -> contextlib.AbstractContextManager[Any]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 from typing import Any, Literal
 
+READS_LAST_TOKEN = "_hfpad_reads_last_token"
+
 _POOLING_HEADS = ("ForSequenceClassification", "ForMultipleChoice", "ForNextSentencePrediction")
 _LABELS_BY_HEAD = {
     "ForSequenceClassification": "classification",
@@ -56,6 +58,11 @@ def pooled_column(model: Any) -> Literal["first", "last"] | None:
 def skips_pad_id(model: Any) -> bool:
     """A decoder's classifier, whose output layer transformers calls `score`."""
     return has_head(model, _POOLING_HEADS) and (is_decoder(model.config) or hasattr(model, "score"))
+
+
+def reads_last_token(model: Any) -> bool:
+    """Whether `last_token.py` has made such a head go by the mask."""
+    return READS_LAST_TOKEN in vars(model)
 
 
 def counted_id(model: Any) -> int | None:

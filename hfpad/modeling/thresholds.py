@@ -8,6 +8,9 @@ from typing import Any
 
 from hfpad.settings import Settings
 
+_LONGROPE = "LongRoPE takes other frequencies for the whole batch"
+_DYNAMIC_NTK = "dynamic NTK scales the whole batch by its longest row"
+
 
 @dataclass(frozen=True)
 class Threshold(Settings):
@@ -29,6 +32,11 @@ class Threshold(Settings):
     def counts_all_rows(self) -> bool:
         """Whether no width is safe, since the other rows' tokens count too."""
         return self.tokens <= 0
+
+    @property
+    def is_rotary(self) -> bool:
+        """Whether it is a rotary embedding's, which `padding_free` keeps to each sequence."""
+        return self.cause in (_LONGROPE, _DYNAMIC_NTK)
 
     def disturbs(self, shortest: int, width: int, side: str, new_tokens: int = 0) -> bool:
         """Whether a batch of this width may give its shortest row another answer than it gets alone.
@@ -67,9 +75,9 @@ def _thresholds(config: Any, virtual_tokens: int, is_sparse: bool) -> Iterator[T
     for parameters in (rope, *(each for each in rope.values() if isinstance(each, dict))):  # one, or one a layer type
         if parameters.get("rope_type") == "longrope":
             tokens = parameters.get("original_max_position_embeddings") or config.max_position_embeddings
-            yield Threshold(tokens, "LongRoPE takes other frequencies for the whole batch", is_switch=True)
+            yield Threshold(tokens, _LONGROPE, is_switch=True)
         elif parameters.get("rope_type") == "dynamic":
-            yield Threshold(config.max_position_embeddings, "dynamic NTK scales the whole batch by its longest row")
+            yield Threshold(config.max_position_embeddings, _DYNAMIC_NTK)
     if setting("attn_temperature_tuning") and setting("floor_scale"):
         yield Threshold(int(config.floor_scale) - 1, "attention is scaled by a token's column", left_only=True)
     if fraction := setting("moe_eval_capacity_token_fraction"):

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sized
+from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import torch
 import transformers
 
 from hfpad.collating.collator import Collator
-from hfpad.encoding.configuring import probe_tokens
+from hfpad.encoding.configuring import as_run, probe_tokens
 from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
 from hfpad.errors import HfpadError, warn
+from hfpad.modeling.batch_watch import check_mask
+from hfpad.modeling.facts import ModelFacts
 from hfpad.modeling.flattening import padding_free_for_training, shares_prefixes
+from hfpad.modeling.last_token import read_last_token
 from hfpad.modeling.probe import probed_facts
 from hfpad.policies import Policy
 from hfpad.tokenizer import as_hfpad_tokenizer
@@ -30,7 +35,8 @@ class PlacementMixin(TrainerBase):
 
     _tried: set[tuple[torch.device, torch.dtype]] | None = None  # None for a model that is not from transformers
     _was_renumbered = False
-    _has_warned = False
+    _disturbed: ModelFacts | None = None  # The model's facts, if some padding changes its answers.
+    _padded_width: int | None = None
 
     def _adopt(self, model: Any) -> None:
         """Take a new transformers model."""
@@ -54,6 +60,7 @@ class PlacementMixin(TrainerBase):
             assumed = self._first_position
             self._try(self.model)
             self._was_renumbered |= self._first_position != assumed
+        self._check_padding(inputs)
         if self._was_renumbered and "attention_mask" in inputs:  # The loader's workers keep the old numbering.
             inputs.pop("position_ids", None)
             if (first := self._first_position) is not None:
@@ -68,33 +75,64 @@ class PlacementMixin(TrainerBase):
     def _first_position(self) -> int | None:
         return None if self._collators_tokenizer is None else self.data_collator.setup.first_position
 
-    def _warn_if_padding_disturbs(self, model: Any) -> None:
-        """For another library's collator. Its side is unknown, so nothing is refused, and both sides must differ."""
-        tok, policy = self.processing_class, foreign_policy(self.data_collator) or Policy()
-        is_tokenizer = is_hfpad_tokenizer(tok) or isinstance(tok, transformers.PreTrainedTokenizerBase)
-        if not is_tokenizer or policy.padding.strategy != "longest" or self._is_free or self._has_warned:
+    def _check_padding(self, inputs: Any) -> None:
+        """Refuse a batch whose padding changes an answer. hfpad's collator may have made it before the model was tried.
+
+        With another collator, one width throughout counts as fixed padding, unless it is known not to be.
+        """
+        if self._disturbed is None or getattr(mask := inputs.get("attention_mask"), "ndim", None) != 2:
             return
+        if isinstance(self.data_collator, Collator):
+            is_fixed = self.data_collator.setup.policy.padding.strategy == "max_length"
+        else:
+            self._padded_width = self._padded_width or (None if mask.all() else mask.shape[1])
+            is_fixed = mask.shape[1] == self._padded_width and not self._pads_to_longest
+        check_mask(self._disturbed, mask, is_fixed=is_fixed)
+
+    @cached_property
+    def _pads_to_longest(self) -> bool:
+        """Whether a stock collator is given rows of several lengths, and no width."""
+        rows = self.eval_dataset if self.train_dataset is None else self.train_dataset
+        is_stock = type(self.data_collator).__module__.startswith("transformers.")
+        if not is_stock or getattr(self.data_collator, "padding", None) == "max_length" or not isinstance(rows, Sized):
+            return False
+        return not isinstance(rows, Mapping) and len({len(row.get("input_ids", ())) for row in islice(rows, 100)}) > 1
+
+    def _configure_without_collator(self, model: Any) -> ModelFacts | None:
+        """For another library's collator: what the probe finds with the Trainer's tokenizer, if it has one."""
+        tok = self.processing_class
+        if not is_hfpad_tokenizer(tok) and not isinstance(tok, transformers.PreTrainedTokenizerBase):
+            return None
         try:
-            tokens = probe_tokens(setup_of(as_hfpad_tokenizer(tok), "Trainer").vocabulary)
+            vocabulary = setup_of(as_hfpad_tokenizer(tok), "Trainer").vocabulary
         except HfpadError:  # The tokenizer needs more than text.
-            return
-        with self.accelerator.autocast():
-            facts = probed_facts(model, tokens)
-        if facts.left_difference and (caution := facts.caution("right")):
-            self._has_warned = True
+            return None
+        read_last_token(model, vocabulary.tokenizer)
+        strategy = (foreign_policy(self.data_collator) or Policy()).padding.strategy
+        if strategy == "free" or self._is_free:
+            return None
+        facts = as_run(probed_facts(model, probe_tokens(vocabulary)), model)
+        # Its side is unknown until it makes a batch, so there is notice only if both sides differ.
+        is_new = self._disturbed is None and strategy == "longest"
+        if is_new and facts.left_difference and (caution := facts.caution("right")):
             warn(caution)
+        return facts
 
     def _try(self, model: Any) -> None:
-        if not isinstance(self.data_collator, Collator):
-            self._warn_if_padding_disturbs(model)
-        circumstances = _circumstances(model)
+        circumstances, tok, facts = _circumstances(model), self._collators_tokenizer, None
         with self.accelerator.autocast():
-            if self._collators_tokenizer is not None:
-                self._collators_tokenizer.configure(model)
+            if tok is not None:
+                tok.configure(model)
+                facts = self.data_collator.setup.facts
+            elif not isinstance(self.data_collator, Collator):
+                facts = self._configure_without_collator(model)
             if self._is_free or (self.share_prefixes is False and shares_prefixes(model)):
                 neftune = bool(self.args.neftune_noise_alpha)
                 with root_gathered(model):
                     padding_free_for_training(model, self.share_prefixes, neftune=neftune, own_loss=self._has_own_loss)
+                if tok is not None and facts and facts != as_run(facts, model):
+                    tok.configure(model)
+        self._disturbed = facts if facts and facts.minds_padding and not self._is_free else None
         self._tried = {circumstances, *(self._tried or ())}
 
 

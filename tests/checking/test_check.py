@@ -179,8 +179,8 @@ def test_it_uses_up_no_warning_and_adds_to_no_ledger():
     with pytest.warns(HfpadWarning, match="only warning"):
         collate(TEXTS)
 
-    tok, model = PARTS.tok("gpt2"), PARTS.model("gpt2", "ForSequenceClassification")
-    tok.configure(model)
+    model = PARTS.model("gpt2", "ForSequenceClassification")
+    tok = hfpad.PolicyTokenizer(PARTS.tokenizer("gpt2"), model=model)
     rows, collator = list(table(PARTS.tokenizer("gpt2"), eos=True, labels=[0, 1] * 4)), hfpad.Collator(tok)
     hfpad.check(model, dataset=rows, collator=collator)
     with pytest.warns(HfpadWarning, match="ends in the pad token"):

@@ -2,7 +2,7 @@
 
     python -m tests.modeling.sweep [FAMILY ...]
 
-With families named it only prints them. It exits with 1 if an answer differs in silence, a warning is a false alarm,
+With families named it only prints them. It exits with 1 if an answer differs, a warning is a false alarm,
 or hfpad fails with an error that is not its own.
 """
 
@@ -42,7 +42,7 @@ class Subject:
             raise ValueError("It gives no numbers.")
 
     def outcome(self, mode):
-        """`"exact"`, `"warned"`, `"refused"`, one of `FAULTS`, or None if stock code cannot do this either."""
+        """`"exact"`, `"refused"`, one of `FAULTS`, or None if stock code cannot do this either."""
         with warnings.catch_warnings(record=True) as heard:
             warnings.simplefilter("always", hfpad.HfpadWarning)
             try:
@@ -54,9 +54,9 @@ class Subject:
                 return "CRASH"
         if error is None:
             return None
-        if any(warning.category is hfpad.HfpadWarning for warning in heard):
-            return "warned" if error > TOLERANCE else "FALSE ALARM"
-        return "DIFFERENT" if error > TOLERANCE else "exact"
+        if error > TOLERANCE:
+            return "DIFFERENT"
+        return "FALSE ALARM" if any(warning.category is hfpad.HfpadWarning for warning in heard) else "exact"
 
     @torch.no_grad()
     def _logits(self, batch):

@@ -4,7 +4,8 @@ import pytest
 import torch
 import transformers
 
-from hfpad import HfpadError, HfpadWarning, Padding, PadToken, Policy, PolicyTokenizer
+from hfpad import HfpadError, Padding, PadToken, Policy, PolicyTokenizer
+from tests.modeling.support import no_warning
 from tests.support import NAMES, TEXTS, assert_close, either_side, stock, tiny, tok
 
 LEFT = Policy(padding=Padding(side="left"))
@@ -104,14 +105,14 @@ def test_reading_a_config_leaves_it_and_the_random_state_alone():
     assert vars(config) == vars(transformers.BertConfig())
 
 
-def test_an_added_pad_token_gets_a_zero_row_and_is_never_generated():
+def test_an_added_pad_token_leaves_distilgpt2_its_loss_and_is_never_generated():
     model = transformers.AutoModelForCausalLM.from_pretrained(NAMES["gpt2"])
     options = {"max_new_tokens": 5, "do_sample": False}
     tokenizer = tok("gpt2", Policy(padding=Padding(side="left"), pad_token=PadToken("add")))
-    before = model.generate(alone(tokenizer, TEXTS[0]), **options)[0, -5:]
-    with pytest.warns(HfpadWarning, match="logit of 0"):
+    ids = alone(tokenizer, TEXTS[0])
+    before, loss = model.generate(ids, **options)[0, -5:], model(ids, labels=ids).loss
+    with no_warning():
         tokenizer.configure(model)
-    embedding = model.get_input_embeddings().weight
-    assert model.config.pad_token_id == model.generation_config.pad_token_id == len(embedding) - 1 == 50257
-    assert not embedding[-1].any()
+    assert model.config.pad_token_id == model.generation_config.pad_token_id == len(model.lm_head.weight) - 1 == 50257
+    assert_close(model(ids, labels=ids).loss, loss, 1e-5)
     assert torch.equal(model.generate(**tokenizer(TEXTS), **options)[0, -5:], before)

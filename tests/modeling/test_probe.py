@@ -26,18 +26,18 @@ CAUSES = {  # a family and head, and the outcomes on the right, on the left and 
     "positions from 2": ("mra", "MaskedLM", "exact exact"),
     "positions that cannot be supplied": ("prophetnet", "Seq2SeqLM", "exact refused"),
     "decoder inputs made of the padded row": ("t5", "SequenceClassification", "exact refused"),
-    "decoder inputs, on either side": ("t5gemma", "SequenceClassification", "warned warned"),
+    "decoder inputs, on either side": ("t5gemma", "SequenceClassification", "refused refused"),
     "a fixed column": ("big_bird", "QuestionAnswering", "exact refused"),
-    "no mask": ("fnet", "MaskedLM", "warned warned"),
+    "no mask": ("fnet", "MaskedLM", "refused refused"),
     "no mask, but causal": ("rwkv", "CausalLM", "exact refused exact"),
-    "neighbours mix": ("mobilebert", "TokenClassification", "warned warned"),
-    "neighbours mix, under a head that reads column 0": ("convbert", "SequenceClassification", "warned refused"),
-    "attention in chunks": ("reformer", "MaskedLM", "warned refused"),
+    "neighbours mix": ("mobilebert", "TokenClassification", "refused refused"),
+    "neighbours mix, under a head that reads column 0": ("convbert", "SequenceClassification", "refused refused"),
+    "attention in chunks": ("reformer", "MaskedLM", "refused refused"),
     "generation shifts the mask": ("xlnet", "CausalLM", "exact exact exact"),
     "generation drops the mask": ("git", "CausalLM", "exact exact exact"),
     "a temperature by column": ("llama4_text", "CausalLM", "exact refused exact"),
     "expert capacity": ("switch_transformers", "Seq2SeqLM", "exact refused exact"),
-    "hashed characters, and no embedding": ("canine", "TokenClassification", "warned warned"),
+    "hashed characters, and no embedding": ("canine", "TokenClassification", "refused refused"),
     "a quantized embedding": ("ibert", "MaskedLM", "exact exact"),
     "latents for an embedding": ("perceiver", "SequenceClassification", "exact refused"),
     "a head that only seems to read column 0": ("eurobert", "SequenceClassification", "exact exact"),
@@ -49,7 +49,7 @@ CAUSES = {  # a family and head, and the outcomes on the right, on the left and 
 
 
 @pytest.mark.parametrize(("kind", "head", "outcomes"), CAUSES.values(), ids=CAUSES)
-def test_each_cause_is_exact_or_told(kind, head, outcomes):
+def test_each_cause_is_exact_or_refused(kind, head, outcomes):
     skip_if_old(kind == "switch_transformers", "padding does not count towards the experts' capacity")
     subject, expected = Subject(kind, head), outcomes.split()
     assert [subject.outcome(mode) for mode in ("right", "left", "generation")[: len(expected)]] == expected
@@ -87,13 +87,21 @@ def test_a_model_that_padding_disturbs_still_gets_equal_lengths_together():
     assert sorted(shapes) == [(2, 3), (2, 4)]
 
 
-def test_the_warning_comes_once_with_the_measured_difference_and_a_remedy_that_works():
+def test_padding_that_disturbs_is_announced_once_and_refused_with_remedies_that_work():
     model = build("mobilebert", "MaskedLM")
     with pytest.warns(HfpadWarning) as heard:  # noqa: PT031
         tok = PolicyTokenizer(word_tokenizer(), model=model)
         tok.configure(model)
-        batch = tok(TEXTS)
     [message] = [str(warning.message) for warning in heard]
+    for pad in (tok, lambda texts: hfpad.Collator(tok)([word_tokenizer()(text) for text in texts])):
+        with pytest.raises(HfpadError, match=re.escape(message)):
+            pad(TEXTS)
+        for texts in (["t5 t6", "t7 t8"], TEXTS[:1]):
+            assert_close(model(**pad(texts)).logits, alone(model, texts))
+    for padding, texts in ((Padding(multiple_of=8), TEXTS[:1]), (Padding("free"), TEXTS)):
+        with pytest.raises(HfpadError, match="differ by"):
+            tok.with_policy(Policy(padding=padding))(texts)
+    batch = word_tokenizer()(TEXTS, padding=True, return_tensors="pt")
     said = float(re.search(r"differ by ([\d.]+)%", message)[1]) / 100
     assert said / 3 < distance(model(**batch).logits[1, :5].detach(), alone(model, TEXTS[1:2])[0]) < said * 3
 
@@ -118,8 +126,10 @@ def test_a_head_of_ones_own_is_tried_too():
         configured(OwnHead(lambda states: states[:, -1]))
     with pytest.warns(HfpadWarning, match="differ by"):
         configured(OwnHead(lambda states: states.mean(1)))
-    with pytest.warns(HfpadWarning, match="only batches of one row"):
-        configured(OwnHead(lambda states: (states - states.mean(0) / 2)[:, 1]))
+    tok = configured(OwnHead(lambda states: (states - states.mean(0) / 2)[:, 1]))
+    assert len(tok(TEXTS[:1])["input_ids"]) == 1
+    with pytest.raises(HfpadError, match="so use batches of one row"):
+        tok(["t5", "t6"])
 
 
 def test_a_head_of_zeros_does_not_clear_a_side():
@@ -252,10 +262,10 @@ def test_a_decoder_classifies_a_text_that_ends_in_the_pad_token_as_alone(own_pad
     assert_close(scores_of(hfpad.classify(model, tokenizer, texts)), alone(model, texts, tokenizer).softmax(1))
     assert model.config.pad_token_id == own_pad_id
 
-    tok = configured(model, tokenizer=tokenizer)
+    tok = PolicyTokenizer(tokenizer, model=model)  # which may not change the model
     with no_warning():
         tok(texts[1:])
-    with pytest.warns(HfpadWarning, match="ends in the pad token"):
+    with pytest.warns(HfpadWarning, match=r"ends in the pad token.*tok\.configure"):
         tok(texts)
 
 

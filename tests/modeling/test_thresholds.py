@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hfpad
-from hfpad import HfpadWarning, Padding, Policy, PolicyTokenizer
+from hfpad import HfpadError, Padding, Policy, PolicyTokenizer
 from tests.modeling.families import build, word_tokenizer
 from tests.modeling.support import configured, forward_passes, no_warning
 from tests.support import assert_close, skip_if_old
@@ -40,7 +40,7 @@ def mean_state(model, inputs, row=0):
 
 
 @pytest.mark.parametrize("cause", THRESHOLDS)
-def test_past_a_threshold_a_batch_is_warned_of_and_inference_is_exact(cause):
+def test_past_a_threshold_a_batch_is_refused_and_inference_is_exact(cause):
     skip_if_old(cause == "capacity", "padding does not count towards the experts' capacity")
     kind, side, settings = THRESHOLDS[cause]
     model, policy = build(kind, **copy.deepcopy(settings)), Policy(100, padding=Padding(side=side))
@@ -52,10 +52,24 @@ def test_past_a_threshold_a_batch_is_warned_of_and_inference_is_exact(cause):
         tok(texts[2::2])
         for batch_size in (5, 1):  # One at a time, each also finds the model as the one before found it.
             assert_close(hfpad.embed(model, tok, texts, batch_size=batch_size), expected)
-    with pytest.warns(HfpadWarning, match=cause) as heard:
-        batch, _ = tok(texts), tok(texts)
-    assert len(heard) == 1
+    with pytest.raises(HfpadError, match=cause):
+        tok(texts)
+    assert_close(mean_state(model, tok(texts[1:2])), expected[1])
+    batch = word_tokenizer()(texts, padding=True, padding_side=side, return_tensors="pt")
     assert not torch.allclose(mean_state(model, batch), expected[0], atol=1e-3)
+
+
+def test_the_remedies_for_a_threshold_work():
+    texts = [text_of(33), text_of(90)]
+    sparse = build("big_bird", **THRESHOLDS["sparse"][2])
+    tok = configured(sparse, Policy(96, padding=Padding("max_length")))
+    assert_close(mean_state(sparse, tok(texts)), mean_state(sparse, tok(texts[:1])))
+
+    model = build("phi3", **copy.deepcopy(THRESHOLDS["LongRoPE"][2]))
+    expected = mean_state(model, word_tokenizer()(texts[:1], return_tensors="pt"))
+    with pytest.raises(HfpadError, match=r"Padding\('free'\)"):
+        configured(model, Policy(96, padding=Padding("max_length")))(texts)
+    assert_close(mean_state(hfpad.padding_free(model), configured(model)(texts)), expected)
 
 
 def test_rows_on_one_side_of_longrope_share_a_batch():
@@ -79,5 +93,5 @@ def test_new_tokens_count_towards_a_threshold():
 
 def test_a_config_alone_shows_a_threshold():
     config = build("big_bird", block_size=4, num_random_blocks=2).config
-    with pytest.warns(HfpadWarning, match="more than 36 columns"):
+    with pytest.raises(HfpadError, match="more than 36 columns"):
         PolicyTokenizer(word_tokenizer(), model=config)([text_of(3), text_of(40)])

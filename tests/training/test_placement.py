@@ -1,6 +1,7 @@
 """When and where a Trainer tries its model, and how it works with the ways of placing one."""
 
 import contextlib
+import copy
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -11,7 +12,7 @@ import torch
 import transformers
 
 import hfpad
-from hfpad import HfpadError, HfpadWarning, Padding, Policy, PolicyTokenizer
+from hfpad import HfpadError, Padding, Policy, PolicyTokenizer
 from tests.modeling.families import END, TEXTS, build, word_tokenizer
 from tests.modeling.support import alone, forward_passes, no_warning
 from tests.support import assert_close, skip_if_old
@@ -40,21 +41,42 @@ def test_a_placed_model_is_tried_at_once_and_never_again(tmp_path):
     assert len(shapes) == PROBE + HEAD_PROBE + 2
 
 
-def test_training_a_model_that_padding_disturbs_warns_once_and_goes_on(tmp_path):
-    with pytest.warns(HfpadWarning, match=r"differ by [\d.]+%") as heard:
-        result = trainer_for(None, tmp_path, extra={"model_init": lambda: build("mobilebert", "MaskedLM")}).train()
-    assert [warning.category for warning in heard].count(HfpadWarning) == result.global_step == 1
-
-
-def test_a_collator_of_another_library_gets_the_warning_too_and_no_refusal(tmp_path):
-    extra = {
-        "data_collator": transformers.DataCollatorWithPadding(word_tokenizer()),
-        "processing_class": word_tokenizer(),
-    }
-    with pytest.warns(HfpadWarning, match="differ by"):
-        hfpad.Trainer(build("fnet", "MaskedLM"), arguments(tmp_path), **extra)
+def test_a_model_that_padding_disturbs_trains_only_with_fixed_padding_or_none(tmp_path):
+    extra = {"model_init": lambda: build("mobilebert", "MaskedLM")}
+    with pytest.raises(HfpadError, match=r"differ by [\d.]+%.*Padding\('max_length'\)"):
+        trainer_for(None, tmp_path, extra=extra).train()
+    assert trainer_for(None, tmp_path, extra=extra, per_device_train_batch_size=1).train().global_step == 4
     with no_warning():
-        hfpad.Trainer(build("xlnet", "SequenceClassification"), arguments(tmp_path), **extra)
+        fixed = trainer_for(None, tmp_path, extra=extra, policy=Policy(40, padding=Padding("max_length")))
+        assert fixed.train().global_step == 1
+
+
+def test_another_librarys_batches_are_refused_too_unless_their_padding_is_fixed(tmp_path):
+    tokenizer = word_tokenizer()
+
+    def train(kind, collator, **padding):
+        data = [{**tokenizer(text, **padding), "label": 0} for text in TEXTS]
+        args = arguments(tmp_path, per_device_train_batch_size=2, train_sampling_strategy="sequential")
+        model = build(kind, "SequenceClassification")
+        return hfpad.Trainer(model, args, collator, data, processing_class=tokenizer).train().global_step
+
+    stock, fixed = transformers.DataCollatorWithPadding(tokenizer), {"padding": "max_length", "max_length": 40}
+    for collator in (stock, stock.__call__):
+        with pytest.raises(HfpadError, match="differ by"):
+            train("convbert", collator)
+    with pytest.raises(HfpadError, match="Pad on the left"):
+        train("xlnet", stock)
+    assert train("convbert", stock, **fixed) == 2
+    assert train("convbert", transformers.DataCollatorWithPadding(tokenizer, **fixed)) == 2
+
+
+def test_a_classifier_without_padding_predicts_past_a_threshold(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    model = build("llama", "SequenceClassification", rope_parameters=rope, max_position_embeddings=20)
+    expected = torch.cat([alone(copy.deepcopy(model), [text]) for text in TEXTS])
+    data = rows([0, 1, 2, 3])
+    trainer = trainer_for(model, tmp_path, policy=Policy(64, padding=Padding("free")), data=data)
+    assert_close(trainer.predict(data).predictions, expected)
 
 
 def test_a_model_from_model_init_gets_its_own_positions_even_in_the_first_batch(tmp_path):
@@ -88,9 +110,13 @@ def test_a_sharded_model_is_not_run_before_the_engine_has_started(flag, padding,
         with no_warning():
             trainer = trainer_for(model, tmp_path, kind=Sharding, policy=Policy(padding=Padding(padding)))
         assert not shapes
-        with pytest.warns(HfpadWarning, match="differ by") if padding == "longest" else no_warning():
-            trainer.train()
-    assert shapes[-1] == ((4, 36) if padding == "longest" else (1, 61))  # The four rows share their BOS.
+        if padding == "longest":
+            with pytest.raises(HfpadError, match="differ by"):
+                trainer.train()
+        else:
+            with no_warning():
+                trainer.train()
+            assert shapes[-1] == (1, 61)  # The four rows share their BOS.
 
 
 def test_under_zero_3_the_embedding_is_measured_and_written_whole(monkeypatch):

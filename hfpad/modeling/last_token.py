@@ -1,0 +1,72 @@
+"""Making a decoder's classifier read the last token of a text that ends in the pad token.
+
+Such a head reads the last token that is not `config.pad_token_id`, whatever the mask says. So if EOS pads, it skips the
+EOS that ends a text. From the first such text on:
+
+1. The config's pad id is one that no token has, so the head reads the last column.
+2. The backbone puts the state of each row's last token in that column, which otherwise holds padding.
+
+        input_ids   a b E E E
+        mask        1 1 1 0 0
+        states      a b E . E
+
+3. A checkpoint is saved with no pad id. Stock code then reads the last token of a text alone, and refuses a batch,
+   which it could only get wrong.
+
+A model that never meets such a text runs and is saved as in stock code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+from hfpad.modeling import structure
+from hfpad.modeling.compiling import uncompiled
+from hfpad.modeling.facts import unwrap
+from hfpad.modeling.pad_token import pad_id_in_config
+
+_NO_TOKEN = -1
+_ENDING = "hfpad_ending_id"  # In the config: the pad id that ended a text. It outlasts a Trainer that writes it back.
+
+
+def read_last_token(wrapper: torch.nn.Module, tokenizer: transformers.PreTrainedTokenizerBase) -> None:
+    """Have the head go by the mask, if it goes by the pad id and this tokenizer's can end a text."""
+    model, pad_id = unwrap(wrapper), tokenizer.pad_token_id
+    config = model.config.get_text_config()
+    is_shared = pad_id in (tokenizer.eos_token_id, tokenizer.sep_token_id, tokenizer.unk_token_id)
+    if pad_id is None or not is_shared or not structure.skips_pad_id(model) or model.config.is_encoder_decoder:
+        return
+    if not structure.reads_last_token(model):
+        model.base_model.register_forward_hook(partial(_move_last_state, config), with_kwargs=True)
+        vars(model).update({structure.READS_LAST_TOKEN: True, "save_pretrained": partial(_save_pretrained, model)})
+
+
+@uncompiled
+def _move_last_state(config: Any, backbone: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], output: Any) -> Any:
+    ids, mask = args[0] if args else kwargs.get("input_ids"), kwargs.get("attention_mask")
+    if mask is None and ids is not None and len(ids) == 1:
+        mask = torch.ones_like(ids)
+    if ids is None or getattr(mask, "ndim", None) != 2 or config.pad_token_id is None:
+        return output
+    is_real = mask[:, -ids.shape[1] :] != 0  # It may cover a cache too.
+    rows, last = torch.arange(len(ids)), is_real.cumsum(1).argmax(1)
+    if (pad_id := config.pad_token_id) != _NO_TOKEN:
+        if not ((ids == pad_id) & is_real)[rows, last].any():
+            return output
+        config.update({_ENDING: pad_id, "pad_token_id": _NO_TOKEN})
+    states = torch.cat([output[0][:, :-1], output[0][rows, last.to(output[0].device), None]], 1)
+    return (
+        (states, *output[1:]) if isinstance(output, tuple) else type(output)(**{**output, next(iter(output)): states})
+    )
+
+
+def _save_pretrained(model: transformers.PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    config = model.config.get_text_config()
+    pad_id = None if config.pad_token_id in (_NO_TOKEN, getattr(config, _ENDING, None)) else config.pad_token_id
+    with pad_id_in_config(model, pad_id):
+        return type(model).save_pretrained(model, *args, **kwargs)
