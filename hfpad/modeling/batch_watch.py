@@ -28,7 +28,7 @@ class BatchWatch:
         """None for most models, which then pay nothing."""
         if strategy == "free" and not (facts.left_difference and facts.right_difference):  # It will skip the padding.
             facts = replace(facts, threshold=None, left_difference=None, right_difference=None)
-        is_needed = facts.minds_padding or facts.skips_pad_id or facts.counted_id is not None
+        is_needed = facts.minds_padding(side) or facts.skips_pad_id or facts.counted_id is not None
         return cls(facts, side, pad_id, strategy == "max_length") if is_needed else None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -38,7 +38,8 @@ class BatchWatch:
         facts, lengths = self._facts, input_ids.lengths
         if not len(lengths) or not lengths.all():
             return
-        _check_padding(facts, lengths, width, self._side, is_fixed=self._is_fixed)
+        if problem := _problem(facts, lengths, width, self._side, self._is_fixed):
+            raise HfpadError(problem)
         if facts.skips_pad_id and (input_ids.values[input_ids.starts + lengths - 1] == self._pad_id).any():
             self._warn_once(
                 f"A row ends in the pad token. {facts.name} takes that for padding, and classifies from the token "
@@ -55,25 +56,24 @@ class BatchWatch:
             warn(message)
 
 
-def check_mask(facts: ModelFacts, attention_mask: Any, *, is_fixed: bool) -> None:
-    """`_check_padding` for a batch that is already padded, on the side that its mask shows."""
-    is_real = to_numpy(attention_mask) != 0
-    side = "left" if is_real.argmax(1).any() else "right"
-    _check_padding(facts, is_real.sum(1), is_real.shape[1], side, is_fixed=is_fixed)
-
-
-def _check_padding(facts: ModelFacts, lengths: Array, width: int, side: str, *, is_fixed: bool) -> None:
-    """Refuse a batch in which a row's answer would depend on the other rows.
+def padding_problem(facts: ModelFacts, attention_mask: Any, *, is_fixed: bool) -> str | None:
+    """Why a row's answer would depend on the other rows of this batch, with the remedy; or None if it would not.
 
     Args:
         is_fixed: Whether every batch has this width, so that a row always has the same padding.
     """
+    is_real = to_numpy(attention_mask) != 0
+    side = "left" if is_real.argmax(1).any() else "right"
+    return _problem(facts, is_real.sum(1), is_real.shape[1], side, is_fixed)
+
+
+def _problem(facts: ModelFacts, lengths: Array, width: int, side: str, is_fixed: bool) -> str | None:
     shortest, threshold = int(lengths[lengths > 0].min(initial=width)), facts.threshold
     is_disturbed = (shortest < width and not is_fixed) or (facts.rows_interact and len(lengths) > 1)
     if is_disturbed and (caution := facts.caution(side)):
-        raise HfpadError(caution)
+        return caution
     if threshold is None or not threshold.disturbs(shortest, width, side):
-        return
+        return None
     remedy = "Lower max_length, or use batches of one row, or of equal lengths"
     if threshold.left_only:
         remedy = "Use Padding(side='right'), or lower max_length"
@@ -81,9 +81,9 @@ def _check_padding(facts: ModelFacts, lengths: Array, width: int, side: str, *, 
         remedy += ", or Padding('free')"
     elif not threshold.counts_all_rows:
         if is_fixed:
-            return
+            return None
         remedy += ", or Padding('max_length')"
-    raise HfpadError(
+    return (
         f"{facts.name} cannot take a padded batch of more than {threshold.tokens:,} columns, where {threshold.cause}: "
         f"a row of {shortest:,} tokens would get another answer than it gets alone. {remedy}. If your model was loaded "
         "with other settings, call tok.configure(model). hfpad's inference functions keep such rows apart."

@@ -126,10 +126,9 @@ class ModelFacts(Settings):
     def difference(self, side: str) -> float | None:
         return self.left_difference if side == "left" else self.right_difference
 
-    @property
-    def minds_padding(self) -> bool:
-        """Whether padding is known to change its answers, on some side or past some width."""
-        return bool(self.left_difference or self.right_difference or self.threshold)
+    def minds_padding(self, side: str) -> bool:
+        """Whether padding on this side may change its answers, always or past some width."""
+        return bool(self.difference(side) or self.threshold)
 
     def objection(self, side: str) -> str | None:
         """What its structure has against padding on this side, unless the probe showed that side to be exact."""

@@ -279,7 +279,7 @@ def _lengths_by_position(given: Mapping[str, Any], is_real: Array) -> Array:
         return lengths
     axes = np.broadcast_to(to_numpy(positions), (*positions.shape[:-2], *is_real.shape))[..., is_real]
     begins = np.atleast_2d(axes == np.repeat(axes[..., lengths.cumsum() - lengths], lengths, -1)).all(0)
-    return np.diff(np.flatnonzero(begins), append=len(begins))
+    return np.diff(np.flatnonzero(begins), append=lengths.sum())
 
 
 @uncompiled

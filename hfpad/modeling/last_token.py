@@ -51,7 +51,7 @@ def _move_last_state(config: Any, backbone: Any, args: tuple[Any, ...], kwargs: 
     ids, mask = args[0] if args else kwargs.get("input_ids"), kwargs.get("attention_mask")
     if mask is None and ids is not None and len(ids) == 1:
         mask = torch.ones_like(ids)
-    if ids is None or getattr(mask, "ndim", None) != 2 or config.pad_token_id is None:
+    if ids is None or not isinstance(mask, torch.Tensor) or mask.ndim != 2 or config.pad_token_id is None:
         return output
     is_real = mask[:, -ids.shape[1] :] != 0  # It may cover a cache too.
     rows, last = torch.arange(len(ids)), is_real.cumsum(1).argmax(1)

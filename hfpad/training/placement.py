@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sized
-from functools import cached_property
-from itertools import islice
 from typing import Any
 
 import torch
@@ -15,7 +13,7 @@ from hfpad.collating.collator import Collator
 from hfpad.encoding.configuring import as_run, probe_tokens
 from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
 from hfpad.errors import HfpadError, warn
-from hfpad.modeling.batch_watch import check_mask
+from hfpad.modeling.batch_watch import padding_problem
 from hfpad.modeling.facts import ModelFacts
 from hfpad.modeling.flattening import padding_free_for_training, shares_prefixes
 from hfpad.modeling.last_token import read_last_token
@@ -36,7 +34,7 @@ class PlacementMixin(TrainerBase):
     _tried: set[tuple[torch.device, torch.dtype]] | None = None  # None for a model that is not from transformers
     _was_renumbered = False
     _disturbed: ModelFacts | None = None  # The model's facts, if some padding changes its answers.
-    _padded_width: int | None = None
+    _fixed_width: int | None = None
 
     def _adopt(self, model: Any) -> None:
         """Take a new transformers model."""
@@ -76,27 +74,22 @@ class PlacementMixin(TrainerBase):
         return None if self._collators_tokenizer is None else self.data_collator.setup.first_position
 
     def _check_padding(self, inputs: Any) -> None:
-        """Refuse a batch whose padding changes an answer. hfpad's collator may have made it before the model was tried.
-
-        With another collator, one width throughout counts as fixed padding, unless it is known not to be.
-        """
+        """Refuse a batch whose padding changes an answer. Even hfpad's collator may have made it before the probe."""
         if self._disturbed is None or getattr(mask := inputs.get("attention_mask"), "ndim", None) != 2:
             return
-        if isinstance(self.data_collator, Collator):
-            is_fixed = self.data_collator.setup.policy.padding.strategy == "max_length"
-        else:
-            self._padded_width = self._padded_width or (None if mask.all() else mask.shape[1])
-            is_fixed = mask.shape[1] == self._padded_width and not self._pads_to_longest
-        check_mask(self._disturbed, mask, is_fixed=is_fixed)
+        if padding_problem(self._disturbed, mask, is_fixed=False):
+            problem = padding_problem(self._disturbed, mask, is_fixed=self._is_fixed(mask.shape[1]))
+            if problem:
+                raise HfpadError(problem)
 
-    @cached_property
-    def _pads_to_longest(self) -> bool:
-        """Whether a stock collator is given rows of several lengths, and no width."""
-        rows = self.eval_dataset if self.train_dataset is None else self.train_dataset
-        is_stock = type(self.data_collator).__module__.startswith("transformers.")
-        if not is_stock or getattr(self.data_collator, "padding", None) == "max_length" or not isinstance(rows, Sized):
-            return False
-        return not isinstance(rows, Mapping) and len({len(row.get("input_ids", ())) for row in islice(rows, 100)}) > 1
+    def _is_fixed(self, width: int) -> bool:
+        """Whether every batch has this width. Of a collator that cannot be read, that is believed until one has not."""
+        if isinstance(self.data_collator, Collator):
+            return self.data_collator.setup.policy.padding.strategy == "max_length"
+        if self._fixed_width is None:
+            rows = self.eval_dataset if self.train_dataset is None else self.train_dataset
+            self._fixed_width = 0 if _pads_to_longest(self.data_collator, rows) else width
+        return width == self._fixed_width
 
     def _configure_without_collator(self, model: Any) -> ModelFacts | None:
         """For another library's collator: what the probe finds with the Trainer's tokenizer, if it has one."""
@@ -132,7 +125,8 @@ class PlacementMixin(TrainerBase):
                     padding_free_for_training(model, self.share_prefixes, neftune=neftune, own_loss=self._has_own_loss)
                 if tok is not None and facts and facts != as_run(facts, model):
                     tok.configure(model)
-        self._disturbed = facts if facts and facts.minds_padding and not self._is_free else None
+        sides = ("left", "right") if tok is None else (self.data_collator.setup.side,)
+        self._disturbed = facts if facts and any(map(facts.minds_padding, sides)) and not self._is_free else None
         self._tried = {circumstances, *(self._tried or ())}
 
 
@@ -151,6 +145,16 @@ def root_gathered(model: Any) -> Iterator[None]:
             model.reshard()
     else:
         yield
+
+
+def _pads_to_longest(collator: Any, dataset: Any) -> bool:
+    """Whether a stock collator is given no width, and rows of several lengths."""
+    is_stock = type(collator).__module__.startswith("transformers.")
+    is_indexed = isinstance(dataset, Sized) and not isinstance(dataset, Mapping | torch.utils.data.IterableDataset)
+    if not is_stock or not is_indexed or getattr(collator, "padding", None) == "max_length":
+        return False
+    rows = (dataset[number] for number in range(min(len(dataset), 100)))
+    return len({len(row.get("input_ids", ())) for row in rows if isinstance(row, Mapping)}) > 1
 
 
 def _is_placed(trainer: Any) -> bool:
