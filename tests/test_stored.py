@@ -76,9 +76,7 @@ def test_a_releases_packed_dataset_gives_every_sequence(folder):
     packed, tok = datasets.load_from_disk(folder / "packed"), make.tokenizer()
     with pytest.warns(hfpad.HfpadWarning, match="taken apart"):
         batch = hfpad.Collator(tok)(packed.to_list())
-    sequences = [
-        ids[mask.bool()].tolist() for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)
-    ]
+    sequences = [ids[ids != tok.tokenizer.pad_token_id].tolist() for ids in batch["input_ids"]]
     assert sorted(sequences) == sorted(results_in(folder)["rows"]["causal_lm"]["input_ids"])
     assert Packing.of(packed).sequences == len(sequences)
 
