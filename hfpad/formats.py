@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import codecs
-import io
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import yaml
 
 from hfpad import limits
-from hfpad.errors import HfpadError, show, warn
+from hfpad.errors import HfpadError, show
+from hfpad.storage import write_atomically
 
 FORMAT_VERSION = 1
-_LONG_ASCII = re.compile(rb"([\x01-\x7f]{32})(?:[\x01-\x7f]{2})+([\x01-\x7f]{32})")  # in pairs, to keep UTF-16 aligned
 
 
 def versioned(content: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,10 +70,10 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
             content = file.read(limits.config_bytes + 1)
         if len(content) > limits.config_bytes:
             raise yaml.YAMLError(f"it is larger than hfpad.limits.config_bytes, {limits.config_bytes:,}.")
-        encoding = detect_encoding(io.BytesIO(content))
-        if not encoding.startswith("utf"):
-            warn(f"{path} is not UTF-8, and was read as {encoding}. If that is wrong, save it as UTF-8.")
-        stored = yaml.load(content.decode(encoding), _StrictLoader)
+        stored = yaml.load(content.decode(json.detect_encoding(content)), _StrictLoader)  # YAML's rule is JSON's.
+    except UnicodeDecodeError as error:
+        number = error.object.count(b"\n", 0, error.start) + 1
+        raise HfpadError(f"Cannot read {path}: line {number} is not {error.encoding}. Save it as UTF-8.") from error
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise HfpadError(f"Cannot read {path}: {line}{error.problem}.") from error
@@ -85,34 +82,12 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
     return unversioned(stored, str(path))
 
 
-def detect_encoding(stream: BinaryIO) -> str:
-    """chardet's best guess. It is shown the bytes that are not ASCII, with some context, however late they come."""
-    import chardet  # not at the top, since most programs never read a file
-
-    sample = bytearray()
-    while len(sample) <= chardet.DEFAULT_MAX_BYTES and (line := stream.readline(4096)):
-        if not line.isascii() or 0 in line:  # ASCII text in UTF-16 has NUL bytes.
-            sample += _LONG_ASCII.sub(rb"\1\2", line)
-    excluded = ["shift_jis_2004"]  # It reads a backslash as ¥, and cp932 does not.
-    if sample.count(0) <= len(sample) / 8 and b"\n\0" not in sample:
-        excluded += ["utf-16-le", "utf-16-be"]  # A stray NUL is no sign of them.
-    guesses = chardet.detect_all(
-        b"    " + sample if sample[:2].isalpha() else sample,  # or "BMW" is the signature of a bitmap
-        encoding_era=chardet.EncodingEra.MODERN_WEB,
-        exclude_encodings=excluded,
-        ignore_threshold=True,
-        prefer_superset=True,
-        compat_names=False,
-    )
-    # One accent, as in "The café is shut", fits several code pages alike. The most common gets a head start.
-    best = max(guesses, key=lambda guess: guess["confidence"] * (1.3 if guess["encoding"] == "cp1252" else 1))
-    return codecs.lookup(best["encoding"] or "utf-8").name
-
-
 def write_yaml(path: str | Path, content: Mapping[str, Any]) -> None:
-    """Write a versioned YAML file, making its folder if need be."""
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_text(yaml.safe_dump(versioned(content), sort_keys=False), encoding="utf-8")
+    """Write a versioned YAML file, making its folder if need be. A kill leaves the old file or the new one."""
+    try:
+        write_atomically(path, yaml.safe_dump(versioned(content), sort_keys=False))
+    except OSError as error:
+        raise HfpadError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
 def attach_record(dataset: Any, content: Mapping[str, Any], kind: str = "record") -> None:

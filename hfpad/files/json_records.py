@@ -29,7 +29,7 @@ class _Record(NamedTuple):
 
 
 def read_json(file: File) -> Contents:
-    text, is_jsonl = Text(file), file.format == "jsonl"
+    text, is_jsonl = Text(file, is_json=True), file.format == "jsonl"
     # A whole document is often on one line, to which the limit of a record does not apply.
     lines = text.lines() if is_jsonl else text.pieces(max(file.options.max_record_chars, BLOCK_SIZE))
     head = list(islice(filter(None, map(str.strip, lines)), 2))
@@ -39,7 +39,7 @@ def read_json(file: File) -> Contents:
         return _contents(file, "line", lambda: _line_records(file, text))
     document = parse_json(file, text.whole())
     if is_squad(document):
-        return squad_contents(document, str(file))
+        return squad_contents(document, file)
     values = [document] if is_jsonl and not isinstance(document, list) else _records_in(file, document)
     records = [_Record(n, value, _size(value)) for n, value in enumerate(values, 1)]
     return _contents(file, "record", lambda: records)

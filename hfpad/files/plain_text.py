@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import codecs
 import io
+import json
 import os
 import re
 import sys
 from collections.abc import Iterator
 from functools import partial
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from pathlib import Path
 
 from hfpad.errors import HfpadError, show, warn
 from hfpad.files.data_file import BLOCK_SIZE, File, Options, option
-from hfpad.formats import detect_encoding
 
 _WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
+_HEAD_BYTES = 1 << 16
+_MAX_DETECTED_BYTES = 1 << 27
 _NON_ASCII = re.compile(".{0,15}[^\0-\x7f].{0,30}")  # with some text on either side
 _UNDECODED = re.compile(".{0,15}\ufffd.{0,30}")
 
@@ -33,22 +35,24 @@ def read_text(path: str | Path, *, encoding: str | None = None) -> str:
 class Text:
     """A file's decoded text, which can be iterated more than once.
 
-    A byte-order mark decides the encoding, or else the user, or else chardet. `newline` is as for `open`.
+    A byte-order mark decides the encoding, or else the user, or else JSON's own rule. Other text that is not UTF-8 goes
+    to chardet. `newline` is as for `open`.
     """
 
-    def __init__(self, file: File, newline: str | None = None) -> None:
+    def __init__(self, file: File, newline: str | None = None, *, is_json: bool = False) -> None:
         self._file, self._newline = file, newline
         with file.open() as stream:
-            found = detect_encoding(stream)
+            head = stream.read(_HEAD_BYTES)
+        marked = json.detect_encoding(head)
         given = file.options.encoding and codecs.lookup(file.options.encoding).name
-        if given and found not in _WITH_BOM and found not in (f"{given}-le", f"{given}-be"):
-            if given in ("utf-16", "utf-32"):
+        if marked in _WITH_BOM or (is_json and not given):
+            self._encoding = marked
+        elif given in ("utf-16", "utf-32"):
+            self._encoding = _detected(file) or ""
+            if not self._encoding.startswith(given):
                 raise HfpadError(f"{file} has no byte-order mark. Pass '{given}-le' or -be as {option('encoding')}.")
-            self._encoding = given
         else:
-            self._encoding = found
-            if not given and found not in _WITH_BOM:
-                self._check_guess()
+            self._encoding = given or self._guess(head)
 
     def whole(self) -> str:
         return "".join(self.pieces(BLOCK_SIZE))
@@ -82,22 +86,27 @@ class Text:
         with self._file.open() as stream, io.TextIOWrapper(stream, encoding, errors, self._newline) as text:
             yield from iter(partial(text.readline, size), "")
 
-    def _check_guess(self) -> None:
-        """Refuse what is not text, and note any guess other than UTF-8."""
-        file, encoding, remedy = self._file, self._encoding, f"If that is wrong, pass {option('encoding')}."
-        with file.open() as stream:
-            head = stream.read(1 << 16)
-        if encoding.startswith(("utf-16", "utf-32")):
+    def _guess(self, head: bytes) -> str:
+        """The encoding of a file that declares none. Any but UTF-8 gets a note, since chardet can be sure and wrong."""
+        file, is_utf8 = self._file, _is_utf8(self._file)
+        if is_utf8 and not re.search(b"[\0\x1b]", head):  # UTF-16 and ISO-2022 can be valid UTF-8 too.
+            return "utf-8"
+        encoding, remedy = _detected(file), f"If that is wrong, pass {option('encoding')}."
+        if encoding and encoding.startswith(("utf-16", "utf-32", "iso2022")):
             start = show(head.decode(encoding, "replace")[:40])
             file.notes.append(f"{file} has no byte-order mark, and was read as {encoding}: it begins {start}. {remedy}")
-        elif head.count(0) > len(head) / 8:
+            return encoding
+        if head.count(0) > len(head) / 8:
             raise HfpadError(f"{file} is full of NUL bytes, and does not look like text. {remedy}")
-        elif encoding not in ("utf-8", "ascii"):
-            self._refuse_partial_utf8()
-            for number, line in self._non_ascii_lines(encoding):
-                example = f"line {number} has {_excerpt(line, _NON_ASCII)}"
-                file.notes.append(f"{file} is not UTF-8, and was read as {encoding}: {example}. {remedy}")
-                break
+        if is_utf8:
+            return "utf-8"
+        self._refuse_partial_utf8()
+        if encoding is None:
+            raise HfpadError(f"{file} is not UTF-8, and its encoding cannot be told. Pass {option('encoding')}.")
+        for number, line in islice(self._non_ascii_lines(encoding), 1):
+            example = f"line {number} has {_excerpt(line, _NON_ASCII)}"
+            file.notes.append(f"{file} is not UTF-8, and was read as {encoding}: {example}. {remedy}")
+        return encoding
 
     def _refuse_partial_utf8(self) -> None:
         """Any one encoding would garble a file in which a whole line, or half of the non-ASCII text, is UTF-8."""
@@ -118,6 +127,26 @@ class Text:
 
     def _non_ascii_lines(self, encoding: str) -> Iterator[tuple[int, str]]:
         return (each for each in enumerate(self._decoded(encoding, "replace", BLOCK_SIZE), 1) if not each[1].isascii())
+
+
+def _is_utf8(file: File) -> bool:
+    """Whether all of a file is valid UTF-8. chardet could tell only with the whole file in memory."""
+    with file.open() as stream, io.TextIOWrapper(stream, "utf-8") as text:
+        try:
+            while text.read(_HEAD_BYTES):
+                pass
+        except UnicodeError:
+            return False
+    return True
+
+
+def _detected(file: File) -> str | None:
+    import chardet  # not at the top, since most files do not need it
+
+    with file.open() as stream:
+        content = stream.read(_MAX_DETECTED_BYTES)
+    found = chardet.detect(content, max_bytes=_MAX_DETECTED_BYTES, prefer_superset=True, compat_names=False)["encoding"]
+    return found and codecs.lookup(found).name
 
 
 def _excerpt(line: str, pattern: re.Pattern[str]) -> str:

@@ -2,8 +2,10 @@
 
 import json
 
+import chardet
 import pytest
 
+from hfpad import HfpadError, Policy
 from tests.files.support import in_a_scratch_folder, read, refusal, save  # noqa: F401
 
 LINES = {
@@ -26,7 +28,7 @@ def test_a_few_short_lines(encoding, number):
     assert "is not UTF-8, and was read as" in warning
 
 
-@pytest.mark.parametrize("text", ["The café is shut.", "très négatif", "A £5 fee", "Zürich"])
+@pytest.mark.parametrize("text", ["The café is shut.", "très négatif", "Zürich"])
 def test_one_accent_is_western(text):
     assert read(save("a.txt", text.encode("cp1252")))[0] == [{"text": text}]
 
@@ -68,11 +70,61 @@ def test_bytes_that_are_not_text():
     assert "encoding=" in refusal(save("a.txt", b"text" + bytes(200)))
 
 
-def test_a_foreign_line_among_english_ones():
-    lines = ["How can I change the address on my account?"] * 60 + LINES["cp1253"][:1]
-    assert [row["text"] for row in read(save("a.txt", "\r".join(lines).encode("cp1253")))[0]] == lines
+@pytest.mark.parametrize(
+    ("lines", "encoding"),
+    [
+        (["How can I change the address on my account?"] * 60 + LINES["cp1253"][:1], "cp1253"),
+        (["A £5 fee"], "cp1252"),
+        (["It’s a “café”"], "cp1252"),
+    ],
+)
+def test_with_too_little_to_go_by_the_guess_is_shown_and_can_be_overruled(lines, encoding):
+    rows, warning = read(save("a.txt", "\r".join(lines).encode(encoding)))
+    assert f"line {len(lines)} has '{rows[-1]['text'][:8]}" in warning
+    assert "pass encoding=" in warning
+    assert read("a.txt", encoding=encoding)[0] == [{"text": line} for line in lines]
 
 
-def test_a_backslash_in_japanese_json_is_no_yen_sign():
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Grüße aus Köln, für die schönen Bücher können wir natürlich später zurückkommen.", "cp850"),
+        ("Grüße aus Köln, für die schönen Bücher können wir natürlich später zurückkommen.", "mac-roman"),
+        ("カードがまだ届いていません。", "iso2022_jp"),
+    ],
+)
+def test_dos_mac_and_mail(text, encoding):
+    assert read(save("a.txt", text.encode(encoding)))[0] == [{"text": text}]
+
+
+def test_chardet_is_called_once_on_the_bytes_as_they_are(monkeypatch):
+    seen, detect = [], chardet.detect
+    monkeypatch.setattr(chardet, "detect", lambda content, **rest: seen.append(content) or detect(content, **rest))
+    content = "\n".join(["text", "plain", *LINES["cp1251"]])
+    read(save("a.csv", content.encode("cp1251")))
+    read(save("b.csv", content))
+    read("a.csv", encoding="cp1251")
+    assert seen == [content.encode("cp1251")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32-le"])
+def test_json_and_yaml_tell_their_own_encoding(encoding, monkeypatch):
+    monkeypatch.delattr(chardet, "detect")
+    assert read(save("a.json", '[{"text": "Köln"}]'.encode(encoding))) == ([{"text": "Köln"}], "")
+    assert Policy.from_file(save("a.yaml", "# Köln\nmax_length: 8".encode(encoding))) == Policy(8)
+
+
+def test_yaml_in_an_old_encoding_is_refused():
+    with pytest.raises(HfpadError, match=r"line 2 is not utf-8\. Save it as UTF-8"):
+        Policy.from_file(save("a.yaml", "max_length: 8\n# Köln".encode("cp1252")))
+
+
+def test_a_backslash_in_japanese_is_no_yen_sign():
+    text = "ちょうど２つの引数が必要です; C:\\x"
+    assert read(save("a.txt", text.encode("cp932")))[0] == [{"text": text}]
+
+
+def test_json_in_an_old_encoding_needs_its_name():
     rows = [{"text": 'ちょうど２つの引数が必要です; "x"'}]
-    assert read(save("a.json", json.dumps(rows, ensure_ascii=False).encode("cp932")))[0] == rows
+    assert "encoding=" in refusal(save("a.json", json.dumps(rows, ensure_ascii=False).encode("cp932")))
+    assert read("a.json", encoding="cp932") == (rows, "")
