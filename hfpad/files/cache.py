@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
@@ -15,7 +16,9 @@ from hfpad import __version__
 from hfpad.errors import HfpadError
 from hfpad.files.data_file import BLOCK_SIZE, File
 from hfpad.files.readers import read_files
-from hfpad.storage import cached_rows, write_rows
+from hfpad.storage import cached_rows, write_atomically, write_rows
+
+_NOTES = "notes.json"
 
 
 def read_cached(files: Sequence[File]) -> tuple[datasets.Dataset, list[str]]:
@@ -23,10 +26,18 @@ def read_cached(files: Sequence[File]) -> tuple[datasets.Dataset, list[str]]:
     key = _key(files)
     table, folder = cached_rows(key, partial(_write, files, key))
     try:
-        notes = json.loads((folder / "notes.json").read_bytes())
-    except (OSError, ValueError) as error:
-        raise HfpadError(f"A cached copy of these rows is damaged. Delete {folder}.") from error
+        notes = json.loads((folder / _NOTES).read_bytes())
+    except (OSError, ValueError):  # The rows are whole, so only the notes are made again.
+        for _ in read_files(files).blocks:
+            pass
+        notes = _notes(files)
+        with contextlib.suppress(OSError):
+            write_atomically(folder / _NOTES, json.dumps(notes))
     return datasets.Dataset(table, fingerprint=key), notes
+
+
+def _notes(files: Sequence[File]) -> list[str]:
+    return [note for file in files for note in file.notes]
 
 
 def _key(files: Sequence[File]) -> str:
@@ -43,7 +54,7 @@ def _key(files: Sequence[File]) -> str:
 def _write(files: Sequence[File], key: str, folder: Path) -> None:
     contents = read_files(files)
     write_rows(folder, contents.schema, contents.blocks)
-    (folder / "notes.json").write_text(json.dumps([note for file in files for note in file.notes]))
+    (folder / _NOTES).write_text(json.dumps(_notes(files)))
     if _key(files) != key:
         which = files[0] if len(files) == 1 else f"One of the files from {files[0]} on"
         raise HfpadError(f"{which} changed while it was read. Try again when it is complete.")

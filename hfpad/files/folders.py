@@ -18,6 +18,7 @@ _SPLITS = {
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+_OTHER_SPLITS = ("eval", "evaluation", "holdout", "heldout", "testa", "testb")  # CoNLL-2003 has the last two.
 
 
 def data_files(source: Path, split: str | None, format: str | None) -> tuple[list[Path], list[str]]:
@@ -95,7 +96,9 @@ def _natural_order(path: Path) -> tuple[list[str], str]:
 
 
 def _split_of(path: Path) -> str | None:
-    return next((_SPLITS[word] for word in re.findall("[a-z]+", str(path).lower()) if word in _SPLITS), None)
+    words = re.findall("[a-z]+", str(path).lower())
+    found = [_SPLITS[word] for word in words if word in _SPLITS] or [word for word in words if word in _OTHER_SPLITS]
+    return next(iter(found), None)
 
 
 def _listed(paths: Sequence[Path], which: str) -> str:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -12,10 +13,12 @@ import pyarrow as pa
 
 from hfpad.errors import HfpadError, count, show
 from hfpad.files.data_file import EMPTY, Contents, File, in_blocks, option
-from hfpad.files.headers import Row, column_names, find_header, looks_like_data
+from hfpad.files.headers import Row, column_names, find_header, looks_like_data, unit_cells
 
 SAMPLE_ROWS = 100
 _HEADER_LINE = option("header_line")
+_TOTALS = ("total", "totals", "grand total", "sum")
+_OFFSET_COLUMN = re.compile(r"(.*[ _.-])?(start|begin|offset|span)s?([ _.-](char|index|idx|pos)\w*)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Grid:
         start = min(given, 1) if given is not None else self._guess_header(sample) + 1
         header = sample[start - 1] if start else Row(0, [""] * len(sample[0].cells))
         columns = self._columns(header, sample[start:])
+        if start and sample[start:] and self._skips_units(sample[start], sample[start + 1 :]):
+            start += 1
         schema = pa.schema(dict.fromkeys(columns.values(), pa.string()))
         blocks = in_blocks(self._body(header, start, list(columns)), lambda cells: sum(map(len, cells)))
         return Contents(schema, (pa.table(list(zip(*block, strict=True)), schema=schema) for block in blocks))
@@ -63,6 +68,16 @@ class Grid:
             )
         return place
 
+    def _skips_units(self, row: Row, below: Sequence[Row]) -> bool:
+        """Whether the row below the header holds only units. One that may hold more is kept. Both get a note."""
+        units = unit_cells(row, below) if len(row.cells) > 1 else []
+        if len(units) == len(row.filled) and self.file.options.header_line is None:
+            self._note(row.line, f"is a row of units, and was skipped: {show(units)}. To keep it, pass {_HEADER_LINE}.")
+            return True
+        if units:
+            self._note(row.line, f"was read as data, but {show(units)} may be units. If so, delete that row.")
+        return False
+
     def _columns(self, header: Row, body: Sequence[Row]) -> dict[int, str]:
         """The name of each column that is kept, by its position."""
         names = dict(enumerate(column_names(header.cells)))
@@ -81,13 +96,14 @@ class Grid:
         return columns
 
     def _body(self, header: Row, start: int, places: list[int]) -> Iterator[list[str]]:
-        width, row, repeats, shortened = places[-1] + 1, header, [], []
-        for row in islice(self.rows(), start, None):
+        width, repeats, shortened = places[-1] + 1, [], []
+        has_offsets = any(_OFFSET_COLUMN.fullmatch(name) for name in header.filled)
+        for row in self._without_totals(start):
             if width > 1 and row.cells == header.cells:
                 repeats.append(row.line)
                 continue
             cells = row.cells if len(row.cells) == width == len(places) else self._named_cells(header, row, places)
-            if "\r" in "".join(cells):
+            if not has_offsets and "\r" in "".join(cells):
                 if _may_shift_offsets(cells):
                     shortened.append(row.line)
                 cells = [re.sub(r"\r\n?", "\n", cell) for cell in cells]
@@ -100,8 +116,22 @@ class Grid:
                 rf"has a cell whose \r\n became \n ({count(len(shortened), 'such row')}), so character offsets that "
                 r"count the \r are now wrong. JSON Lines and Parquet keep a text unchanged.",
             )
-        if row is not header and row.filled[0].lower().rstrip(":") in ("total", "totals", "grand total", "sum"):
-            self._note(row.line, "looks like a row of totals, and was read as data.")
+
+    def _without_totals(self, start: int) -> Iterator[Row]:
+        """The rows from `start` on, but for a last one that is called a total and does sum those above it."""
+        last = None
+        for row in islice(self.rows(), start, None):
+            if last:
+                yield last
+            last = row
+        if last is None:
+            return
+        if last.filled[0].lower().rstrip(":") in _TOTALS:
+            if self.file.options.header_line is None and _sums_up(last, islice(self.rows(), start, None)):
+                self._note(last.line, f"sums the rows above it, and was skipped. To keep it, pass {_HEADER_LINE}.")
+                return
+            self._note(last.line, "looks like a row of totals, and was read as data.")
+        yield last
 
     def _named_cells(self, header: Row, row: Row, places: list[int]) -> list[str]:
         """The cells under the named columns. A value outside them, or a short CSV row, is an error."""
@@ -127,3 +157,19 @@ def _may_shift_offsets(cells: Sequence[str]) -> bool:
     """Whether a cell will lose a character, while another has a number that could be an offset into it."""
     numbered = {place for place, cell in enumerate(cells) if re.search(r"\d", cell)}
     return any("\r\n" in cell and numbered - {place} for place, cell in enumerate(cells))
+
+
+def _sums_up(total: Row, rows: Iterable[Row]) -> bool:
+    """Whether each filled cell after the first is the sum of the numbers above it, of which there are several."""
+    places = [place for place, cell in enumerate(total.cells) if cell.strip()][1:]
+    sums, terms = dict.fromkeys(places, 0.0), 0
+    try:
+        for row in rows:
+            numbers = {place: float("".join(row.cells[place : place + 1]).strip() or 0) for place in places}
+            if row.line == total.line:
+                return terms > 1 and all(math.isclose(sums[place], numbers[place]) for place in places)
+            sums = {place: sums[place] + numbers[place] for place in places}
+            terms += any(numbers.values())
+    except ValueError:
+        pass
+    return False

@@ -15,6 +15,8 @@ from hfpad.files.column_names import name_key
 _USUAL_NAMES = {"text", "sentence", "content", "review", "comment", "question", "prompt", "label", "id"}
 _MAX_TITLE_ROWS = 20
 _NUMBER = re.compile(r"[-+]?\d[\d.,:/ -]*")  # or a date
+_IN_BRACKETS = re.compile(r"\(.+\)|\[.+\]")
+_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?"}
 
 
 class Row(NamedTuple):
@@ -87,6 +89,26 @@ def _stands_out(name: str, column: Sequence[str]) -> bool:
     if not values or all(map(_NUMBER.fullmatch, values)) or len(set(values)) <= len(values) / 3:
         return bool(name.strip())
     return statistics.median_low(map(len, values)) >= 3 * len(name)
+
+
+def unit_cells(row: Row, below: Sequence[Row]) -> list[str]:
+    """The cells of a table's first row that look like units: no number above numbers, or alone in brackets.
+
+    A row that has a number above numbers is data, and has none. So is one with a single remark, such as `[deleted]`.
+    """
+    above_numbers, in_brackets = [], []
+    for place, cell in enumerate(map(str.strip, row.cells)):
+        values = [value for other in below if (value := "".join(other.cells[place : place + 1]).strip())]
+        numbers = [value for value in values if value.lower() not in _MISSING]
+        if len(numbers) > 1 and all(map(_NUMBER.fullmatch, numbers)):
+            if cell.lower() in _MISSING:
+                continue
+            if re.match(r"[-+]?[.,]?\d", cell) and not re.fullmatch(r"1/[^\W\d]+", cell):  # but 1/s is a unit
+                return []
+            above_numbers.append(cell)
+        elif values and (cell == "-" or _IN_BRACKETS.fullmatch(cell)) and not any(v[0] == cell[0] for v in values):
+            in_brackets.append(cell)
+    return above_numbers + in_brackets if above_numbers or len(in_brackets) > 1 else []
 
 
 def column_names(cells: Sequence[str]) -> list[str]:

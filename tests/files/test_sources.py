@@ -1,17 +1,19 @@
 """Folders, globs and hub names; the cache; which column is meant; and the real files."""
 
 import csv
+import errno
 import json
 import os
 import re
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import datasets
 import pytest
 
-from hfpad import HfpadError, read_dataset, read_squad
+from hfpad import HfpadError, Policy, read_dataset, read_squad
 from hfpad.files import cache
 from hfpad.files.column_names import find_column, text_column
 from tests.files.support import in_a_scratch_folder, read, refusal, save  # noqa: F401
@@ -63,6 +65,14 @@ def test_splits_are_known_by_name():
     assert texts("data", split="validation") == ["dev/0.txt"]
     assert "Did you mean 'test'?" in refusal("data", split="tests")
     assert "has no split 'test'" in refusal("data/reviews_train.txt", split="test")
+
+
+@pytest.mark.parametrize("name", ["eval.txt", "eng.testa.txt", "holdout/0.txt"])
+def test_held_out_files_are_not_read_with_the_training_data(name):
+    save("data/train.txt", "seen"), save(f"data/{name}", "unseen")
+    rows, warning = read("data")
+    assert rows == [{"text": "seen"}]
+    assert "1 file outside split 'train' went unread" in warning
 
 
 def test_saved_datasets():
@@ -117,6 +127,36 @@ def test_readers_at_once_share_one_copy():
         copies = list(pool.map(read_dataset, [save("a.txt", "one\n" * 5000)] * 4))
     assert [len(copy) for copy in copies] == [5000] * 4
     assert len(cache_folders()) == 1
+
+
+@pytest.mark.parametrize("name", ["notes.json", "rows.arrow"])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-9])])
+def test_a_damaged_cache_is_made_again(name, damage):
+    before = read(save("a.csv", "text,label\na,b\ntext,label\nc,d\n"))
+    assert "repeats the header" in before[1]
+    [folder] = cache_folders()
+    whole = (folder / name).read_bytes()
+    damage(folder / name)
+    assert read("a.csv") == before
+    assert (folder / name).read_bytes() == whole
+
+
+def test_nothing_is_written_beside_the_source():
+    source = Path(save("data/a.txt", "one"))
+    source.parent.chmod(0o555)
+    try:
+        assert read_dataset(source).map(lambda row: {"text": row["text"] * 2})["text"] == ["oneone"]
+    finally:
+        source.parent.chmod(0o755)
+    assert list(source.parent.iterdir()) == [source]
+
+
+def test_a_policy_file_is_the_old_or_the_new(monkeypatch):
+    Policy(8).save("policy.yaml")
+    monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    with pytest.raises(HfpadError, match=r"Cannot write policy\.yaml: No space"):
+        Policy(9).save("policy.yaml")
+    assert Policy.from_file("policy.yaml") == Policy(8)
 
 
 def test_a_cache_that_cannot_be_written(monkeypatch):

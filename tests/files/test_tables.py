@@ -210,7 +210,7 @@ def test_plain_text(encoding):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("It’s a “café”", "cp1252"),
+        ("It’s a “café”, and they won’t take my card.", "cp1252"),
         ("Моя карта до сих пор не пришла, и я не знаю, что мне теперь делать с этим переводом.", "cp1251"),
         ("カードがまだ届いていません。どうすればよいですか。振込の手数料についても教えてください。", "cp932"),
     ],
@@ -251,16 +251,52 @@ def test_a_header_that_stands_out_is_not_doubted(content):
     assert read(save("a.csv", content))[1] == ""
 
 
-@pytest.mark.parametrize("kind", ["csv", "xlsx"])
-def test_a_changed_cell_beside_offsets_is_pointed_out(kind):
-    header = ["context", "answer_start"]
+def saved_as(kind, rows):
     if kind == "csv":
-        source = save("a.csv", table([header, ["Hi.\r\nOslo", 5]]))
-    else:
-        source = workbook(Data=[header, ["Hi._x000D_\nOslo", 5]])
-    rows, warning = read(source)
-    assert rows == [{"context": "Hi.\nOslo", "answer_start": "5"}]
+        return save("a.csv", table(rows))
+    return workbook(Data=[[str(cell).replace("\r", "_x000D_") for cell in row] for row in rows])
+
+
+@pytest.mark.parametrize("kind", ["csv", "xlsx"])
+def test_a_cell_beside_offsets_stays_as_it_is(kind):
+    [row], _ = read(saved_as(kind, [["context", "answer_start"], ["Hi.\r\nOslo", 5]]))
+    assert row["context"][int(row["answer_start"]) :] == "Oslo"
+    rows, warning = read(saved_as(kind, [["text", "where"], ["Hi.\r\nOslo", 5]]))
+    assert rows == [{"text": "Hi.\nOslo", "where": "5"}]
     assert r"2, has a cell whose \r\n became \n (1 such row), so character offsets" in warning
+
+
+PARCELS = [["text", "weight", "price"], ["A box of books", "4.5", "12"], ["Two lamps", "2", "30"], ["Tea", "NA", "3"]]
+PARCEL_ROWS = [dict(zip(PARCELS[0], cells, strict=True)) for cells in PARCELS[1:]]
+
+
+@pytest.mark.parametrize("kind", ["csv", "xlsx"])
+@pytest.mark.parametrize("units", [["", "kg", "€"], ["(free text)", "(kg)", "[EUR]"], ["-", "1/s", "-"], ["", "", "-"]])
+def test_a_row_of_units_is_skipped_and_named(kind, units):
+    source = saved_as(kind, [PARCELS[0], units, *PARCELS[1:]])
+    rows, warning = read(source)
+    assert rows == PARCEL_ROWS
+    assert " 2, is a row of units, and was skipped" in warning
+    assert len(read(source, header_line=1)[0]) == 4
+
+
+def test_a_row_of_types_is_named():
+    rows, warning = read(saved_as("csv", [PARCELS[0], ["string", "float", "int"], *PARCELS[1:]]))
+    assert rows[1:] == PARCEL_ROWS
+    assert "line 2, was read as data, but ['float', 'int'] may be units" in warning
+
+
+@pytest.mark.parametrize("first", [["[deleted]", "", ""], ["Soap", "n/a", "NaN"], ["Soap", "unknown", "3"]])
+def test_an_odd_first_row_is_no_row_of_units(first):
+    rows, warning = read(saved_as("csv", [PARCELS[0], first, *PARCELS[1:]]))
+    assert (list(rows[0].values()), warning) == (first, "")
+
+
+def test_a_last_row_that_sums_the_others_is_skipped():
+    rows, warning = read(saved_as("csv", [*PARCELS, ["Total", "", "45"]]))
+    assert rows == PARCEL_ROWS
+    assert "line 5, sums the rows above it, and was skipped" in warning
+    assert len(read("a.csv", header_line=1)[0]) == len(read(saved_as("csv", [*PARCELS, ["Total", "", "4"]]))[0]) == 4
 
 
 def test_twenty_thousand_columns():
