@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import datasets
@@ -17,6 +17,7 @@ from hfpad.errors import HfpadError, show, suggest, warn
 
 Integers = Literal["ids", "names"] | None
 INTEGERS = ("ids", "names", None)
+_SEPARATORS = ";|,"  # Not the slash: "yes/no" beside "yes" and "no" is a class.
 
 
 def checked_names(names: Any) -> tuple[str, ...] | None:
@@ -50,20 +51,88 @@ def settle_names(given: Sequence[str] | None, column: str, splits: Sequence[Any]
             "mean the same. Cast the splits to one type, or pass label_names."
         )
     found = distinct_values(column, splits) if kinds & {"strings", "lists of strings"} else ()
-    names = tuple(sorted(value for value in found if value.strip()))
-    _warn_of_lookalikes(column, names)
+    names = _merged_spellings(value for value in found if value.strip())
+    if kinds == {"strings"}:
+        _check_single_labels(column, names)
+    _check_lookalikes(column, names)
     return names or None
 
 
-def _warn_of_lookalikes(column: str, names: Sequence[str]) -> None:
-    spellings: dict[str, list[str]] = {}
+def _tidy(label: str) -> str:
+    """A label without what no reader can see: its Unicode form, and extra spaces."""
+    return " ".join(unicodedata.normalize("NFC", label).split())
+
+
+def _grouped(names: Iterable[str], key: Callable[[str], str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
     for name in names:
-        spellings.setdefault(" ".join(unicodedata.normalize("NFKC", name).split()).casefold(), []).append(name)
-    if alike := [group for group in spellings.values() if len(group) > 1]:
-        warn(
-            f"Column {column!r} has labels that differ only in case, spaces or Unicode form, and each is a class of "
-            f"its own: {show(alike)}. If they mean the same, clean the column; if not, pass label_names."
+        groups.setdefault(key(name), []).append(name)
+    return groups
+
+
+def _merged_spellings(labels: Iterable[str]) -> tuple[str, ...]:
+    """The sorted names, with one for all spellings that look the same: `["b", " a", "a"]` -> `("a", "b")`."""
+    return tuple(sorted(tidy if len(group) > 1 else group[0] for tidy, group in _grouped(labels, _tidy).items()))
+
+
+def _check_lookalikes(column: str, names: Sequence[str]) -> None:
+    """Refuse `Spam` beside `spam`, or `1` beside `1.0`. Single letters may well be classes in both cases."""
+    groups = _grouped(names, lambda name: re.sub(r"\.0*$", "", unicodedata.normalize("NFKC", _tidy(name)).casefold()))
+    if alike := [group for group in groups.values() if len(group) > 1]:
+        problem = (
+            f"Column {column!r} has labels that differ only in case or spelling: {show(alike)}. "
+            "If they mean the same, clean the column; if each is a class of its own, pass label_names."
         )
+        if any(len(name) > 1 for group in alike for name in group):
+            raise HfpadError(problem)
+        warn(problem)
+
+
+def _check_single_labels(column: str, names: Sequence[str]) -> None:
+    """Refuse strings that hold several labels each, as a CSV file has them, and point out those that may be scores."""
+    if all(re.fullmatch(r"\[.*\]", name.strip(), re.DOTALL) for name in names):
+        sizes = {name.count(",") for name in names}
+        if lists := [name for name in names if "," in name and (len(sizes) > 1 or re.match(r"\s*\[['\"]", name))]:
+            raise _several_labels(column, lists[0], f"ast.literal_eval(row[{column!r}])")
+    for separator in _SEPARATORS:
+        if joined := _joined_labels(names, separator):
+            raise _several_labels(column, joined[0], _splitting(column, separator))
+    is_numeric = all(re.fullmatch(r"-?\d*\.?\d+([eE][-+]?\d+)?", name.strip()) for name in names)
+    if is_numeric and (scores := [name for name in names if float(name) % 1]):
+        warn(
+            f"Column {column!r} holds numbers as strings, such as {show(scores[0])}, and each is taken as a class. "
+            f"For regression, use dataset.cast_column({column!r}, datasets.Value('float32')); else pass label_names."
+        )
+
+
+def _joined_labels(names: Sequence[str], separator: str) -> list[str]:
+    """The names that are labels joined by the separator, if at least half of those that have it are.
+
+    A part is a label if it also stands alone, or comes first in one name and later in another. The parts of
+    `Arts, Crafts` do neither, nor do the later ones of a path such as `Billing|Refund`.
+    """
+    parts = {name: _parts(name, separator) for name in names}
+    joined = {name: own for name, own in parts.items() if len(set(own)) > 1}
+    firsts, later = {own[0] for own in joined.values()}, {part for own in joined.values() for part in own[1:]}
+    labels = {own[0] for own in parts.values() if len(own) == 1} | (firsts & later)
+    found = [name for name, own in joined.items() if labels.issuperset(own)]
+    return found if 2 * len(found) >= len(joined) else []
+
+
+def _parts(label: str, separator: str) -> list[str]:
+    return list(filter(None, map(_tidy, label.split(separator))))
+
+
+def _splitting(column: str, separator: str) -> str:
+    return f"[part.strip() for part in row[{column!r}].split({separator!r}) if part.strip()]"
+
+
+def _several_labels(column: str, label: str, as_list: str) -> HfpadError:
+    return HfpadError(
+        f"Column {column!r} has {show(label)}, which looks like several labels in one string. For multi-label "
+        f"classification, make it a list: dataset.map(lambda row: {{{column!r}: {as_list}}}). "
+        "If it is one class, list it in label_names."
+    )
 
 
 def settle_integers(names: Sequence[str] | None, column: str, splits: Sequence[Any]) -> Integers:
@@ -135,6 +204,7 @@ class LabelIds:
         self.names = declared_names(given, column, [feature])
         self._column = column
         self._ids = {name: number for number, name in enumerate(self.names or ())}
+        self._by_tidy_name = _grouped(self._ids, _tidy)
         are_ids = integers == "ids" or isinstance(element_of(feature), datasets.ClassLabel)
         self._spelt = {} if are_ids else _spelt(self.names)
         self._is_in_doubt = bool(self._spelt) and integers is None
@@ -147,6 +217,10 @@ class LabelIds:
                 f"Column {self._column!r} holds strings, and a stream or a mapper cannot see them all to number them. "
                 "Pass label_names=[...] to the task, or cast the column to a ClassLabel."
             )
+        for label in sorted({value for value in values if isinstance(value, str)} - self._ids.keys()):
+            for separator in _SEPARATORS:
+                if len(parts := _parts(label, separator)) > 1 and self._by_tidy_name.keys() >= set(parts):
+                    raise _several_labels(self._column, label, _splitting(self._column, separator))
         only_ids = set(range(len(self._spelt))) - self._spelt.keys() if self._is_in_doubt else ()
         if found := [value for value in values if type(value) in (int, float) and value in only_ids]:
             raise HfpadError(
@@ -158,6 +232,8 @@ class LabelIds:
         if self._spelt and isinstance(label, numbers.Integral) and not isinstance(label, bool):
             label = str(label)
         if isinstance(label, str) and label.strip():
+            if label not in self._ids and len(spellings := self._by_tidy_name.get(_tidy(label), ())) == 1:
+                label = spellings[0]
             if label not in self._ids:
                 # Only the first bad row is shown, and a suggestion takes long among many names.
                 advice, self._has_suggested = "" if self._has_suggested else suggest(label, self._ids), True
