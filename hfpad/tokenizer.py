@@ -52,16 +52,15 @@ class PolicyTokenizer(TokenizerBase):
     def __init__(
         self, hf_tokenizer: Any, policy: Policy | None = None, *, model: Any = None, engine: str = "auto"
     ) -> None:
-        if not isinstance(hf_tokenizer, transformers.PreTrainedTokenizerBase):
-            raise HfpadError(
-                f"PolicyTokenizer wraps a transformers tokenizer, not {show(hf_tokenizer)}. "
-                "For a name or a folder, use PolicyTokenizer.from_pretrained."
-            )
-        if is_hfpad_tokenizer(hf_tokenizer):  # An `hfpad.AutoTokenizer` brings its policy and its model along.
+        _checked_stock(hf_tokenizer)
+        if is_frozen := is_hfpad_tokenizer(
+            hf_tokenizer
+        ):  # An `hfpad.AutoTokenizer` brings its policy and its model along.
             setup = setup_of(hf_tokenizer, "PolicyTokenizer")
             hf_tokenizer, policy = setup.vocabulary.tokenizer, policy or setup.asked
             model = setup.facts if model is None else model
-        self._start(copy_tokenizer(hf_tokenizer), policy, ModelFacts() if model is None else model, engine)
+        own = copy_tokenizer(hf_tokenizer, shares_model=is_frozen)
+        self._start(own, policy, ModelFacts() if model is None else model, engine)
 
     @classmethod
     def from_pretrained(
@@ -236,7 +235,20 @@ class PolicyTokenizer(TokenizerBase):
 
 def as_hfpad_tokenizer(tok: Any) -> Any:
     """One of hfpad's tokenizers as it is, and a stock one under the default policy."""
-    return tok if is_hfpad_tokenizer(tok) else PolicyTokenizer(tok)
+    if is_hfpad_tokenizer(tok):
+        return tok
+    own = PolicyTokenizer.__new__(PolicyTokenizer)  # Inference makes one for each call, so it shares the model.
+    own._start(copy_tokenizer(_checked_stock(tok)), None, ModelFacts(), "auto")
+    return own
+
+
+def _checked_stock(tokenizer: Any) -> Any:
+    if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
+        raise HfpadError(
+            f"PolicyTokenizer wraps a transformers tokenizer, not {show(tokenizer)}. "
+            "For a name or a folder, use PolicyTokenizer.from_pretrained."
+        )
+    return tokenizer
 
 
 def _new_tally() -> Tally:

@@ -14,12 +14,11 @@ import transformers
 from hfpad.auto import subclasses
 from hfpad.auto.attributes import Overwritten, apply_policy, policy_after_assignment
 from hfpad.auto.calls import Call, by_name, declared_limit, widths_of
-from hfpad.auto.fast_pad import columns_of, lengths_of, pad_to_tensors, warn_if_rows_hold_eos
+from hfpad.auto.fast_pad import check_eos_is_trained, columns_of, lengths_of, pad_to_tensors
 from hfpad.auto.routing import encode_call
 from hfpad.auto.snapshots import Snapshots
 from hfpad.auto.stock_call import run
 from hfpad.encoding.configuring import described
-from hfpad.encoding.engines.copies import copy_tokenizer
 from hfpad.encoding.setup import Setup
 from hfpad.errors import HfpadError
 from hfpad.ledger import Ledger, Tally
@@ -46,7 +45,7 @@ class AutoTokenizer(TokenizerBase):
     def __new__(cls, *args: Any, **kwargs: Any) -> AutoTokenizer:
         if cls is AutoTokenizer:
             raise HfpadError("Load one with hfpad.AutoTokenizer.from_pretrained(name).")
-        self = object.__new__(cls)  # As from `train_new_from_iterator`, which calls its own class.
+        self = object.__new__(cls)  # As from code that calls `type(tok)(...)`.
         vars(self).update(_hfpad_overwritten={}, _hfpad_snapshots=Snapshots("auto"), _hfpad_tally=_new_tally())
         return self
 
@@ -84,12 +83,23 @@ class AutoTokenizer(TokenizerBase):
                 checked_policy(policy)
                 with contextlib.suppress(HfpadError):  # Made here, it serves every copy. The new policy may mend it.
                     snapshots.vocabulary(stock, self._policy_or_default().pad_token)
-            copy = copy_tokenizer(stock)
-            other = _around(copy, snapshots.for_copy(stock, copy), policy, self._hfpad_overwritten)
+            other = _around(*snapshots.with_copy(stock), policy, self._hfpad_overwritten)
         other._hfpad_facts = self._hfpad_facts
         if policy is not None:
             other._setup.announced(snapshots.latest_setup)
         return other
+
+    def train_new_from_iterator(self, *args: Any, **kwargs: Any) -> Any:
+        """A tokenizer with a new vocabulary, as in transformers, under the same policy."""
+        trained = self.with_policy(None)._stock().train_new_from_iterator(*args, **kwargs)
+        other = _around(trained, Snapshots(self._hfpad_snapshots.engine), self._hfpad_policy, {})
+        other._hfpad_facts = self._hfpad_facts
+        return other
+
+    @property
+    def backend_tokenizer(self) -> Any:
+        """As in transformers. A change to it takes effect at once, and reaches no copy."""
+        return self._hfpad_snapshots.lend_backend(self._stock())
 
     @property
     def policy(self) -> Policy | None:
@@ -112,12 +122,20 @@ class AutoTokenizer(TokenizerBase):
         with self._hfpad_snapshots.lock:
             return run(stock, partial(stock.tokenize, *args), kwargs)
 
+    # These two only read the backend, so they go around the property above.
+    def decode(self, *args: Any, **kwargs: Any) -> Any:
+        return self._stock().decode(*args, **kwargs)
+
+    def convert_tokens_to_string(self, *args: Any, **kwargs: Any) -> Any:
+        return self._stock().convert_tokens_to_string(*args, **kwargs)
+
     def pad(self, *args: Any, **kwargs: Any) -> Any:
         stock, policy = self._stock(), self._hfpad_policy
         call = Call({"padding": True, **by_name(type(stock).pad, args, kwargs)})
         columns = columns_of(call.get("encoded_inputs"))
-        if call.pads and self._fall_back_to_eos():
-            warn_if_rows_hold_eos(columns, stock)
+        is_first = call.pads and self._fall_back_to_eos()
+        if "pad_token" in self._hfpad_overwritten and stock.pad_token == stock.eos_token:
+            check_eos_is_trained(columns, stock, warns=is_first)
         if policy is not None:
             policy = self._policy_with_limit(policy)
             limit = call.get("max_length") or policy.max_length
@@ -140,7 +158,7 @@ class AutoTokenizer(TokenizerBase):
 
     def add_tokens(self, *args: Any, **kwargs: Any) -> Any:
         with self._hfpad_snapshots.lock:
-            self._hfpad_snapshots.forget()  # A token that was in the vocabulary leaves its size as it is.
+            self._hfpad_snapshots.forget()  # A Python tokenizer has no backend to show it.
             return self._stock().add_tokens(*args, **kwargs)
 
     def save_pretrained(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> Any:
@@ -227,7 +245,10 @@ def _call(stock: Any, /, **arguments: Any) -> Any:
 
 
 def _encode(stock: Any, /, **arguments: Any) -> Any:
-    return {"input_ids": stock.encode(**arguments)}
+    ids = stock.encode(**arguments)
+    if arguments.get("return_overflowing_tokens") and hasattr(stock, "backend_tokenizer"):  # Its rows are windows.
+        return {"input_ids": ids, "overflow_to_sample_mapping": stock(**arguments)["overflow_to_sample_mapping"]}
+    return {"input_ids": ids}
 
 
 def _new_tally() -> Tally:

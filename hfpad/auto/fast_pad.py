@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
+import traceback
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,8 +15,10 @@ from hfpad.arrays.convert import convert, flatten
 from hfpad.arrays.ragged import Array, Ragged, real_cells
 from hfpad.auto.calls import Call, has_stock_methods
 from hfpad.data.foreign_rows import LABEL_COLUMNS
-from hfpad.errors import warn
+from hfpad.errors import HfpadError, warn
 from hfpad.schema import IGNORE
+
+_CALLERS = 8  # A stock collator is four frames up.
 
 
 def columns_of(features: Any) -> Any:
@@ -31,15 +36,34 @@ def lengths_of(columns: Any, tokenizer: Any) -> list[int] | None:
         return None
 
 
-def warn_if_rows_hold_eos(columns: Any, tokenizer: Any) -> None:
-    """For rows that are about to be padded with EOS, though nobody chose that."""
-    is_unlabelled = lengths_of(columns, tokenizer) and not columns.keys() & set(LABEL_COLUMNS)
-    if is_unlabelled and any(tokenizer.eos_token_id in row for row in columns[tokenizer.model_input_names[0]]):
-        warn(
+def check_eos_is_trained(columns: Any, tokenizer: Any, *, warns: bool) -> None:
+    """For rows that are about to be padded with EOS, though nobody chose that.
+
+    Stock's language-model collator masks labels by id, so it is refused rows that hold an EOS. With `warns`, any other
+    caller gets a warning, as it may do the same.
+    """
+    is_refused = _is_called_by_causal_collator()
+    if not (is_refused or warns) or not lengths_of(columns, tokenizer):
+        return
+    if any(tokenizer.eos_token_id in row for row in columns[tokenizer.model_input_names[0]]):
+        problem = (
             f"This tokenizer has no pad token, so hfpad pads with {tokenizer.eos_token!r}, which these rows hold too. "
             "A collator that masks labels by id, as DataCollatorForLanguageModeling does, then never trains it. Use "
             "hfpad.Collator(tok, task='causal_lm'), or set tok.pad_token."
         )
+        if is_refused:
+            raise HfpadError(problem)
+        if not columns.keys() & set(LABEL_COLUMNS):
+            warn(problem)
+
+
+def _is_called_by_causal_collator() -> bool:
+    """`pad` gets the same arguments from every collator, so only the stack tells."""
+    for frame, _ in islice(traceback.walk_stack(inspect.currentframe()), _CALLERS):
+        if frame.f_code.co_name in ("torch_call", "numpy_call"):
+            collator = frame.f_locals.get("self")
+            return isinstance(collator, transformers.DataCollatorForLanguageModeling) and not collator.mlm
+    return False
 
 
 def pad_to_tensors(tokenizer: Any, columns: Mapping[str, Any], call: Call, *, pads_labels: bool) -> Any:

@@ -6,7 +6,7 @@ import threading
 from dataclasses import replace
 from typing import Any
 
-from hfpad.encoding.engines.copies import copy_tokenizer, state_of
+from hfpad.encoding.engines.copies import copy_tokenizer, state_of, unshare_model
 from hfpad.encoding.setup import Setup
 from hfpad.encoding.vocabulary import Vocabulary
 from hfpad.modeling.facts import ModelFacts
@@ -27,11 +27,14 @@ class Snapshots:
 
     def __init__(self, engine: str) -> None:
         self.lock = threading.RLock()
-        self._engine = engine
+        self.engine = engine
+        self._has_lent = False
+        self._model_may_differ = False
+        self._model_hash: int | None = None
         self.forget()
 
     def __reduce__(self) -> tuple[type[Snapshots], tuple[str]]:
-        return Snapshots, (self._engine,)
+        return Snapshots, (self.engine,)
 
     def forget(self) -> None:
         """Start again, as after a change that `state_of` cannot see."""
@@ -41,13 +44,23 @@ class Snapshots:
         self._setup_key: tuple[Any, ...] = ()
         self._characters = 0
 
-    def for_copy(self, tokenizer: Any, copy: Any) -> Snapshots:
-        """Snapshots for a new copy of the tokenizer, which start with this vocabulary and its loaded engine."""
-        other = Snapshots(self._engine)
+    def lend_backend(self, tokenizer: Any) -> Any:
+        """The tokenizer's backend, for a user who may change it. From now on no copy shares its model."""
         with self.lock:
+            backend = tokenizer.backend_tokenizer
+            if not self._has_lent:
+                unshare_model(backend)
+            self._has_lent = self._model_may_differ = True
+            return backend
+
+    def with_copy(self, tokenizer: Any) -> tuple[Any, Snapshots]:
+        """A copy of the tokenizer, and snapshots for it that start with this vocabulary and its loaded engine."""
+        other = Snapshots(self.engine)
+        with self.lock:
+            copy = self._copy(tokenizer)
             self._notice_changes(tokenizer)
-            other._state, other._vocabulary = state_of(copy), self._vocabulary
-        return other
+            other._state, other._vocabulary = [*state_of(copy), None], self._vocabulary
+        return copy, other
 
     def repays(self, tokenizer: Any, characters: int) -> bool:
         """Count a batch, and say whether the vocabulary is worth having for it.
@@ -63,7 +76,7 @@ class Snapshots:
         with self.lock:
             self._notice_changes(tokenizer)
             if self._vocabulary is None:
-                self._vocabulary = Vocabulary(copy_tokenizer(tokenizer), pad_token, self._engine)
+                self._vocabulary = Vocabulary(self._copy(tokenizer), pad_token, self.engine)
             self._vocabulary = self._vocabulary.with_pad_token(pad_token)
             return self._vocabulary
 
@@ -77,7 +90,13 @@ class Snapshots:
                 self.latest_setup, self._setup_key = Setup.resolve(*key), key
             return self.latest_setup
 
+    def _copy(self, tokenizer: Any) -> Any:
+        return copy_tokenizer(tokenizer, shares_model=not self._has_lent)
+
     def _notice_changes(self, tokenizer: Any) -> None:
-        if (state := state_of(tokenizer)) != self._state:
+        if self._model_may_differ:  # Reading the whole model takes too long to do for every batch.
+            self._model_hash = hash(tokenizer.backend_tokenizer.model.__getstate__())
+            self._model_may_differ = False
+        if (state := [*state_of(tokenizer), self._model_hash]) != self._state:
             self.forget()
             self._state = state

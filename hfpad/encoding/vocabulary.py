@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from hfpad.arrays.ragged import Array
 from hfpad.encoding.engines.base import BackendError, Engine, Tokens
 from hfpad.encoding.engines.checked import CheckedEngine
-from hfpad.encoding.engines.copies import copy_tokenizer
+from hfpad.encoding.engines.copies import added_tokens_of, copy_tokenizer
 from hfpad.encoding.engines.fast import FAST_ENGINES
 from hfpad.encoding.engines.long_texts import tokenize_in_pieces
 from hfpad.encoding.engines.python import PythonEngine
@@ -47,6 +47,7 @@ class Vocabulary:
             self.tokenizer = copy_tokenizer(source)
             give_pad_token(self.tokenizer, pad_token)
         self.engine = _engine(self.tokenizer, engine)
+        self._added_count = len(added_tokens_of(self.tokenizer))
         self._templates: dict[int, Template | HfpadError] = {texts: self._learn(texts) for texts in (1, 2)}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -148,6 +149,11 @@ class Vocabulary:
     def tokenize(self, texts: Sequence[str], *, escape: bool, spans: bool = False, words: bool = False) -> Tokens:
         """Tokenize valid texts, each distinct one once."""
         check_sizes(texts)
+        if len(added_tokens_of(self.tokenizer)) != self._added_count:
+            raise HfpadError(
+                "Tokens were added to tok.tokenizer, and a PolicyTokenizer never changes. Add them to the stock "
+                "tokenizer before you wrap it, or use hfpad.AutoTokenizer."
+            )
         distinct = dict(zip(dict.fromkeys(texts), count()))
         tokenize = partial(tokenize_in_pieces, self.engine, escape=escape, spans=spans, words=words)
         try:

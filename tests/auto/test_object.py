@@ -1,6 +1,7 @@
 """The object itself: what it is, how it changes, and where it can go."""
 
 import copy
+import json
 import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -80,6 +81,81 @@ def test_a_change_takes_effect_everywhere(change, small, tmp_path):
     assert own(text)["input_ids"] == own.prepare(rows, task)[0]["input_ids"] == own([text] * 50)["input_ids"][0]
     assert own(text)["input_ids"] == expected
     assert Hasher.hash(own) != hashed
+
+
+def swap_two_pieces(backend):
+    model = json.loads(backend.to_str())["model"]
+    ids = model["vocab"]
+    ids["The"], ids["!"] = ids["!"], ids["The"]
+    backend.model = tokenizers.models.BPE(ids, list(map(tuple, model["merges"])))
+
+
+@pytest.mark.parametrize("changes_the_copy", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda backend: backend.add_tokens(["u"]),  # It is in the vocabulary, which does not grow.
+        lambda backend: backend.add_special_tokens(["u"]),
+        lambda backend: setattr(backend, "normalizer", tokenizers.normalizers.Lowercase()),
+        lambda backend: setattr(backend.pre_tokenizer, "add_prefix_space", True),
+        lambda backend: setattr(backend, "post_processor", tokenizers.processors.BertProcessing(("a", 7), ("b", 8))),
+        lambda backend: setattr(backend.model, "dropout", 1.0),
+        lambda backend: backend.train_from_iterator(
+            [SHORT, LONG[:9]], tokenizers.trainers.BpeTrainer(show_progress=False)
+        ),
+        swap_two_pieces,
+    ],
+)
+def test_a_change_to_the_backend_takes_effect_and_reaches_no_copy(change, changes_the_copy, small):
+    def ids(own):
+        [found] = {tuple(row) for row in (own.encode(LONG), own([LONG] * 50)["input_ids"][0], prepared_ids(own, LONG))}
+        return list(found)
+
+    pair = [warmed(auto(small))]
+    pair.append(pair[0].with_policy(Policy(100)))
+    changed, other = reversed(pair) if changes_the_copy else pair
+    before, reference = ids(other), transformers.AutoTokenizer.from_pretrained(small)
+    change(changed.backend_tokenizer), change(reference.backend_tokenizer)
+    assert ids(changed) == reference.encode(LONG) != before == ids(other)
+
+
+def test_a_backend_that_was_taken_earlier_reaches_no_copy(small):
+    own, plain = auto(small), transformers.AutoTokenizer.from_pretrained(small)
+    backend, before = own.backend_tokenizer, own.encode(LONG)
+    copies = [own.with_policy(None), PolicyTokenizer(own), PolicyTokenizer(plain)]
+    backend.model.dropout = plain.backend_tokenizer.model.dropout = 1.0
+    assert own.encode(LONG) == plain.encode(LONG) != before
+    assert [prepared_ids(each, LONG) for each in copies] == [before] * 3
+
+
+def test_a_policy_tokenizer_refuses_tokens_that_were_added_behind_it(small):
+    strict = PolicyTokenizer.from_pretrained(small)
+    strict.tokenizer.add_tokens(["Mumbai local"])
+    with pytest.raises(HfpadError, match="before you wrap it"):
+        strict(LONG)
+
+
+@pytest.mark.parametrize("policy", [None, Policy.for_generation(4), Policy(4, pad_token=hfpad.PadToken("add"))])
+def test_training_a_new_vocabulary_keeps_the_policy(policy, small):
+    own = auto(small, policy).train_new_from_iterator([LONG], 300, show_progress=False)
+    assert isinstance(own, hfpad.AutoTokenizer)
+    assert own.policy == policy
+    whole = own.encode(LONG, truncation=False)
+    assert own.decode(whole) == LONG
+    assert len(own) <= 301 < len(auto(small))
+    assert own.encode(LONG) == (whole if policy is None else whole[-4:] if own.padding_side == "left" else whole[:4])
+
+
+@pytest.mark.parametrize("kind", [None, "pt"])
+@pytest.mark.parametrize(
+    ("texts", "options"), [([LONG], {}), ([SHORT, LONG], {}), ([LONG.split()], {"is_split_into_words": True})]
+)
+def test_encode_gives_stocks_windows(texts, options, kind):
+    options = {"return_overflowing_tokens": True, "truncation": True, "max_length": 9, "padding": True, **options}
+    own = auto()
+    actual, expected = (each.encode(*texts, return_tensors=kind, **options) for each in (own, stock("distilbert")))
+    assert actual.equal(expected) if kind else actual == expected
+    assert (own.ledger.rows_in, own.ledger.rows_out) == (1, len(expected))
 
 
 @pytest.mark.parametrize("engine", ["tokenizers", "fastokens"])

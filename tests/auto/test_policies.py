@@ -180,10 +180,21 @@ def test_a_script_that_adds_a_missing_pad_token_still_does():
     assert labels.tolist() == [[5, 50256, -100], [5, 6, 50256]]
 
 
+@pytest.mark.parametrize("policy", [None, Policy()])
+def test_a_collator_that_would_mask_a_real_eos_is_refused(policy):
+    own, rows = auto("gpt2", policy), [{"input_ids": [5, 50256]}, {"input_ids": [5, 6, 50256]}]
+    collator = transformers.DataCollatorForLanguageModeling(own, mlm=False)
+    assert collator([{"input_ids": [5]}, {"input_ids": [5, 6]}])["labels"].tolist() == [[5, -100], [5, 6]]
+    with pytest.raises(HfpadError, match="never trains it"):
+        collator(rows)
+    assert transformers.DataCollatorWithPadding(own)(rows)["attention_mask"].tolist() == [[1, 1, 0], [1, 1, 1]]
+    own.pad_token = own.eos_token
+    assert collator(rows)["labels"].tolist() == [[5, -100, -100], [5, 6, -100]]
+
+
 def test_padding_rows_that_hold_the_fallback_warns():
-    rows = [{"input_ids": [5, 50256]}, {"input_ids": [5, 6, 50256]}]
     with pytest.warns(HfpadWarning, match="never trains it"):
-        transformers.DataCollatorForLanguageModeling(auto("gpt2"), mlm=False)(rows)
+        auto("gpt2").pad([{"input_ids": [5, 50256]}, {"input_ids": [5, 6, 50256]}])
 
 
 @pytest.mark.parametrize("load", [auto, lambda name: transformers.AutoTokenizer.from_pretrained(NAMES[name])])
