@@ -46,7 +46,7 @@ class Text:
         marked = json.detect_encoding(head)
         given = file.options.encoding and codecs.lookup(file.options.encoding).name
         if marked in _WITH_BOM or (is_json and not given):
-            self._encoding = marked
+            self._encoding: str = marked
         elif given in ("utf-16", "utf-32"):
             self._encoding = _detected(file) or ""
             if not self._encoding.startswith(given):

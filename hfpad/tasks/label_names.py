@@ -232,7 +232,7 @@ class LabelIds:
         if self._spelt and isinstance(label, numbers.Integral) and not isinstance(label, bool):
             label = str(label)
         if isinstance(label, str) and label.strip():
-            if label not in self._ids and len(spellings := self._by_tidy_name.get(_tidy(label), ())) == 1:
+            if label not in self._ids and len(spellings := self._by_tidy_name.get(_tidy(label), [])) == 1:
                 label = spellings[0]
             if label not in self._ids:
                 # Only the first bad row is shown, and a suggestion takes long among many names.
