@@ -7,7 +7,6 @@ import pytest
 
 from hfpad import HfpadError, HfpadWarning, Policy
 from hfpad.errors import EngineError, RowError, warn
-from hfpad.formats import read_yaml
 from tests.support import tok
 
 ESCAPES, SPELT = "\x1b[2J\x9b\r\u202e", r"\x1b[2J\x9b\r\u202e"
@@ -36,10 +35,3 @@ def test_an_escape_in_a_dataframes_cell():
         tok("gpt2")([pd.DataFrame({"a": ["\x1b[2J"]})])
     assert r"\x1b[2J" in str(caught.value)
     assert str(caught.value).isprintable()
-
-
-@pytest.mark.parametrize(("name", "encoding"), [("très négatif", "cp1252"), ("отрицательный отзыв", "cp1251")])
-def test_a_config_in_an_old_encoding_is_read_with_a_warning(name, encoding, tmp_path):
-    (tmp_path / "a.yaml").write_bytes(f"label_names: [{name}]\n".encode(encoding))
-    with pytest.warns(HfpadWarning, match=f"read as {encoding}"):
-        assert read_yaml(tmp_path / "a.yaml") == {"label_names": [name]}

@@ -19,6 +19,8 @@ from hfpad.files.data_file import BLOCK_SIZE, File, Options, option
 _WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
 _HEAD_BYTES = 1 << 16
 _MAX_DETECTED_BYTES = 1 << 27
+_LEAST_CONFIDENCE = 0.05
+_OTHER_SCRIPT = re.compile(b"[\x80-\xff]{4}")  # Western text has accents and quotes, but not four in a row.
 _NON_ASCII = re.compile(".{0,15}[^\0-\x7f].{0,30}")  # with some text on either side
 _UNDECODED = re.compile(".{0,15}\ufffd.{0,30}")
 
@@ -48,7 +50,7 @@ class Text:
         if marked in _WITH_BOM or (is_json and not given):
             self._encoding: str = marked
         elif given in ("utf-16", "utf-32"):
-            self._encoding = _detected(file) or ""
+            self._encoding, _ = _detected(file)
             if not self._encoding.startswith(given):
                 raise HfpadError(f"{file} has no byte-order mark. Pass '{given}-le' or -be as {option('encoding')}.")
         else:
@@ -91,8 +93,8 @@ class Text:
         file, is_utf8 = self._file, _is_utf8(self._file)
         if is_utf8 and not re.search(b"[\0\x1b]", head):  # UTF-16 and ISO-2022 can be valid UTF-8 too.
             return "utf-8"
-        encoding, remedy = _detected(file), f"If that is wrong, pass {option('encoding')}."
-        if encoding and encoding.startswith(("utf-16", "utf-32", "iso2022")):
+        (encoding, is_sure), remedy = _detected(file), f"If that is wrong, pass {option('encoding')}."
+        if encoding.startswith(("utf-16", "utf-32", "iso2022")):
             start = show(head.decode(encoding, "replace")[:40])
             file.notes.append(f"{file} has no byte-order mark, and was read as {encoding}: it begins {start}. {remedy}")
             return encoding
@@ -101,10 +103,13 @@ class Text:
         if is_utf8:
             return "utf-8"
         self._refuse_partial_utf8()
-        if encoding is None:
-            raise HfpadError(f"{file} is not UTF-8, and its encoding cannot be told. Pass {option('encoding')}.")
         for number, line in islice(self._non_ascii_lines(encoding), 1):
             example = f"line {number} has {_excerpt(line, _NON_ASCII)}"
+            if not is_sure:
+                raise HfpadError(
+                    f"{file} is not UTF-8, and has too little other text than ASCII to tell its encoding by: read as "
+                    f"{encoding}, {example}. Pass {option('encoding')}, which for Western Windows is cp1252."
+                )
             file.notes.append(f"{file} is not UTF-8, and was read as {encoding}: {example}. {remedy}")
         return encoding
 
@@ -140,13 +145,19 @@ def _is_utf8(file: File) -> bool:
     return True
 
 
-def _detected(file: File) -> str | None:
+def _detected(file: File) -> tuple[str, bool]:
+    """chardet's guess, and whether it can be relied on.
+
+    Where chardet finds English, or next to nothing, it has judged by the ASCII, which every encoding spells alike.
+    """
     import chardet  # not at the top, since most files do not need it
 
     with file.open() as stream:
         content = stream.read(_MAX_DETECTED_BYTES)
-    found = chardet.detect(content, max_bytes=_MAX_DETECTED_BYTES, prefer_superset=True, compat_names=False)["encoding"]
-    return found and codecs.lookup(found).name
+    found = chardet.detect(content, max_bytes=_MAX_DETECTED_BYTES, prefer_superset=True, compat_names=False)
+    encoding = codecs.lookup(found["encoding"] or "ascii").name
+    is_informed = found["language"] != "en" and found["confidence"] >= _LEAST_CONFIDENCE
+    return encoding, is_informed or (encoding == "cp1252" and not _OTHER_SCRIPT.search(content))
 
 
 def _excerpt(line: str, pattern: re.Pattern[str]) -> str:

@@ -223,8 +223,8 @@ def test_an_error_is_one_line(arguments, config, message):
     assert "\x1b" not in result.stderr
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_a_config_in_any_encoding(encoding):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_in_each_of_yamls_encodings(encoding):
     Path("job.yaml").write_text('# café\r\nformat_version: "1"\r\nmax_length: 9\r\n', encoding=encoding)
     assert Policy.from_file("job.yaml") == Policy(9)
 

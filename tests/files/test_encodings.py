@@ -78,10 +78,10 @@ def test_bytes_that_are_not_text():
         (["It’s a “café”"], "cp1252"),
     ],
 )
-def test_with_too_little_to_go_by_the_guess_is_shown_and_can_be_overruled(lines, encoding):
-    rows, warning = read(save("a.txt", "\r".join(lines).encode(encoding)))
-    assert f"line {len(lines)} has '{rows[-1]['text'][:8]}" in warning
-    assert "pass encoding=" in warning
+def test_with_too_little_to_go_by_the_encoding_is_asked_for(lines, encoding):
+    message = refusal(save("a.txt", "\r".join(lines).encode(encoding)))
+    assert f"line {len(lines)} has" in message
+    assert "Pass encoding=" in message
     assert read("a.txt", encoding=encoding)[0] == [{"text": line} for line in lines]
 
 
