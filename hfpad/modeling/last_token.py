@@ -18,12 +18,14 @@ A model that never meets such a text runs and is saved as in stock code.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 
 from hfpad.modeling import structure
 from hfpad.modeling.compiling import uncompiled
@@ -39,9 +41,10 @@ def read_last_token(wrapper: torch.nn.Module, tokenizer: transformers.PreTrained
     model, pad_id = unwrap(wrapper), tokenizer.pad_token_id
     config = model.config.get_text_config()
     is_shared = pad_id in (tokenizer.eos_token_id, tokenizer.sep_token_id, tokenizer.unk_token_id)
-    if pad_id is None or not is_shared or not structure.skips_pad_id(model) or model.config.is_encoder_decoder:
-        return
-    if not structure.reads_last_token(model):
+    goes_by_id = structure.skips_pad_id(model) and not (
+        structure.pooled_column(model) or model.config.is_encoder_decoder
+    )
+    if pad_id is not None and is_shared and goes_by_id and not structure.reads_last_token(model):
         model.base_model.register_forward_hook(partial(_move_last_state, config), with_kwargs=True)
         vars(model).update({structure.READS_LAST_TOKEN: True, "save_pretrained": partial(_save_pretrained, model)})
 
@@ -67,6 +70,11 @@ def _move_last_state(config: Any, backbone: Any, args: tuple[Any, ...], kwargs: 
 
 def _save_pretrained(model: transformers.PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
     config = model.config.get_text_config()
-    pad_id = None if config.pad_token_id in (_NO_TOKEN, getattr(config, _ENDING, None)) else config.pad_token_id
+    pad_id = config.pad_token_id
+    if pad_id in (_NO_TOKEN, getattr(config, _ENDING, _NO_TOKEN)):
+        try:
+            copy.copy(config).pad_token_id = pad_id = None
+        except StrictDataclassError:  # This config must have a number.
+            pad_id = _NO_TOKEN
     with pad_id_in_config(model, pad_id):
         return type(model).save_pretrained(model, *args, **kwargs)

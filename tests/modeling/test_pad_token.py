@@ -129,3 +129,11 @@ def test_stock_code_batches_a_checkpoint_whose_pad_token_ended_no_text(policy, t
     model.save_pretrained(tmp_path)
     batch = tok.tokenizer(texts, padding=True, return_tensors="pt")
     assert_close(type(model).from_pretrained(tmp_path)(**batch).logits, alone(twin, texts, NO_PAD))
+
+
+def test_a_config_that_must_have_a_pad_id_is_saved_with_one_that_no_token_has(tmp_path):
+    model = build("modernbert-decoder", "SequenceClassification")
+    expected = alone(model, TEXTS, NO_PAD)  # Its own pad id is in no text.
+    assert_close(model(**configured(model, tokenizer=NO_PAD)(TEXTS)).logits, expected)
+    model.save_pretrained(tmp_path)
+    assert_close(alone(type(model).from_pretrained(tmp_path), TEXTS, NO_PAD), expected)
