@@ -40,11 +40,10 @@ def read_last_token(wrapper: torch.nn.Module, tokenizer: transformers.PreTrained
     """Have the head go by the mask, if it goes by the pad id and this tokenizer's can end a text."""
     model, pad_id = unwrap(wrapper), tokenizer.pad_token_id
     config = model.config.get_text_config()
+    if not structure.skips_pad_id(model) or structure.pooled_column(model) or model.config.is_encoder_decoder:
+        return
     is_shared = pad_id in (tokenizer.eos_token_id, tokenizer.sep_token_id, tokenizer.unk_token_id)
-    goes_by_id = structure.skips_pad_id(model) and not (
-        structure.pooled_column(model) or model.config.is_encoder_decoder
-    )
-    if pad_id is not None and is_shared and goes_by_id and not structure.reads_last_token(model):
+    if pad_id is not None and is_shared and not structure.reads_last_token(model):
         model.base_model.register_forward_hook(partial(_move_last_state, config), with_kwargs=True)
         vars(model).update({structure.READS_LAST_TOKEN: True, "save_pretrained": partial(_save_pretrained, model)})
 
@@ -63,9 +62,9 @@ def _move_last_state(config: Any, backbone: Any, args: tuple[Any, ...], kwargs: 
             return output
         config.update({_ENDING: pad_id, "pad_token_id": _NO_TOKEN})
     states = torch.cat([output[0][:, :-1], output[0][rows, last.to(output[0].device), None]], 1)
-    return (
-        (states, *output[1:]) if isinstance(output, tuple) else type(output)(**{**output, next(iter(output)): states})
-    )
+    if isinstance(output, tuple):
+        return states, *output[1:]
+    return type(output)(**{**output, "last_hidden_state": states})
 
 
 def _save_pretrained(model: transformers.PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
