@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import unicodedata
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import regex  # type: ignore[import-untyped, unused-ignore]
 
 from hfpad.arrays.ragged import Array
 from hfpad.encoding.encoder import Encoder
@@ -14,7 +14,7 @@ from hfpad.encoding.holder import setup_of
 from hfpad.encoding.texts import text_columns
 from hfpad.encoding.words import Words
 from hfpad.errors import HfpadError, RowError, check_int, show
-from hfpad.inference.checkpoint import Checkpoint
+from hfpad.inference.checkpoint import window_of
 from hfpad.planning.breaks import Breaks
 from hfpad.tokenizer import as_hfpad_tokenizer
 
@@ -22,6 +22,7 @@ Chunk = dict[str, Any]
 
 _EDGE_TOKENS = 5  # at each end of a chunk, at least so many are tokenized again
 _SEAM_TOKENS = 2
+_GRAPHEME = regex.compile(r"\X")
 
 
 def chunk(tok: Any, texts: Any, *, max_length: int | None = None, overlap: int = 0) -> Any:
@@ -31,7 +32,8 @@ def chunk(tok: Any, texts: Any, *, max_length: int | None = None, overlap: int =
         # "It rained. " and "Then it rained some more."
 
     A piece ends at the last paragraph that fits, else at a sentence, a line or a word, and inside a word only if that
-    alone is too long. `tokens` is its length when it is tokenized by itself, special tokens included.
+    alone is too long. The same holds for a grapheme cluster, such as a flag or a letter with its accents. `tokens` is
+    a piece's length when it is tokenized by itself, special tokens included.
 
     Args:
         max_length: The most tokens in a piece. By default the policy's, else the window that `embed` would use.
@@ -39,7 +41,7 @@ def chunk(tok: Any, texts: Any, *, max_length: int | None = None, overlap: int =
     """
     setup = setup_of(as_hfpad_tokenizer(tok), "chunk")
     if max_length is None:
-        max_length = setup.asked.max_length or Checkpoint.of(setup.vocabulary.tokenizer).window(setup.model_limit)
+        max_length = setup.asked.max_length or window_of(setup.vocabulary.tokenizer, setup.model_limit)
     if max_length is None:
         raise HfpadError("No limit is known for this tokenizer. Pass max_length.")
     max_length, overlap = check_int("max_length", max_length), check_int("overlap", overlap, minimum=0)
@@ -118,8 +120,8 @@ class _Cutter:
             last = limit if limit == len(self._text) else self._breaks.best(done, limit)
             if last is None:
                 break
-            end = self._breaks.after_space(last, limit)
-            if (count := (yield from self._count(start, end))) <= self._room:
+            end = self._cluster_start(start, self._breaks.after_space(last, limit))
+            if end > done and (count := (yield from self._count(start, end))) <= self._room:
                 return end, count
             limit = last if end > last else last - 1
         return None
@@ -127,14 +129,14 @@ class _Cutter:
     def _part_of_a_word(self, start: int) -> Generator[str, Array, tuple[int, int]]:
         """The end and the tokens of a chunk in whose room no break was found."""
         text, limit = self._text, self._reach(start, self._room)
-        if text[start].isspace():  # The word may fit without it.
-            return self._breaks.text_start(start, len(text)), 0
+        if (word := self._cluster_start(start, self._breaks.text_start(start, len(text)))) > start:
+            return word, 0  # The word may fit without the white space before it.
         # A word can make fewer tokens alone than after a space.
         far = self._reach(start, 2 * self._room + _EDGE_TOKENS)
-        end = self._breaks.word_end(start, far + 1)
+        end = self._cluster_end(start, self._breaks.word_end(start, far + 1))
         if end <= far and (count := len((yield text[start:end]))) <= self._room:
             return end, count
-        limit = min(max(limit, start + 1), end)
+        limit = min(max(limit, self._cluster_end(start, start + 1)), end)
         while limit > start:
             end = self._inner_break(start, limit)
             if (count := len((yield text[start:end]))) <= self._room:
@@ -145,13 +147,23 @@ class _Cutter:
         )
 
     def _inner_break(self, start: int, limit: int) -> int:
-        """The last place up to `limit` between runs of letters; else one that keeps an accent with its letter."""
-        part = self._text[start : limit + 1]
+        """The last place up to `limit` between runs of letters; else between grapheme clusters; else `limit`."""
         place = np.array([limit - start])
-        if edge := int(Words(part).widened(place, place)[0][0]):
-            return start + edge
-        bare = (end for end in range(limit, start, -1) if not unicodedata.combining(self._text[end : end + 1] or " "))
-        return next(bare, limit)
+        run = start + int(Words(self._text[start : limit + 1]).widened(place, place)[0][0])
+        return next((edge for end in (run, limit) if (edge := self._cluster_start(start, end)) > start), limit)
+
+    def _cluster_start(self, start: int, place: int) -> int:
+        """The last edge of a grapheme cluster up to `place`. Flags pair up from the left, so a word is read whole."""
+        if place == len(self._text):
+            return place
+        first = max(start, self._text.rfind(" ", start, place))
+        return place + 1 - len(_GRAPHEME.findall(self._text[first : place + 1])[-1])
+
+    def _cluster_end(self, start: int, place: int) -> int:
+        """The first edge of a grapheme cluster from `place` on."""
+        edge = self._cluster_start(start, place)
+        cluster = _GRAPHEME.match(self._text, edge) if edge < place else None
+        return cluster.end() if cluster else place
 
     def _overlap_start(self, start: int, end: int, overlap: int) -> int:
         """Where the first word begins that lies within the last `overlap` tokens of a chunk, other than its first."""
@@ -163,7 +175,7 @@ class _Cutter:
                 within = np.array([1])
                 next_word = place - 1 + int(Words(self._text[place - 1 : end]).widened(within, within)[1][0])
             place = next_word
-        return self._breaks.text_start(min(place, end), end)
+        return min(self._cluster_end(start, self._breaks.text_start(min(place, end), end)), end)
 
     def _reach(self, start: int, tokens: int) -> int:
         """Up to where so many of the whole text's tokens reach from `start`."""

@@ -10,7 +10,8 @@ import torch
 
 from hfpad.encoding.texts import text_columns
 from hfpad.errors import HfpadError, check_choice
-from hfpad.inference.runner import Runner, require_output, setup_for, whole_texts
+from hfpad.inference.framing import has_pair_template
+from hfpad.inference.runner import Runner, check_finite, require_output, setup_for, whole_texts
 from hfpad.modeling.facts import unwrap
 from hfpad.tasks.base import Rows
 
@@ -37,14 +38,19 @@ def classify(
     adapt = whole_texts if text_pair is None else lambda policy, model_limit: policy  # Which text would slide?
     runner = Runner(model, setup_for(model, tok, adapt), batch_size, max_tokens, progress)
     config = unwrap(model).config
+    if text_pair is not None and has_pair_template(runner.setup.vocabulary.tokenizer):
+        raise HfpadError("This model reads a pair through its chat template, which classify does not use. Use rerank.")
 
     def work(block: list[tuple[str, ...]]) -> Iterator[dict[str, Any]]:
         rows = Rows.of(runner.encoder.encode(*map(runner.encoder.tokenize, zip(*block, strict=True))))
-        for windows in sequence_logits(runner, rows).split(np.bincount(rows.source).tolist()):
-            scores = _scores(windows.mean(0) if merge == "mean" else windows.amax(0), config.problem_type)
-            named = {config.id2label[number]: score for number, score in enumerate(scores.tolist())}
-            label = max(named, key=named.__getitem__)
-            yield {"label": label, "score": named[label], "scores": named}
+        by_window = sequence_logits(runner, rows)
+        check_finite(by_window.numpy(), rows.source)
+        for windows in by_window.split(np.bincount(rows.source).tolist()):
+            logits = windows.mean(0) if merge == "mean" else windows.amax(0)
+            scores = _scores(logits.double(), config.problem_type).tolist()
+            best = int(logits.argmax())  # Not by score: large logits all round to 1.
+            named = {config.id2label[number]: score for number, score in enumerate(scores)}
+            yield {"label": config.id2label[best], "score": scores[best], "scores": named}
 
     examples = list(zip(*text_columns(texts, text_pair), strict=True))
     remedy = runner.encoder.remedy if text_pair is None else runner.encoder.pair_remedy

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -44,21 +44,34 @@ class LogProbs(contextlib.ExitStack):
 
     def __call__(self, rows: Rows, is_target: Ragged) -> tuple[Array, Array]:
         """For each target in order, its log-probability given the tokens before it, and whether none is likelier."""
+        ids = rows.input_ids.values
+        values, is_best = np.zeros(len(ids)), np.zeros(len(ids), bool)
+        for places, logits in self._logits_at(rows, np.roll(is_target.values, -1)):
+            values[places + 1], is_best[places + 1] = _read(logits, ids[places + 1])
+        return values[is_target.values], is_best[is_target.values]
+
+    def next_logits(self, rows: Rows, tokens: Sequence[int]) -> torch.Tensor:
+        """For each row, the logits of these tokens to come next."""
+        ids, found = rows.input_ids, torch.empty(len(rows.source), len(tokens))
+        row_of = ids.row_numbers()
+        for places, logits in self._logits_at(rows, ids.positions() == ids.lengths[row_of] - 1):
+            found[row_of[places]] = logits[:, list(tokens)].float().cpu()
+        return found
+
+    def _logits_at(self, rows: Rows, is_wanted: Array) -> Iterator[tuple[Array, torch.Tensor]]:
+        """Yield some of the wanted places among all the rows' tokens, and the logits there."""
         ids = rows.input_ids
-        values, is_best = np.zeros(len(ids.values)), np.zeros(len(ids.values), bool)
         head = self._head if len(ids.values) >= TOKENS_TO_TRY_HEAD else None
         batches = self._shared_batches(rows) if head and self._should_share(ids) else self._runner.batches(rows)
         for chosen, cells, inputs in batches:
             places = ranges(ids.starts[chosen], ids.lengths[chosen])
-            is_read = is_target.values[places]
+            is_read = is_wanted[places]
             places, (row, column) = places[is_read], np.argwhere(cells)[is_read].T
             given = {**inputs, **self._options}
             outputs = head_input(self._model, head, given) if head else self._model(**given)["logits"]
-            outputs = self._runner.text_columns(outputs, cells)[row, column - 1]
+            outputs = self._runner.text_columns(outputs, cells)[row, column]
             for chunk in head.chunks(len(places)) if head else [slice(None)]:
-                logits = head.logits(outputs[chunk]) if head else outputs.float()
-                values[places[chunk]], is_best[places[chunk]] = _read(logits, ids.values[places[chunk]])
-        return values[is_target.values], is_best[is_target.values]
+                yield places[chunk], head.logits(outputs[chunk]) if head else outputs.float()
 
     @cached_property
     def _head(self) -> Head | None:

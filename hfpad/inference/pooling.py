@@ -2,33 +2,50 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 
 from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.encoding.encoder import Encoded
+from hfpad.inference.checkpoint import Checkpoint
+from hfpad.inference.framing import unpooled_tokens
+from hfpad.inference.layers import ALL_LAYERS, TOKENS, run_layers
 from hfpad.inference.runner import Runner, require_output
 from hfpad.modeling.backbone import run_backbone
 from hfpad.tasks.base import Rows
 
 
-def pooled_states(runner: Runner, encoded: Encoded, modes: tuple[str, ...], unpooled: int) -> Array:
-    """For each text, the vectors of each mode end to end. The first `unpooled` tokens of a row are left out.
+def pooled_texts(runner: Runner, encoded: Encoded, checkpoint: Checkpoint) -> torch.Tensor:
+    """A vector for each text, in which a token counts in the window where it has the most context."""
+    rows = Rows.of(encoded)
+    firsts = np.flatnonzero(np.diff(rows.source, prepend=-1))
+    return _pooled(runner, rows, encoded.is_in_best_window(), firsts, checkpoint)
 
-    1. Each token gets a weight, which is 0 in all windows but the one where it has the most context.
+
+def pooled_rows(runner: Runner, rows: Rows, checkpoint: Checkpoint) -> torch.Tensor:
+    """A vector for each window."""
+    everything = rows.input_ids.like(np.ones(len(rows.input_ids.values), bool))
+    return _pooled(runner, rows, everything, np.arange(len(rows.source)), checkpoint)
+
+
+def _pooled(runner: Runner, rows: Rows, counted: Ragged, firsts: Array, checkpoint: Checkpoint) -> torch.Tensor:
+    """For the windows from each of `firsts` to the next, the vectors of each mode end to end.
+
+    1. Each token gets a weight, which is 0 unless it is `counted`.
     2. Each window becomes its weighted sum, or its maximum, as its batch comes out of the model.
     3. A text's windows are added up and divided by their weights, or give their maximum.
     """
-    rows, counted = Rows.of(encoded), encoded.is_in_best_window()
+    modes, unpooled = checkpoint.pooling, unpooled_tokens(checkpoint, runner.encoder)
     is_pooled = counted.positions() >= np.minimum(unpooled, counted.lengths - 1)[counted.row_numbers()]
     weights = {
         mode: counted.like(_weights(mode, counted.like(is_pooled), counted.values & is_pooled)) for mode in modes
     }
     windows: dict[str, Array] = {}
     for chosen, cells, inputs in runner.batches(rows):
-        hidden = require_output(run_backbone(runner.model, inputs), "last_hidden_state", "AutoModel")
-        hidden = runner.text_columns(hidden, cells).float()
+        hidden = runner.text_columns(_token_states(run_backbone(runner.model, inputs), checkpoint), cells)
         for mode in modes:
             weight = torch.from_numpy(weights[mode].take(chosen).padded(cells, 0)).to(hidden)[:, None]
             real = hidden.masked_fill(weight.mT == 0, -torch.inf if mode == "max" else 0)  # Padding may hold NaN.
@@ -36,8 +53,15 @@ def pooled_states(runner: Runner, encoded: Encoded, modes: tuple[str, ...], unpo
                 windows[mode] = np.empty((len(rows.source), hidden.shape[-1]))
             windows[mode][chosen] = to_numpy(real.amax(1) if mode == "max" else (weight @ real)[:, 0])
 
-    firsts = np.flatnonzero(np.diff(rows.source, prepend=-1))
-    return np.hstack([_joined(mode, windows[mode], weights[mode].row_sums(), firsts) for mode in modes])
+    joined = [_joined(mode, windows[mode], weights[mode].row_sums(), firsts) for mode in modes]
+    return torch.from_numpy(np.hstack(joined)).float()
+
+
+def _token_states(output: Any, checkpoint: Checkpoint) -> torch.Tensor:
+    features = {TOKENS: require_output(output, "last_hidden_state", "AutoModel").float()}
+    if checkpoint.token_layers and getattr(output, "hidden_states", None):
+        features[ALL_LAYERS] = torch.stack(output.hidden_states).float()
+    return run_layers(checkpoint.token_layers, features, TOKENS)
 
 
 def _weights(mode: str, is_pooled: Ragged, is_counted: Array) -> Array:

@@ -19,6 +19,7 @@ from hfpad.encoding.holder import setup_of
 from hfpad.encoding.layouts import pad_rows
 from hfpad.encoding.setup import Setup, model_limit
 from hfpad.errors import HfpadError, RowError
+from hfpad.inference.saved_modules import is_library_object
 from hfpad.ledger import Ledger, warn_of_losses
 from hfpad.modeling.batch_watch import counting_problem, times_held
 from hfpad.modeling.facts import other_side, unwrap
@@ -204,6 +205,10 @@ def setup_for(model: Any, tok: Any, adapt: Callable[[Policy, int | None], Policy
     Args:
         with_head: False if only its hidden states will be used.
     """
+    if is_library_object(model):
+        raise HfpadError(
+            f"Only embed and rerank take a {type(model).__name__}. Pass its transformers model, model[0].auto_model."
+        )
     own = setup_of(as_hfpad_tokenizer(tok), "Inference")
     facts = probed_facts(model, probe_tokens(own.vocabulary), with_head=with_head)
     side = min(own.side, other_side(own.side), key=lambda side: (not facts.is_exact(side), bool(facts.objection(side))))
@@ -234,6 +239,12 @@ def require_output(output: Any, name: str, needed: str) -> torch.Tensor:
     if getattr(output, name, None) is None:
         raise HfpadError(f"The model's output has no {name}. Load it with {needed}.")
     return getattr(output, name)
+
+
+def check_finite(logits: Array, source: Array, column: str | None = None) -> None:
+    """Refuse the examples that have a row of logits which cannot be ranked. `source` has each row's example."""
+    if (is_broken := ~np.isfinite(logits).all(1)).any():
+        raise RowError(np.unique(source[is_broken]), "has logits that are NaN or infinite. Check the model.", column)
 
 
 def _blocks(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:

@@ -4,7 +4,8 @@ import json
 from itertools import pairwise
 
 import pytest
-from hypothesis import example, given
+import regex
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import hfpad
@@ -123,3 +124,40 @@ def test_only_the_edges_are_tokenized_again(monkeypatch):
 def test_misuse_is_explained(texts, options, message):
     with pytest.raises(HfpadError, match=message):
         hfpad.chunk(tok("roberta"), texts, **options)
+
+
+CLUSTERS = [
+    "🇵🇹",
+    "🇮🇳",
+    "👩\u200d🔬",
+    "👍🏽",
+    "1\ufe0f\u20e3",
+    "\u1112\u1161\u11ab",
+    "कि",
+    "e\u0301",
+    " \u0301",
+    "\r\n",
+    "。\ufe0f",
+]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert"])
+@settings(max_examples=30)
+@given(
+    st.lists(st.sampled_from([*CLUSTERS, "a", " "]), max_size=40).map("".join), st.integers(16, 24), st.integers(0, 5)
+)
+@example("🇵🇹🇮🇳" * 30, 16, 0)
+@example("🇵🇹🇮🇳" * 30, 21, 5)
+def test_edges_fall_between_grapheme_clusters(name, text, max_length, overlap):
+    edges = {0, *(cluster.end() for cluster in regex.finditer(r"\X", text))}
+    chunks = hfpad.chunk(tok(name), text, max_length=max_length, overlap=overlap)
+    for piece in chunks:
+        assert {piece["start"], piece["end"]} <= edges
+        assert piece["tokens"] == length(name, piece["text"]) <= max_length
+    held = {place for piece in chunks for place in range(piece["start"], piece["end"])}
+    assert all(place in held or character.isspace() for place, character in enumerate(text))
+
+
+def test_a_cluster_that_is_too_long_for_any_chunk_is_split():
+    text = "e" + "\u0301" * 40
+    assert "".join(pieces(text, "gpt2", max_length=8)) == text

@@ -86,7 +86,7 @@ def test_a_real_checkpoint_has_its_own_window_and_no_warning(recwarn):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     reference, tokenizer, widths = peer(name), hfpad.PolicyTokenizer.from_pretrained(name), []
     model = reference[0].auto_model
-    assert_close(hfpad.embed(model, tokenizer, TEXTS, normalize=True), reference.encode(TEXTS))
+    assert_close(hfpad.embed(model, tokenizer, TEXTS), reference.encode(TEXTS))
     model.register_forward_pre_hook(lambda _, a, kwargs: widths.append(kwargs["input_ids"].shape[1]), with_kwargs=True)
     hfpad.embed(model, tokenizer, "word " * 300)
     assert max(widths) == 256
@@ -111,19 +111,39 @@ def test_a_cut_keeps_the_prompt():
         assert_close(hfpad.embed(model, tokenizer, LETTERS, prompt="q: "), run_alone(model, "q: i j").mean(0))
 
 
-def test_a_module_that_is_not_applied_gives_a_warning(checkpoint):
-    model = checkpoint({}, modules=[("Dense", "2_Dense"), ("Normalize", "3_Normalize")])
-    with pytest.warns(HfpadWarning, match=r"\('Dense',\), which hfpad does not apply"):
-        hfpad.embed(model, tok("bert"), SHORT)
-
-
-def test_files_that_are_out_of_reach_give_a_warning_unless_the_call_decides(tmp_path, recwarn):
+def test_files_that_are_out_of_reach_are_refused_unless_the_call_decides(tmp_path):
     model, tokenizer = tiny("bert")
     model.config.name_or_path = str(tmp_path / "since" / "deleted")
-    hfpad.embed(model, tokenizer, SHORT, pooling="mean")
-    assert not recwarn.list
-    with pytest.warns(HfpadWarning, match="modules.json could not be fetched"):
+    assert_close(hfpad.embed(model, tokenizer, SHORT, pooling="mean"), run_alone(model, SHORT).mean(0))
+    with pytest.raises(HfpadError, match=r"modules.json.* could not be fetched.*pass pooling="):
         hfpad.embed(model, tokenizer, SHORT)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"modules": [("LSTM", "2_LSTM")]}, "modules include 'LSTM', which hfpad does not know"),
+        ({"modules": [("Dense", "2_Dense")]}, "cannot be read"),
+        ({"encoder": {"query_expansion": {"length": 32}}}, "the setting 'query_expansion'"),
+        ({"encoder": {"transformer_task": "fill-mask"}}, "task is 'fill-mask'"),
+        ({"encoder": {"processing_kwargs": {"text": {"add_special_tokens": False}}}}, "'add_special_tokens'"),
+        ({"encoder": {"config_args": {"is_decoder": True}}}, "loaded with is_decoder=True"),
+        (
+            {"encoder": {"modality_config": {"text": {"method": "forward", "method_output_name": "pooler_output"}}}},
+            "model is called as",
+        ),
+    ],
+)
+def test_what_is_not_known_is_refused(checkpoint, options, message):
+    with pytest.raises(HfpadError, match=message):
+        hfpad.embed(checkpoint({}, **options), tok("bert"), SHORT)
+
+
+def test_a_module_of_the_checkpoints_own_is_refused_whatever_its_name(checkpoint, tmp_path):
+    model, listed = checkpoint({}), tmp_path / "modules.json"
+    listed.write_text(listed.read_text().replace("sentence_transformers.models.Pooling", "custom.Pooling"))
+    with pytest.raises(HfpadError, match=r"'custom\.Pooling'"):
+        hfpad.embed(model, tok("bert"), SHORT)
 
 
 @pytest.mark.parametrize(
@@ -132,6 +152,7 @@ def test_files_that_are_out_of_reach_give_a_warning_unless_the_call_decides(tmp_
         ({}, {"prompt": "qeury"}, "Did you mean 'query'"),
         ({}, {"prompt": "long " * 60}, "A prompt of 60 tokens"),
         ({}, {"pooling": "sum"}, "pooling cannot be 'sum'"),
+        ({"temperature": 2}, {}, "Pooling module has the setting 'temperature'"),
         ({"pooling_mode": "attention"}, {}, "cannot be read.*attention"),
     ],
 )
