@@ -15,14 +15,14 @@ from hfpad.encoding.encoder import Encoded, Encoder
 from hfpad.encoding.holder import setup_of
 from hfpad.encoding.texts import text_columns
 from hfpad.encoding.words import Words, is_unspaced
-from hfpad.errors import HfpadError, show, warn
-from hfpad.inference.runner import Runner, require_output, setup_for, whole_texts
+from hfpad.errors import HfpadError, RowError, show
+from hfpad.inference.runner import Runner, check_finite, require_output, setup_for, whole_texts
 from hfpad.inference.tag_schemes import OUTSIDE, Scheme
 from hfpad.modeling.facts import unwrap
 from hfpad.planning.cuts import plan_short_windows
 from hfpad.policies import Policy
 from hfpad.tasks.base import Rows
-from hfpad.tasks.word_rule import WordRule, has_spaced_words
+from hfpad.tasks.word_rule import WordRule, hides_its_words
 from hfpad.tokenizer import as_hfpad_tokenizer
 
 # Taggers learn from sentences, and do worse far into a long window. Chosen on UNER's development set.
@@ -58,8 +58,7 @@ def tag(
         logits = require_output(output, "logits", "AutoModelForTokenClassification")
         if logits.shape[2:] != scheme.kinds.shape:
             raise HfpadError("This model does not tag tokens. Load it with AutoModelForTokenClassification.")
-        scores, labels = logits.float().softmax(-1).max(-1)
-        return torch.stack([labels.float(), scores], -1)
+        return torch.stack([logits.argmax(-1).float(), logits.float().softmax(-1).amax(-1)], -1)
 
     def work(block: list[str]) -> Iterator[list[dict[str, Any]]]:
         readings = [_Reading(text, rule) for text in block]
@@ -69,15 +68,18 @@ def tag(
             Ragged.from_lengths(column.values[is_read], encoded.plan.kept)
             for column in (runner.per_token(Rows.of(encoded), best_label), encoded.offset_mapping())
         )
+        check_finite(predictions.values, predictions.row_numbers())
         for number, reading in enumerate(readings):
             yield reading.entities(characters[number], predictions[number], scheme)
 
     [column] = text_columns(texts)
-    if rule and not rule.all_pieces and rule.joins_syllables and not all(map(has_spaced_words, column)):
-        warn(
-            "The model learned only the first piece of each word, and a text has no spaces to show where its words "
-            "begin, so every character is read as a word. Put spaces between the words, or train with all_pieces=True."
+    needs_spaces = rule and not rule.all_pieces and rule.joins_syllables
+    if needs_spaces and (rows := [row for row, text in enumerate(column) if hides_its_words(text)]):
+        problem = (
+            f"is {show(column[rows[0]])}, with no spaces to show where its words begin, and the model learned only the "
+            "first piece of each word. Put spaces between the words, or train with all_pieces=True."
         )
+        raise RowError(rows, problem, "texts")
     results = list(runner.map(work, column, len))
     return results[0] if isinstance(texts, str) else results
 

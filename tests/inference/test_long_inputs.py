@@ -177,3 +177,24 @@ def test_batches_keep_to_the_budget():
 def test_misuse_is_explained(function, model, options, message):
     with pytest.raises(HfpadError, match=message):
         function(*tiny(*model), [SHORT, LONG], **options)
+
+
+def with_logits(head, logits, **settings):
+    model, tokenizer = tiny("bert", head, num_labels=len(logits), **settings)
+    model.classifier.weight.data.zero_()
+    model.classifier.bias.data = torch.tensor(logits)
+    return model, tokenizer
+
+
+@pytest.mark.parametrize("logits", [[20.0, 30.0], [50.0, 60.0], [-900.0, -800.0]])
+def test_labels_are_ranked_by_logit(logits):
+    classifier = with_logits("ForSequenceClassification", logits, problem_type="multi_label_classification")
+    assert hfpad.classify(*classifier, SHORT)["label"] == "LABEL_1"
+
+
+@pytest.mark.parametrize(
+    ("run", "head"), [(hfpad.classify, "ForSequenceClassification"), (hfpad.tag, "ForTokenClassification")]
+)
+def test_logits_that_cannot_be_ranked_are_refused(run, head):
+    with pytest.raises(HfpadError, match="Row 0 has logits that are NaN"):
+        run(*with_logits(head, [0.0, torch.nan]), SHORT)

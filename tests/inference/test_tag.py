@@ -2,7 +2,6 @@
 
 import json
 import unicodedata
-from collections import Counter
 
 import datasets
 import pytest
@@ -10,7 +9,7 @@ import torch
 import transformers
 
 import hfpad
-from hfpad import HfpadError, HfpadWarning, Policy, Windows, tasks
+from hfpad import HfpadError, Policy, Windows, tasks
 from hfpad.encoding.words import Words
 from hfpad.inference.tagging import WINDOW
 from hfpad.tasks.word_rule import WordRule
@@ -22,7 +21,7 @@ SENTENCES = [
 ]
 
 
-def trained(sentences, folder, name="bert", **options):
+def trained(sentences, folder, name="bert", *, saved_rule=None, is_foreign=False, **options):
     """A tiny tagger that knows these sentences by heart, as it is after saving and loading."""
     pairs = [[word.split("/") for word in sentence.split()] for sentence in sentences]
     rows = [{"tokens": [word for word, _ in each], "ner_tags": [tag for _, tag in each]} for each in pairs]
@@ -30,9 +29,12 @@ def trained(sentences, folder, name="bert", **options):
     prepared = tokenizer.prepare(datasets.Dataset.from_list(rows), tasks.TokenClassification(**options))
     settings = {"num_labels": len(hfpad.Record.of(prepared).label_names), "vocab_size": len(stock(name))}
     model, _ = tiny("bert", "ForTokenClassification", initializer_range=0.02, **settings)
-    arguments = transformers.TrainingArguments(
-        folder, max_steps=40, learning_rate=0.02, save_strategy="no", use_cpu=True
-    )
+    if saved_rule:
+        model.config.hfpad_words = saved_rule
+    if is_foreign:
+        model.config.id2label = dict(enumerate(hfpad.Record.of(prepared).label_names))
+        prepared = datasets.Dataset.from_dict({name: prepared[name][:] for name in ("input_ids", "labels")})
+    arguments = transformers.TrainingArguments(folder, max_steps=40, learning_rate=0.02, use_cpu=True)
     hfpad.Trainer(model, arguments, train_dataset=prepared, processing_class=tokenizer).train()
     model.save_pretrained(folder)
     return transformers.AutoModelForTokenClassification.from_pretrained(folder), tokenizer
@@ -93,16 +95,50 @@ def test_an_answer_is_not_widened_over_a_korean_particle(form):
 
 def test_first_pieces_cannot_be_found_in_a_text_without_spaces(recwarn):
     tagger, _ = scripted(["O", "B-X"], {"北": "B-X"})
-    assert words(*tagger, "我 在 北京", all_pieces=False) == ["北京"]
+    assert words(*tagger, "大学 北京", all_pieces=False) == ["北京"]
     assert not recwarn.list
-    with pytest.warns(HfpadWarning, match="train with all_pieces=True"):
-        hfpad.tag(*tagger, "我在北京", all_pieces=False)
+    assert words(*tagger, "we flew to 北京 today", all_pieces=False) == ["北京"]
+    for text in ("我在北京", "he said: 我今天在北京工作, and left for good"):
+        with pytest.raises(HfpadError, match=r"Row 1 .* no spaces.*train with all_pieces=True"):
+            hfpad.tag(*tagger, ["a", text], all_pieces=False)
+
+
+PRIVATE = ["qzx+/B-D patient/O o.j./B-P met/O zoë!/B-P ./O", "o.j./B-P is/O qzx+/B-D ./O"]
+OLD_RULE = {"all_pieces": False, "joiners": "-", "kept_whole": ["o.j.", "qzx+", "usw."], "joins_syllables": False}
+
+
+@pytest.mark.parametrize("options", [{}, {"saved_rule": OLD_RULE}, {"saved_rule": OLD_RULE, "is_foreign": True}])
+def test_no_training_text_is_saved(tmp_path, options):
+    tagger = trained(PRIVATE, tmp_path, **options)
+    vocabulary = ("tokenizer.json", "vocab.txt")
+    files = [file for file in tmp_path.rglob("*.*") if file.name not in vocabulary and file.stat().st_size < 1e6]
+    assert {"config.json", "trainer_state.json", "training_args.bin"} <= {file.name for file in files}
+    assert not [file for file in files for word in (b"qzx", b"o.j", b"usw.", b"patient") if word in file.read_bytes()]
+    assert words(*tagger, "o.j. is qzx+.") == ["o.j.", "qzx+"]
+
+
+def test_a_rule_does_not_depend_on_the_letters_of_its_words():
+    assert WordRule.learn([["hiv+", "o.j.", "left"]]) == WordRule.learn([["flu+", "a.b.", "came"]])
+
+
+def test_another_head_that_is_trained_from_an_old_tagger_drops_its_words(tmp_path):
+    model, tokenizer = tiny("bert", "ForSequenceClassification")
+    model.config.hfpad_words = OLD_RULE
+    rows = datasets.Dataset.from_dict({"input_ids": [[101, 102]], "labels": [0]})
+    hfpad.Trainer(model, transformers.TrainingArguments(tmp_path), train_dataset=rows, processing_class=tokenizer)
+    assert "qzx" not in model.config.to_json_string()
+
+
+def test_a_checkpoint_of_release_0_2_tags_as_it_did():
+    (model, tokenizer), _ = scripted(["O", "B-X"], dict.fromkeys(["o", "q", "us", "hiv", "anne"], "B-X"))
+    model.config.hfpad_words = OLD_RULE
+    found = words(model, tokenizer, "O.J. is qzx+, usw. but hiv+ Anne-Marie's.")
+    assert found == ["O.J.", "qzx+", "usw.", "hiv", "Anne-Marie"]
 
 
 def test_the_rule_of_a_real_training_set_splits_its_text_alike():
     with data_file("uner_ewt_dev.jsonl").open(encoding="utf-8") as file:
-        sentences = [json.loads(line)["tokens"] for line in file]
-    rule = WordRule.learn(Counter(word for sentence in sentences for word in sentence))
+        rule = WordRule.learn([json.loads(line)["tokens"] for line in file])
     text = "Mr. Bush's London-based U.S. firm (est. 1,000) paid."
     expected = "Mr. Bush 's London - based U.S. firm ( est . 1,000 ) paid ."
     assert [text[start:stop] for start, stop in rule.split(text)] == expected.split()
