@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ from hfpad.arrays.ragged import Array, Ragged
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.texts import as_list, check_texts
 from hfpad.errors import HfpadError, RowError, show
+from hfpad.inference.choice_tokens import least_by_owner, tokenize_choices
 from hfpad.inference.log_probs import LogProbs
-from hfpad.inference.runner import Runner, setup_for, whole_texts
+from hfpad.inference.runner import Runner, numbered_by, setup_for, whole_texts
 from hfpad.modeling.causality import looks_ahead
 from hfpad.modeling.facts import ModelFacts
 from hfpad.planning.cuts import plan_cuts
@@ -22,7 +23,6 @@ from hfpad.policies import Truncation, Windows
 from hfpad.schema import IGNORE, Schema
 from hfpad.tasks.base import LABEL_KINDS, Rows
 from hfpad.tasks.causal_lm import encode_targets, without_bos
-from hfpad.tasks.completion import split_at_completions
 
 Score = dict[str, Any]
 
@@ -48,8 +48,9 @@ def score(
     through windows, and a prefix that several have in common is computed once.
 
     Args:
-        continuations: For each text, a string or a list of strings. Each is tokenized together with its text, and a
-            token that spans the boundary is scored. Where the two are too long, the text loses its start.
+        continuations: For each text, a string or a list of strings. Each is tokenized together with its text. Those of
+            one text are scored from one place on, so their odds are those of the whole texts. Where the two are too
+            long, the text loses its start.
         max_tokens: The most that a batch may hold. A shared token counts once.
     """
     facts = ModelFacts.of(model)
@@ -76,11 +77,12 @@ def score(
 
         def score_choices(block: list[tuple[str, Any]]) -> list[Any]:
             choices = [[each] if isinstance(each, str) else each for _, each in block]
-            pairs = [(text, choice) for (text, _), some in zip(block, choices, strict=True) for choice in some]
-            try:
-                scores = _summed(_continuation_rows(pairs, runner.encoder), log_probs) if pairs else iter(())
-            except RowError as error:
-                raise error.renumbered(np.repeat(np.arange(len(block)), list(map(len, choices)))) from None
+            owners = np.repeat(np.arange(len(block)), list(map(len, choices)))
+            scores: Iterator[Score] = iter(())
+            if len(owners):
+                with numbered_by(owners):
+                    rows = _choice_rows([block[row][0] for row in owners], [*chain(*choices)], owners, runner.encoder)
+                    scores = iter(list(_summed(rows, log_probs)))
             return [next(scores) if isinstance(each, str) else list(islice(scores, len(each))) for _, each in block]
 
         if given is None:
@@ -123,29 +125,26 @@ def _text_rows(texts: list[str], encoder: Encoder) -> Rows:
     return Rows.of(encoded, labels=labels)
 
 
-def _continuation_rows(pairs: list[tuple[str, str]], encoder: Encoder) -> Rows:
-    """A context loses its start to make room. A continuation is never cut: if it is too long, it runs on in windows."""
-    texts, choices = zip(*pairs, strict=True)
-    contexts, continuations = split_at_completions(texts, choices, encoder)
+def _choice_rows(texts: list[str], choices: list[str], owners: Array, encoder: Encoder) -> Rows:
+    """A row for each choice. Those of one owner get the same context, which loses its start to make room for them.
+
+    A choice is never cut: if it is too long, it runs on in windows.
+    """
+    whole, context = tokenize_choices(texts, choices, owners, encoder)
     template, policy = encoder.vocabulary.template(1).opening(), encoder.policy
-    if (rows := np.flatnonzero(continuations.lengths == 0)).size:
-        raise RowError(rows, f"is {show(choices[rows[0]])}, which makes no token. Leave it out.", "continuations")
-    if not template.special_count and (rows := np.flatnonzero(contexts.lengths == 0)).size:
+    if not template.special_count and (rows := np.flatnonzero(context == 0)).size:
         problem = "leaves no token before its continuation, to predict it from. Begin it with the BOS or EOS token."
         raise RowError(rows, problem, "texts")
 
-    total, room = contexts.lengths + continuations.lengths, encoder.budget(template)
-    kept = contexts.lengths
+    total, room = whole.lengths, encoder.budget(template)
+    kept, scored = context, total - context
     if room is not None:
         plan_cuts([total], room, policy.truncation)  # which raises if the policy forbids cutting
         windows = policy.windows or Windows(room // 4)
-        least = np.where(continuations.lengths < room, 1, max(windows.stride, 1))
-        kept = np.minimum(kept, np.maximum(room - continuations.lengths, least))
+        least = np.where(scored < room, 1, max(windows.stride, 1))
+        kept = least_by_owner(np.minimum(context, np.maximum(room - scored, least)), owners)
         encoder = Encoder(encoder.setup.with_policy(replace(policy, truncation=Truncation(), windows=windows)))
-    whole = Ragged.from_lengths(
-        np.insert(contexts.values, np.repeat(contexts.offsets[1:], continuations.lengths), continuations.values), total
-    )
-    ids = whole.slice(contexts.lengths - kept, kept + continuations.lengths)
+    ids = whole.slice(context - kept, kept + scored)
     encoded, labels = encode_targets(ids, ids.positions() >= kept[ids.row_numbers()], encoder)
     rows_made = Rows.of(encoded, labels=labels)
     return replace(rows_made, costs=replace(rows_made.costs, tokens_in=total, tokens_dropped=total - ids.lengths))

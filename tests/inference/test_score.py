@@ -3,18 +3,23 @@
 import gc
 import weakref
 
+import numpy as np
 import peft
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import hfpad
 from hfpad import HfpadError, HfpadWarning, Policy, PolicyTokenizer, Truncation, Windows
+from hfpad.encoding.encoder import Encoder
+from hfpad.encoding.holder import setup_of
 from hfpad.inference import log_probs
+from hfpad.inference.choice_tokens import tokenize_choices
 from hfpad.modeling.flattening import is_padding_free, shares_prefixes
 from tests.modeling.families import START, build, word_tokenizer
-from tests.support import stock, tiny
+from tests.support import LONG, any_text, plain_ids, stock, texts, tiny
+from tests.support import tok as real_tok
 
 WORDS = word_tokenizer()  # It puts BOS before a text and EOS after it.
 
@@ -203,3 +208,55 @@ def test_an_id_that_the_model_lacks_names_its_row():
     other.add_tokens(["<new>"])
     with pytest.raises(hfpad.HfpadError, match=r"[Rr]ow 1 .*id 50,257.*50,257 embeddings"):
         hfpad.score(model, other, ["Chai is life", "Chai is <new>"])
+
+
+@pytest.mark.parametrize(
+    ("context", "choices"),
+    [
+        ("Wheels on a sledge: ", ["none", "2"]),
+        ("Chai is li", ["fe", " 2", "quid"]),
+        ("Wheels on a sledge:\n", ["\nnone", "2"]),
+        (f"{LONG}. Wheels on a sled", ["ge", "s", "."]),
+    ],
+)
+def test_the_odds_of_choices_are_those_of_the_whole_texts(context, choices):
+    model, tok = tiny("llama", "ForCausalLM")
+    whole = [alone(model, ids[:1], ids[1:]) for ids in (plain_ids("smollm", context + each) for each in choices)]
+    calls = [hfpad.score(model, tok, context, choices)]
+    if context.endswith(" "):
+        calls.append(hfpad.score(model, tok, [context] * len(choices), choices))
+    for found in calls:
+        gaps = [full["logprob"].expected - each["logprob"] for full, each in zip(whole, found, strict=True)]
+        assert gaps == pytest.approx([gaps[0]] * len(choices), abs=1e-3)
+
+
+def test_choices_of_any_length_follow_the_same_cut_context():
+    model, tok = build("llama", "CausalLM"), PolicyTokenizer(WORDS, Policy(10))
+    with pytest.warns(HfpadWarning):
+        found = hfpad.score(model, tok, text(SHOTS), [" t50", " t51 t52 t53"])
+    assert found == [alone(model, [START, *SHOTS[-6:]], choice) for choice in ([50], [51, 52, 53])]
+
+
+def test_a_context_is_tokenized_once(monkeypatch):
+    (model, tok), sizes, tokenize = tiny("gpt2", "ForCausalLM"), [], Encoder.tokenize
+
+    def counted(encoder, texts, **options):
+        sizes.extend(map(len, texts))
+        return tokenize(encoder, texts, **options)
+
+    monkeypatch.setattr(Encoder, "tokenize", counted)
+    context = f"{LONG}. " * 40
+    hfpad.score(model, tok, context, [str(number) for number in range(20)])
+    assert len(context) <= sum(sizes) < 1.6 * len(context)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "roberta", "xlmr", "smollm", "bert"])
+@settings(max_examples=25)
+@given(any_text, st.lists(texts, min_size=2, max_size=3))
+@example("=" * 700, ["=" * 70 + "a", "-a"])
+@example("1" * 100, ["11", "a"])
+def test_choices_get_the_ids_of_the_whole_texts(name, context, choices):
+    context, encoder = f"{LONG} {context}", Encoder(setup_of(real_tok(name), "test"))
+    whole, shared = tokenize_choices([context] * len(choices), choices, np.zeros(len(choices), int), encoder)
+    assert whole.tolist() == [plain_ids(name, context + choice) for choice in choices]
+    assert len({tuple(ids[:size]) for ids, size in zip(whole.tolist(), shared, strict=True)}) == 1
