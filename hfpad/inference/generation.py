@@ -21,6 +21,8 @@ from hfpad.tasks.generation_prompts import prompt_rows, template_arguments
 from hfpad.tokenizer import as_hfpad_tokenizer
 
 DEFAULT_NEW_TOKENS = 128
+_CONTEXT_TOKENS = 16
+_FROM_THE_PROMPT = {"inputs", "input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids"}
 
 
 def generate(
@@ -91,6 +93,8 @@ def _options(model: Any, kwargs: dict[str, Any]) -> GenerationOptions:
     """The call's options, checked, and with a limit on the new tokens."""
     options = GenerationOptions(model, kwargs)
     options.refuse_extra_outputs()
+    if inputs := kwargs.keys() & _FROM_THE_PROMPT:
+        raise HfpadError(f"hfpad.generate makes {min(inputs)} from the prompts. To give your own, call model.generate.")
     if options.is_decoder and (total := {"max_length", "min_length"} & kwargs.keys()):
         name = min(total)
         raise HfpadError(f"{name} counts the padding, so it would depend on the batch. Use {name[:3]}_new_tokens.")
@@ -121,5 +125,18 @@ def _decoded(tok: Any, prompt: list[int], new: list[int], stops: list[int], skip
     """Decode new tokens in their context: on their own, SentencePiece would drop the space that they start with."""
     if skip and new and new[-1] in stops:  # It need not be a special token.
         new = new[:-1]
-    before, whole = (tok.decode(ids, skip_special_tokens=skip) for ids in (prompt[-8:], prompt[-8:] + new))
+    context = _last_characters(tok, prompt, skip)
+    before, whole = (tok.decode(ids, skip_special_tokens=skip) for ids in (context, context + new))
     return whole[len(before) :] if whole.startswith(before) else tok.decode(new, skip_special_tokens=skip)
+
+
+def _last_characters(tok: Any, prompt: list[int], skip: bool) -> list[int]:
+    """The fewest of a prompt's last ids that decode to whole characters.
+
+    A byte-fallback decoder gives up on a whole run of bytes if it begins inside a character, as a cut prompt may too.
+    """
+    for size in range(1, _CONTEXT_TOKENS):
+        text = tok.decode(prompt[-size:], skip_special_tokens=skip)
+        if text.strip() and "\N{REPLACEMENT CHARACTER}" not in text:
+            return prompt[-size:]
+    return prompt

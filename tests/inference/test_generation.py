@@ -13,7 +13,7 @@ import hfpad
 from hfpad import HfpadError
 from tests.modeling.families import END, TEXTS, build, word_tokenizer
 from tests.modeling.support import forward_passes
-from tests.support import NAMES, skip_if_old, stock
+from tests.support import NAMES, skip_if_old, stock, tiny
 
 PROMPTS = ["", *TEXTS, "t7 t8 t7 t8 t7", "t30 t31 t32"]  # The first is `<s>` alone.
 GREEDY = {"max_new_tokens": 6, "do_sample": False}
@@ -139,3 +139,46 @@ def test_t5_ends_each_translation_at_its_full_stop():
 def test_asking_for_more_than_text_is_an_error(options):
     with pytest.raises(HfpadError, match="returns only the text"):
         hfpad.generate(decoder(), tokenizer(), PROMPTS, **options)
+
+
+@cache
+def byte_fallback():
+    """Llama 2's kind of tokenizer, with a few letters. It spells all else in bytes."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abc"]
+    tokenizer = transformers.LlamaTokenizer(vocab={piece: number for number, piece in enumerate(pieces)}, merges=[])
+    tokenizer.chat_template = (
+        "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}<s>assistant: {% endif %}"
+    )
+    return tokenizer
+
+
+def forced(prompt, continuation, policy=None):
+    """What `generate` returns if the model writes the ids that spell `continuation`."""
+    tokenizer = byte_fallback()
+    ids = tokenizer.encode(f"a{continuation}", add_special_tokens=False)[2:]
+    model, _ = tiny("llama", "ForCausalLM", vocab_size=len(tokenizer))
+    steps = iter(ids)
+
+    def force(_, scores):
+        return scores.index_fill(1, torch.tensor([next(steps)]), 1e4)
+
+    options = {"max_new_tokens": len(ids), "do_sample": False, "logits_processor": [force]}
+    return hfpad.generate(model, hfpad.PolicyTokenizer(tokenizer, policy), prompt, **options)
+
+
+@pytest.mark.parametrize("prompt", ["a 你好世界", "a😀😀😀", "abc你好😀", "a", "a\ufffd", "你好</s>"])
+@pytest.mark.parametrize("continuation", ["中文 b", " b😀"])
+def test_a_continuation_decodes_as_in_the_whole(prompt, continuation):
+    assert forced(prompt, continuation) == continuation
+
+
+@pytest.mark.parametrize("side", ["left", "middle"])
+def test_a_prompt_that_is_cut_inside_a_character_does_not_garble_its_continuation(side):
+    with pytest.warns(hfpad.HfpadWarning):
+        assert forced("你好世界" * 3, "中文", hfpad.Policy(11, truncation=hfpad.Truncation(side=side))) == "中文"
+
+
+def test_inputs_that_the_prompts_decide_are_refused():
+    with pytest.raises(HfpadError, match="makes attention_mask from the prompts"):
+        hfpad.generate(decoder(), tokenizer(), "t5", attention_mask=torch.ones(1, 2))
