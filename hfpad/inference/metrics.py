@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from hfpad.encoding.texts import as_list
 from hfpad.errors import HfpadError, RowError, show
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -21,18 +22,20 @@ def squad_metrics(predictions: Iterable[Any], references: Iterable[Any]) -> dict
         {'exact_match': 100.0, 'f1': 100.0}
 
     Args:
-        predictions: Strings, or the dicts that the pipeline and `decode_answers` give.
+        predictions: Strings, or dicts with `answer`, as the pipeline gives, or with `prediction_text`.
         references: For each question its right answers: a list of strings, or an `answers` value as in SQuAD.
             With none, only the empty answer is right.
+
+    The two are matched by id if each is a dict keyed by id or a list of dicts with an `id`, and otherwise by position.
     """
-    predictions, references = list(predictions), list(references)
-    if len(predictions) != len(references) or not predictions:
-        raise HfpadError(
-            f"There are {len(predictions)} predictions for {len(references)} questions. Give one for each."
-        )
+    predictions, references = _matched(predictions, references)
     exact = f1 = 0.0
     for row, (prediction, reference) in enumerate(zip(predictions, references, strict=True)):
-        text = prediction.get("answer") if isinstance(prediction, Mapping) else prediction
+        text = (
+            prediction.get("answer", prediction.get("prediction_text"))
+            if isinstance(prediction, Mapping)
+            else prediction
+        )
         if not isinstance(text, str):
             raise RowError([row], f"is {show(prediction)}, not one answer.", "predictions")
         found = _words(text)
@@ -40,6 +43,33 @@ def squad_metrics(predictions: Iterable[Any], references: Iterable[Any]) -> dict
         exact += found in right
         f1 += max(_f1(found, words) for words in right)
     return {"exact_match": 100 * exact / len(predictions), "f1": 100 * f1 / len(predictions)}
+
+
+def _matched(predictions: Any, references: Any) -> tuple[list[Any], list[Any]]:
+    """Both as lists, in the order of the predictions."""
+    (given_ids, given), (right_ids, right) = _with_ids(predictions, "predictions"), _with_ids(references, "references")
+    if len(given) != len(right) or not given:
+        raise HfpadError(f"There are {len(given)} predictions for {len(right)} questions. Give one for each.")
+    if given_ids is None or right_ids is None:
+        if isinstance(predictions, Mapping) or isinstance(references, Mapping):
+            raise HfpadError("Only one of predictions and references has ids. Give two dicts by id, or two lists.")
+    elif given_ids != right_ids:
+        by_id = dict(zip(right_ids, right, strict=True))
+        for row, name in enumerate(given_ids):
+            if name not in by_id:
+                problem = f"has the id {show(name)}, for which no reference is left. Give one prediction for each id."
+                raise RowError([row], problem, "predictions")
+            right[row] = by_id.pop(name)
+    return given, right
+
+
+def _with_ids(values: Any, name: str) -> tuple[list[str] | None, list[Any]]:
+    """The ids, if every value has one, and the values. Ids are compared as text, since JSON's keys are."""
+    if isinstance(values, Mapping):
+        return list(map(str, values)), list(values.values())
+    values = list(values) if hasattr(values, "features") else as_list(values, name)  # A dataset's rows will do.
+    has_ids = all(isinstance(value, Mapping) and "id" in value for value in values)
+    return [str(value["id"]) for value in values] if has_ids else None, values
 
 
 def _texts(reference: Any, row: int) -> list[str]:

@@ -14,9 +14,9 @@ import transformers
 
 from hfpad.arrays.ragged import Ragged
 from hfpad.encoding.holder import setup_of
-from hfpad.errors import HfpadError, check_int, count, show, suggest, warn
+from hfpad.errors import HfpadError, RowError, check_int, count, show, suggest, warn
 from hfpad.inference.answers import Candidates, Decoder, Scored
-from hfpad.inference.questions import Question, paired, questions_of
+from hfpad.inference.questions import Question, questions_of
 from hfpad.inference.runner import Runner, numbered_by, require_output, setup_for
 from hfpad.policies import Policy
 from hfpad.tasks.base import Rows
@@ -31,7 +31,8 @@ _MAX_SEQ_LEN, _DOC_STRIDE, _MAX_QUESTION_LEN = 384, 128, 64
 _WINDOW_OPTIONS = ("max_seq_len", "doc_stride", "max_question_len")
 _RUN_OPTIONS = ("batch_size", "max_tokens", "progress")
 _DECODER_OPTIONS = ("top_k", "max_answer_len", "handle_impossible_answer", "align_to_words")
-_NEEDLESS_OPTIONS = ("padding", "num_workers")
+_OPTIONS = (*_WINDOW_OPTIONS, *_RUN_OPTIONS, *_DECODER_OPTIONS)
+_NEEDLESS_OPTIONS = ("padding", "num_workers")  # Any pipeline takes them, and they change no answer.
 
 
 def pipeline(task: str = TASK, model: Any = None, *, tokenizer: Any = None, **kwargs: Any) -> QuestionAnsweringPipeline:
@@ -80,17 +81,10 @@ class QuestionAnsweringPipeline(transformers.Pipeline):
         super().__init__(model=model, tokenizer=setup_of(self._tok, "pipeline").vocabulary.tokenizer, **kwargs)
         self._forward_params.setdefault("batch_size", self._batch_size)
 
-    @staticmethod
-    def create_sample(question: Any, context: Any) -> Any:
-        """Inputs for a call, from a question and a context or from lists of them."""
-        samples = [{"question": q, "context": c} for q, c in paired(question, context)]
-        return samples[0] if isinstance(question, str) and isinstance(context, str) else samples
-
     def _sanitize_parameters(self, **options: Any) -> tuple[dict[str, Any], ...]:
+        if unknown := options.keys() - {*_OPTIONS, *_NEEDLESS_OPTIONS}:
+            raise HfpadError(f"The pipeline has no option {show(min(unknown))}. {suggest(min(unknown), _OPTIONS)}")
         groups = (_WINDOW_OPTIONS, _RUN_OPTIONS, _DECODER_OPTIONS)
-        known = [name for group in groups for name in group]
-        for name in options.keys() - {*known, *_NEEDLESS_OPTIONS}:
-            warn(f"The pipeline has no option {name!r}, and ignores it. {suggest(name, known)}")
         return tuple({name: options[name] for name in group if options.get(name) is not None} for group in groups)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -114,10 +108,17 @@ class QuestionAnsweringPipeline(transformers.Pipeline):
         self, questions: Iterable[Question], task: QuestionAnswering, runner: Runner, decoder: Decoder
     ) -> Iterator[Any]:
         blank = documents = 0
+        unread: set[str] = set()
 
         def work(block: list[Question]) -> list[Any]:
             nonlocal blank, documents
             Examples({"question": [each.text for each in block]}).texts("question", may_be_blank=False)
+            for row, each in enumerate(block):
+                if misplaced := each.other_keys.intersection(_OPTIONS):
+                    raise RowError(
+                        [row], "is an option of the call, not of one question. Pass it there.", min(misplaced)
+                    )
+                unread.update(each.other_keys)
             pairs = [(row, number) for row, each in enumerate(block) for number in each.to_read()]
             given = sum(len(each.contexts) for each in block)
             blank, documents = blank + given - len(pairs), documents + given
@@ -140,6 +141,8 @@ class QuestionAnsweringPipeline(transformers.Pipeline):
         finally:
             if blank:
                 warn(f"{count(blank, 'blank document')} of {documents:,} skipped. The others keep their numbers.")
+            if unread:
+                warn(f"Keys left out: {show(sorted(unread))}. The model reads only a question and its context.")
 
     def preprocess(self, questions: list[Any], contexts: list[Any], task: QuestionAnswering, runner: Runner) -> Rows:
         return task.rows(Examples({"question": questions, "context": contexts}), runner.encoder)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from hfpad.encoding.texts import as_list, check_texts
 from hfpad.errors import HfpadError, RowError, show
+
+# The inputs, and the other keys of a row of SQuAD, which name it or are its answer.
+_KNOWN_KEYS = {"question", "context", "documents", "id", "title", "answers", "is_impossible"}
 
 
 @dataclass(frozen=True)
@@ -18,11 +21,13 @@ class Question:
 
     Attributes:
         contexts: Its one context, or its documents.
+        other_keys: Those of its dict that hfpad does not know.
     """
 
     text: Any
     contexts: list[Any]
     has_documents: bool = False
+    other_keys: frozenset[str] = frozenset()
 
     @classmethod
     def with_documents(cls, text: Any, documents: Any, row: int) -> Question:
@@ -55,10 +60,10 @@ def questions_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Iterabl
         questions = _with_documents(given[0], kwargs.pop("documents"))
         return questions, len(questions) == 1
     named = [kwargs.pop(name) for name in ("question", "context") if name in kwargs]
-    if len(args) + len(named) == 2 and (named or not _is_sample(args[0])):
-        questions = [Question(text, [context]) for text, context in paired(*args, *named)]
+    if len(args) + len(named) == 2 and (named or not isinstance(args[0], Mapping)):
+        questions = [Question(text, [context]) for text, context in _paired(*args, *named)]
         return questions, len(questions) == 1
-    samples: Any = args[0] if len(args) == 1 and not _is_sample(args[0]) else args
+    samples: Any = args[0] if len(args) == 1 and not isinstance(args[0], Mapping) else args
     is_dataset = isinstance(samples, torch.utils.data.Dataset)
     if named or not args or isinstance(samples, str) or not (is_dataset or isinstance(samples, Iterable)):
         raise HfpadError(
@@ -96,21 +101,20 @@ class _SizedQuestions:
         return (_question(sample, row) for row, sample in enumerate(items))
 
 
-def _is_sample(value: Any) -> bool:
-    return isinstance(value, Mapping) or hasattr(value, "question_text")
-
-
 def _question(sample: Any, row: int) -> Question:
-    if hasattr(sample, "question_text"):  # transformers' SquadExample
-        return Question(sample.question_text, [sample.context_text])
     if not isinstance(sample, Mapping) or "question" not in sample or not {"context", "documents"} & sample.keys():
         raise RowError([row], f"is {show(sample)}, not a dict with 'question', and 'context' or 'documents'.")
-    if "context" in sample:
-        return Question(sample["question"], [sample["context"]])
-    return Question.with_documents(sample["question"], sample["documents"], row)
+    context, documents = sample.get("context"), sample.get("documents")  # A dataset has None for what a row lacks.
+    if context is not None and documents is not None:
+        raise RowError([row], "has both 'context' and 'documents'. Keep the one in which to look for the answer.")
+    if documents is None and "context" in sample:
+        question = Question(sample["question"], [context])
+    else:
+        question = Question.with_documents(sample["question"], documents, row)
+    return replace(question, other_keys=frozenset(map(str, sample.keys() - _KNOWN_KEYS)))
 
 
-def paired(question: Any, context: Any) -> list[tuple[Any, Any]]:
+def _paired(question: Any, context: Any) -> list[tuple[Any, Any]]:
     """Each question with its context. One string serves for all."""
     questions, contexts = as_list(question, "question"), as_list(context, "context")
     if isinstance(context, str):

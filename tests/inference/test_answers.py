@@ -138,3 +138,33 @@ def test_metrics(prediction, answers, exact, f1):
         assert scores == pytest.approx({"exact_match": exact, "f1": f1})
     with pytest.raises(HfpadError, match="1 predictions for 2"):
         hfpad.squad_metrics([prediction], [answers] * 2)
+
+
+GOLD = [{"id": 1, "answers": {"text": ["Porto"]}}, {"id": 2, "answers": {"text": ["1908"]}}]
+
+
+@pytest.mark.parametrize("references", [{"1": ["Porto"], "2": "1908"}, GOLD, datasets.Dataset.from_list(GOLD)])
+@pytest.mark.parametrize(
+    "predictions",
+    [{"2": "1908", "1": "Lisbon"}, [{"id": 2, "prediction_text": "1908"}, {"id": 1, "answer": "Lisbon"}]],
+)
+def test_metrics_match_by_id(predictions, references):
+    assert hfpad.squad_metrics(predictions, references) == {"exact_match": 50, "f1": 50}
+
+
+@pytest.mark.parametrize(
+    ("predictions", "references", "message"),
+    [
+        ({"1": "Porto", "3": "1908"}, GOLD, "Row 1 .* has the id '3'"),
+        ([{"id": 1, "answer": "Porto"}] * 2, GOLD, "Row 1 .* has the id '1'"),
+        ({"1": "Porto", "2": "1908"}, ["1", "2"], "Only one of"),
+        ({"Porto", "1908"}, GOLD, "predictions must be"),
+    ],
+)
+def test_metrics_refuse_what_cannot_be_matched(predictions, references, message):
+    with pytest.raises(HfpadError, match=message):
+        hfpad.squad_metrics(predictions, references)
+
+
+def test_one_answer_is_not_scored_letter_by_letter():
+    assert hfpad.squad_metrics("1908", "1909")["exact_match"] == 0

@@ -3,7 +3,6 @@
 import itertools
 import json
 from functools import cache
-from types import SimpleNamespace
 
 import datasets
 import pytest
@@ -47,8 +46,7 @@ def test_one_question_gives_one_dict():
     answer = qa(question=WHEN, context=CONTEXT)
     assert answer == {"score": pytest.approx(1, abs=0.05), "start": 28, "end": 32, "answer": "1908"}
     assert [type(value) for value in answer.values()] == [float, int, int, str]
-    squad_example = SimpleNamespace(question_text=WHEN, context_text=CONTEXT)
-    for args in [(WHEN, CONTEXT), (SAMPLES[0],), (SAMPLES[:1],), (squad_example,), (qa.create_sample(WHEN, CONTEXT),)]:
+    for args in [(WHEN, CONTEXT), (SAMPLES[0],), (SAMPLES[:1],)]:
         assert qa(*args) == answer
     assert qa(question=[WHEN], context=[CONTEXT], padding="max_length") == answer
 
@@ -163,7 +161,7 @@ def test_bad_input_is_explained(args, kwargs, message):
 
 def test_no_questions_an_unknown_option_and_another_task():
     assert random_reader()([]) == []
-    with pytest.warns(HfpadWarning, match="Did you mean 'top_k'"):
+    with pytest.raises(HfpadError, match="Did you mean 'top_k'"):
         random_reader()(SAMPLES, topk=2)
     with pytest.raises(HfpadError, match=r"use transformers\.pipeline"):
         hfpad.pipeline("summarization", NAMES["t5"])
@@ -179,7 +177,8 @@ def test_read_squad(tmp_path):
     )
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
         (tmp_path / "s.json").write_text(content, encoding=encoding)
-        assert hfpad.read_squad(tmp_path / "s.json").to_dict() == {
+        given = encoding if encoding == "cp1252" else None  # JSON's own encodings need no naming.
+        assert hfpad.read_squad(tmp_path / "s.json", encoding=given).to_dict() == {
             "id": ["a", "2"],
             "title": ["T", "T"],
             "context": ["In Köln"] * 2,
@@ -194,3 +193,17 @@ def test_read_squad(tmp_path):
         (tmp_path / "s.json").write_bytes(damaged)
         with pytest.raises(HfpadError, match=message):
             hfpad.read_squad(tmp_path / "s.json")
+
+
+def test_each_key_of_a_question_is_read_or_refused_or_named(recwarn):
+    qa = random_reader()
+    expected = qa(SAMPLES[0])
+    assert qa({**SAMPLES[0], "id": 1, "title": "Line", "answers": [], "documents": None}) == expected
+    assert qa({"question": WHEN, "context": None, "documents": [CONTEXT]}) == {**expected, "document": 0}
+    assert not [each for each in recwarn if each.category is HfpadWarning]
+    with pytest.warns(HfpadWarning, match=r"left out: \['history', 'source'\]"):
+        assert qa([{**SAMPLES[0], "source": "web"}, {**SAMPLES[0], "history": []}])[0]["answer"] == expected["answer"]
+    with pytest.raises(HfpadError, match="Row 1 of column 'top_k' is an option of the call"):
+        qa([SAMPLES[0], {**SAMPLES[0], "top_k": 2}])
+    with pytest.raises(HfpadError, match="Row 0 has both 'context' and 'documents'"):
+        qa({**SAMPLES[0], "documents": [CONTEXT]})
