@@ -182,3 +182,10 @@ def test_a_prompt_that_is_cut_inside_a_character_does_not_garble_its_continuatio
 def test_inputs_that_the_prompts_decide_are_refused():
     with pytest.raises(HfpadError, match="makes attention_mask from the prompts"):
         hfpad.generate(decoder(), tokenizer(), "t5", attention_mask=torch.ones(1, 2))
+
+
+@pytest.mark.parametrize("begun", ["a b", "abc你好😀", "你好世界"])
+@pytest.mark.parametrize("continuation", [" c", "c a", "中文"])
+def test_a_continued_turn_decodes_as_in_the_whole(begun, continuation):
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": begun}]
+    assert forced(chat, continuation) == continuation
