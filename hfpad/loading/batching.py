@@ -42,6 +42,7 @@ class Batching:
         schema: It says which columns have a length of their own, and in `target_policy` how those are padded.
         foreign_policy: How the collator pads, if it is not hfpad's.
         headroom: From 1, for `max_tokens` as it is, down to 0, for the least budget that every row fits in.
+        assumes_world_size: Whether `world_size` was read from `torch.distributed`, which may be started later.
     """
 
     batch_size: int | None
@@ -57,6 +58,7 @@ class Batching:
     measure: Measure = field(default_factory=Measure)
     foreign_policy: Policy | None = None
     headroom: float = 1
+    assumes_world_size: bool = False
 
     def sampler(self, rows: Any) -> EpochSampler:
         """A sampler over a dataset or a list of rows. Their lengths are read only if they are needed."""

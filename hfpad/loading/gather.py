@@ -36,6 +36,14 @@ def first_row(rows: Any) -> Any:
     return rows.with_format("arrow")[:1].to_pylist()[0] if is_stored(rows) else rows[0]
 
 
+def sampled_rows(rows: Any) -> list[Any]:
+    """A few rows from all over a dataset of token ids, with only those. Empty if its rows are made as they are read."""
+    places = np.linspace(0, len(rows) - 1, min(len(rows), 32), dtype=int).tolist()
+    if is_stored(rows) and "input_ids" in rows.column_names:
+        return rows.with_format("arrow", columns=["input_ids"])[places].to_pylist()
+    return [rows[place] for place in places] if isinstance(rows, list) else []
+
+
 def is_packed(dataset: Any) -> bool:
     """Whether a dataset or a stream has packed rows. A stream may have to be begun to find out."""
     if not isinstance(dataset, datasets.Dataset | datasets.IterableDataset):

@@ -97,7 +97,7 @@ class IndexedSource(torch.utils.data.Dataset[Any]):
         is_plain = self._gatherer and self._gatherer.has_only_numbers_beside("input_ids")
         if not is_plain or collate.setup.is_free or collate.return_tensors != "pt":
             return map(self.__getitems__, sampler)
-        count = len(sampler) - sampler._next_batch
+        count = len(sampler) - sampler.start.batch
         return in_bulk(iter(sampler), count, stored_lengths(self.dataset, "input_ids"), self.__getitems__)
 
     def _rows(self, indices: Sequence[int]) -> list[Any]:

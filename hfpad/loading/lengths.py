@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,15 +55,23 @@ class Measure:
             return np.array([max(map(len, cell)) for cell in cells], np.int64), choices
         return lengths_in(rows, name), 1
 
-    def checksum(self, row: Any) -> int:
-        """A checksum of a row's ids, or else of its length: each rank may augment frames in its own way."""
-        if not isinstance(row, Mapping):
-            return 0
+    def checksum(self, rows: Iterable[Any]) -> int:
+        """A checksum of these rows in this order."""
+        total = 0
+        for row in rows:
+            total = zlib.crc32(self._summary(row), total) if isinstance(row, Mapping) else total
+        return total
+
+    def _summary(self, row: Mapping[str, Any]) -> bytes:
+        """A row's ids, or else its length: frames may be augmented in another way at each reading."""
         ids = row.get("input_ids", row.get(_PAIR[0]))
         if ids is None:
             frames: Any = row.get(self.main_input if isinstance(self.main_input, str) else self.main_input(row))
-            return len(frames) if is_sequence(frames) else 0
-        return zlib.crc32(ascii(ids.tolist() if hasattr(ids, "tolist") else ids).encode())
+            ids = len(frames) if is_sequence(frames) else 0
+        try:
+            return np.asarray(ids, np.int64).tobytes()
+        except (TypeError, ValueError):  # choices of several lengths, or what the collator will refuse
+            return ascii(ids).encode()
 
 
 def is_pair(row: Any) -> bool:

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,31 @@ class Indices(list[int]):
 
     __slots__ = ("epoch",)
     epoch: int
+
+
+class Position(NamedTuple):
+    """An epoch, and how many of its batches are behind."""
+
+    epoch: int = 0
+    batch: int = 0
+
+    @classmethod
+    def of_state(cls, state: Any, identity: Mapping[str, Any]) -> Position:
+        """The position in a saved state, which must agree with `identity`: all that decides the batches."""
+        stored = unversioned(state, "The sampler's state")
+        for name, value in identity.items():
+            if stored.get(name) != value:
+                is_data = name in ("lengths", "checksum")
+                raise changed_run("other data" if is_data else f"{name}={show(stored.get(name))}, not {show(value)}")
+        return cls(*(check_int(name, stored.get(name), minimum=0) for name in cls._fields))
+
+    def in_epoch(self, epoch: int) -> Position:
+        """This position if it is in that epoch, and otherwise that epoch's start."""
+        return self if check_int("epoch", epoch, minimum=0) == self.epoch else Position(int(epoch))
+
+
+def changed_run(change: str) -> HfpadError:
+    return HfpadError(f"This state was saved with {change}, so resuming from it would repeat and miss rows.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +75,11 @@ class Plan:
 
 
 class EpochSampler:
-    """Deals one rank its share of a plan's batches, which depend only on the seed and the epoch."""
+    """Deals one rank its share of a plan's batches, which depend only on the seed and the epoch.
+
+    Attributes:
+        start: Where the next pass begins.
+    """
 
     def __init__(self, plan: Plan, *, shuffle: bool, seed: int, rank: int, world_size: int) -> None:
         self._plans = [plan]  # the one in force, and others that a saved state may belong to
@@ -60,9 +89,12 @@ class EpochSampler:
         self.world_size = world_size
         if rank >= world_size:
             raise HfpadError(f"rank={rank} does not exist in world_size={world_size}. Ranks count from 0.")
-        self.epoch = 0
-        self._dealt = 0
-        self._is_resuming = False
+        self.start = Position()
+        self._dealt: tuple[int, int] = self.start  # the epoch, and its batches so far
+
+    @property
+    def epoch(self) -> int:
+        return self._dealt[0]
 
     def _prefer(self, plan: Plan) -> None:
         self._plans = [plan, *(other for other in self._plans if other is not plan)]
@@ -79,25 +111,27 @@ class EpochSampler:
         return self._planner.steps
 
     def __iter__(self) -> Iterator[list[int]]:
-        """Yield this epoch's batches, then move on to the next epoch."""
-        epoch, self._dealt, self._is_resuming = self.epoch, self._next_batch, False
-        batches, schedule = self._planner.plan(np.random.default_rng([self.seed, epoch]) if self.shuffle else None)
-        mine, rows = schedule[self._dealt :, self.rank], batches.values.data
-        for start, stop in zip(batches.offsets[mine].tolist(), batches.offsets[mine + 1].tolist(), strict=True):
-            indices = Indices(rows[start:stop])
-            indices.epoch = epoch
-            self._dealt += 1
-            yield indices
-        self.epoch, self._dealt = epoch + 1, 0
+        """Yield an epoch's batches. The next pass is the next epoch.
 
-    @property
-    def _next_batch(self) -> int:
-        """Where a new pass would begin: at 0, unless a state was just loaded."""
-        return self._dealt if self._is_resuming else 0
+        With several ranks, that takes a pass to its last batch: one that looks at a batch must not get ahead.
+        """
+        epoch, first = self.start
+        following = Position(epoch + 1)
+        self.start = following if self.world_size == 1 else Position(epoch)
+        batches, schedule = self._planner.plan(np.random.default_rng([self.seed, epoch]) if self.shuffle else None)
+        mine, rows = schedule[first:, self.rank], batches.values.data
+        bounds = zip(batches.offsets[mine].tolist(), batches.offsets[mine + 1].tolist(), strict=True)
+        for dealt, (start, stop) in enumerate(bounds, first + 1):
+            indices = Indices(rows[start:stop])
+            indices.epoch, self._dealt = epoch, (epoch, dealt)
+            if dealt == len(schedule):
+                self.start = following
+            yield indices
+        self.start = self._dealt = following
 
     @property
     def drop_last(self) -> bool:
-        """Always False. Whatever asks is about to shard the batches, which would lose rows if they are already."""
+        """Always False. accelerate reads this before it shards the batches, so it raises if they are sharded."""
         if self.world_size > 1:
             raise HfpadError(
                 "This sampler already gives each rank its share, and sharding it again would lose rows. "
@@ -107,26 +141,20 @@ class EpochSampler:
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. A state that was just loaded for that epoch is kept."""
-        if check_int("epoch", epoch, minimum=0) != self.epoch or not self._is_resuming:
-            self.epoch, self._dealt, self._is_resuming = int(epoch), 0, False
+        self.start = self._dealt = self.start.in_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the sampler is, as plain data that is the same on every rank.
 
         Workers fetch ahead of what training has seen. With them, take the state from `make_loader`'s loader.
         """
-        return versioned({"epoch": self.epoch, "batch": self._dealt, **self._identity})
+        return versioned({"epoch": self.epoch, "batch": self._dealt[1], **self._identity})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass continue from a state. It must be of the same data, settings and world size."""
         stored = unversioned(state, "The sampler's state")
         self._prefer(max(self._plans, key=lambda plan: sum(stored.get(k) == v for k, v in plan.identity.items())))
-        for name, value in self._identity.items():
-            if stored.get(name) != value:
-                change = "other data" if name == "lengths" else f"{name}={show(stored.get(name))}, not {show(value)}"
-                raise HfpadError(f"This state was saved with {change}, so resuming from it would repeat and miss rows.")
-        self.epoch, self._dealt = (check_int(name, stored.get(name), minimum=0) for name in ("epoch", "batch"))
-        self._is_resuming = True
+        self.start = self._dealt = Position.of_state(state, self._identity)
 
 
 class LengthBatchSampler(EpochSampler):

@@ -15,12 +15,16 @@ from hfpad.encoding.batch import Batch
 from hfpad.errors import HfpadError, RowError, warn
 from hfpad.loading.batching import Batching
 from hfpad.loading.indexed import Collate, collate_batch
+from hfpad.loading.sampler import Position
 
 
 class StreamSource(torch.utils.data.IterableDataset[Any]):
     """Batches a stream, a buffer at a time.
 
     Every rank reads the whole stream and takes its share of each buffer, so all of them stop at the same step.
+
+    Attributes:
+        start: Where the loader's next pass begins.
     """
 
     def __init__(self, stream: Any, collate: Collate, batching: Batching, buffer_size: int) -> None:
@@ -37,17 +41,21 @@ class StreamSource(torch.utils.data.IterableDataset[Any]):
         self._batching = batching
         step = (batching.batch_size or 1) * batching.world_size
         self._buffer_size = max(buffer_size // step, 1) * step if batching.by_length else step
+        self.start = Position()
         self._epoch = torch.tensor(0).share_memory_()  # so that persistent workers see it change
 
     @property
-    def epoch(self) -> int:
-        return int(self._epoch)
+    def identity(self) -> dict[str, Any]:
+        """The settings that decide the batches."""
+        names = ("world_size", "batch_size", "max_tokens", "quadratic_length", "shuffle", "seed")
+        return {**{name: getattr(self._batching, name) for name in names}, "buffer_size": self._buffer_size}
 
     def set_epoch(self, epoch: int) -> None:
+        self.start = self.start.in_epoch(epoch)
         self._epoch.fill_(epoch)
 
     def __iter__(self) -> Iterator[Batch]:
-        epoch = self.epoch
+        epoch = int(self._epoch)
         if self._batching.shuffle and hasattr(self.stream, "set_epoch"):
             self.stream.set_epoch(epoch)
         rows, first = iter(self.stream), 0
@@ -64,12 +72,12 @@ class StreamSource(torch.utils.data.IterableDataset[Any]):
             raise error.renumbered(range(first, first + len(buffer))) from None
         worker = torch.utils.data.get_worker_info()  # Each numbers its own part of the stream from 0.
         seed = self._batching.seed + (worker.id << 32 if worker else 0)
-        head, tail = map(self._batching.measure.checksum, (buffer[0], buffer[-1]))
+        checksum = self._batching.measure.checksum(buffer)
         for indices in planned:
             chosen = indices or [0]
             mask_seed = MaskSeed(seed, epoch, [first + index for index in chosen])
             batch = collate_batch(self._collate, [buffer[index] for index in chosen], mask_seed, is_filler=not indices)
-            batch.buffer_checksum = head ^ 2 * tail
+            batch.buffer_checksum = checksum
             yield batch
 
 

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers.trainer_utils import has_length
 
 from hfpad.collating.collator import Collator, for_dataset, never_flat
 from hfpad.data.record import declared_schema
@@ -21,7 +22,7 @@ from hfpad.policies import Policy
 from hfpad.training import internals
 from hfpad.training.collators import extractor_for, foreign_policy, lays_end_to_end, main_input_of, sequence_column
 from hfpad.training.labels import Relabelled
-from hfpad.training.resuming import EpochKeeper
+from hfpad.training.resuming import EpochKeeper, check_place
 from hfpad.training.trainer_base import TrainerBase, overriding
 
 
@@ -43,10 +44,12 @@ class LoaderMixin(TrainerBase):
         for each in self.eval_dataset.values() if isinstance(self.eval_dataset, Mapping) else [self.eval_dataset]:
             self._labels.relabel(each, self.data_collator)  # Fail before the first step, not at the first evaluation.
         self._has_own_loader = isinstance(loader, Loader)
+        checkpoint = None if args.ignore_data_skip else self._resumed_from
         if not self._has_own_loader:
+            if checkpoint and has_length(loader) and self._ranks_per_batch == 1:
+                check_place(loader, checkpoint, args.gradient_accumulation_steps)
             return loader
         self._log_changed_steps(loader)
-        checkpoint = None if args.ignore_data_skip else self._resumed_from
         return self._keeper.follow(loader, checkpoint, args.gradient_accumulation_steps)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -74,8 +77,8 @@ class LoaderMixin(TrainerBase):
                 collate = never_flat(collate)
         collator, collate = collate, self._labels.relabel(dataset, collate, is_training=is_training)
 
-        strategy = getattr(args, "train_sampling_strategy", "random")
-        by_length = bool(self.max_tokens or strategy == "group_by_length" or getattr(args, "group_by_length", False))
+        strategy = args.train_sampling_strategy
+        by_length = bool(self.max_tokens) or strategy == "group_by_length"
         is_stream = not isinstance(dataset, Sized) or isinstance(dataset, torch.utils.data.IterableDataset)
         if dataset is None or self._needs_stock_loader(strategy, by_length, is_training, is_stream):
             with overriding(self, data_collator=collate):
@@ -88,7 +91,7 @@ class LoaderMixin(TrainerBase):
         else:
             batching = replace(batching, by_length=False, shuffle=is_training and strategy != "sequential")
         workers = args.dataloader_num_workers if is_training or not is_stream else 0  # Workers interleave a stream.
-        loader = Loader(
+        loader = Loader.of(
             *((dataset, collate) if is_own else internals.without_unused_columns(self, dataset, collate)),
             batching,
             with_extras=False,
@@ -96,7 +99,7 @@ class LoaderMixin(TrainerBase):
             pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
             persistent_workers=args.dataloader_persistent_workers and is_training and workers > 0,
             prefetch_factor=args.dataloader_prefetch_factor if workers else None,
-            in_order=getattr(args, "dataloader_in_order", True) or not is_training,
+            in_order=not (is_training and _may_be_out_of_order(args, is_stream=is_stream)),
             multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None) if workers else None,
         )
         loader.label_names = self._labels.names if isinstance(collate, Relabelled) and collate.ids else None
@@ -171,3 +174,13 @@ class LoaderMixin(TrainerBase):
             return is_stream and self.args.batch_eval_metrics
         is_plain = strategy in ("random", "sequential") and not self.args.dataloader_drop_last
         return not by_length and (not is_plain or internals.has_own_sampler(self))
+
+
+def _may_be_out_of_order(args: Any, *, is_stream: bool) -> bool:
+    """Whether workers may hand batches over as they finish. No checkpoint could then say which were seen."""
+    if getattr(args, "dataloader_in_order", True) or not args.dataloader_num_workers:
+        return False
+    if args.save_strategy != "no" or (is_stream and args.world_size > 1):
+        warn("dataloader_in_order=False is ignored: checkpoints, and ranks that share a stream, need the order.")
+        return False
+    return True

@@ -15,7 +15,7 @@ from hfpad.schema import IGNORE
 from hfpad.training import internals
 from hfpad.training.labels import NamedPredictions
 from hfpad.training.losses import weight_of
-from hfpad.training.ranks import gather_rows, uneven_gathering
+from hfpad.training.ranks import check_same_rows, checksum_of, gather_rows, uneven_gathering
 from hfpad.training.trainer_base import TrainerBase, overriding
 
 
@@ -74,7 +74,7 @@ class EvaluationMixin(TrainerBase):
         logits = _without_padded_spans(logits, inputs.get("attention_mask")) if self._answers_questions else logits
         if self._evaluation is None or indices is None:
             return loss, logits, labels
-        self._evaluation.add(indices, None if loss is None else float(loss), weight)
+        self._evaluation.add(indices, None if loss is None else float(loss), weight, checksum_of(inputs))
         return None, logits, labels
 
     @property
@@ -113,11 +113,12 @@ class Evaluation:
         self._loss_sum = 0.0
         self._weight = 0
 
-    def add(self, indices: Sequence[int], loss: float | None, weight: int) -> None:
+    def add(self, indices: Sequence[int], loss: float | None, weight: int, checksum: int) -> None:
         """Take note of this rank's batch and its mean loss. Every rank must call it at every step."""
-        shares = gather_object([(list(indices), loss, weight)])
-        self._counts = [len(rows) for rows, _, _ in shares]
-        for rows, mean, terms in shares:
+        shares = gather_object([(list(indices), loss, weight, checksum)])
+        check_same_rows(checksum, sum(share[-1] for share in shares), len(shares))
+        self._counts = [len(rows) for rows, *_ in shares]
+        for rows, mean, terms, _ in shares:
             self._indices += rows
             self._row_losses += [np.nan if mean is None else mean] * len(rows)
             if mean is not None and terms:

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate.utils import gather_object
 
-from hfpad.errors import HfpadError, warn
+from hfpad.errors import HfpadError
 from hfpad.modeling.ctc import CTC_LABELS
 from hfpad.modeling.decoder_inputs import decoder_inputs_for
 from hfpad.modeling.facts import find_model
@@ -18,7 +17,7 @@ from hfpad.modeling.prefix_sharing import borrowed_tokens
 from hfpad.schema import IGNORE, Schema
 from hfpad.training import internals
 from hfpad.training.progress import Meter, size_of
-from hfpad.training.ranks import uneven_gathering
+from hfpad.training.ranks import check_same_rows, checksum_of, uneven_gathering
 from hfpad.training.trainer_base import TrainerBase, overriding
 
 _NO_BATCH = {"input_ids": torch.zeros(0, 0, dtype=torch.int64)}
@@ -28,7 +27,6 @@ class LossMixin(TrainerBase):
     """Makes a step's loss a mean over its targets, however they were split among micro-batches and ranks."""
 
     _step_weight = 0
-    _has_compared_streams = False
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
         """Take a step's batches, and count their targets over all ranks.
@@ -36,11 +34,11 @@ class LossMixin(TrainerBase):
         The model is not told the count, since not every head divides by it.
         """
         samples, stock_count = super().get_batch_samples(epoch_iterator, num_batches, device)
-        counts = torch.tensor([(0, 0, 0, 0), *map(self._counts_of, samples)]).sum(0)
+        own = counts = torch.tensor([(0, 0, 0, 0, 0), *map(self._counts_of, samples)]).sum(0)
         if self.args.world_size > 1:
-            counts = self.accelerator.reduce(counts.to(device), "sum")
-            self._compare_streams(samples)
-        self._step_weight, *tokens = counts.tolist()
+            counts = self.accelerator.reduce(own.to(device, copy=True), "sum")
+        checksum, self._step_weight, *tokens = counts.tolist()
+        check_same_rows(int(own[0]), checksum, self.args.world_size)
         for meter in self._meters.values():
             meter.add(*(count // self._ranks_per_batch for count in tokens))
         if self._leaves_scaling_to_stock:
@@ -52,22 +50,13 @@ class LossMixin(TrainerBase):
         return [_NO_BATCH] * missing + samples, count
 
     def _counts_of(self, batch: Any) -> tuple[int, ...]:
-        """A batch's weight, and what a `Meter` counts."""
+        """A batch's checksum and weight, and what a `Meter` counts."""
         borrowed = borrowed_tokens(self.model, batch) if self._shares_prefixes else 0
-        return weight_of(batch, self._head), *size_of(batch, skips_padding=self._is_free), borrowed
+        return checksum_of(batch), weight_of(batch, self._head), *size_of(batch, skips_padding=self._is_free), borrowed
 
     @property
     def _shares_prefixes(self) -> bool:
         return find_model(self.model) is not None and shares_prefixes(self.model)
-
-    def _compare_streams(self, samples: list[Any]) -> None:
-        if not self._has_compared_streams:
-            self._has_compared_streams = True
-            if len(set(gather_object([getattr(batch, "buffer_checksum", None) for batch in samples[:1]]))) > 1:
-                warn(
-                    "The ranks read different rows from this stream. Each takes only its share of what it reads, so "
-                    "rows are missed. Give every rank the whole stream, and seed whatever is random in it."
-                )
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         """Weight a micro-batch's mean loss by its share of the step's targets."""

@@ -9,7 +9,22 @@ from typing import Any
 import torch
 from accelerate.utils import gather, recursively_apply
 
+from hfpad.errors import HfpadError
 from hfpad.training.trainer_base import overriding
+
+
+def checksum_of(batch: Any) -> int:
+    """For a batch of a stream, a number that is the same on all ranks if they read the same rows. Otherwise 0."""
+    return getattr(batch, "buffer_checksum", None) or 0
+
+
+def check_same_rows(own: int, total: int, ranks: int) -> None:
+    """Compare this rank's checksum with the sum over all ranks."""
+    if own * ranks != total:
+        raise HfpadError(
+            "The ranks read different rows from this stream. Each takes only its share of what it reads, so rows "
+            "would be missed. Give every rank the whole stream, and seed whatever is random in it."
+        )
 
 
 def gather_rows(outputs: Any) -> Any:

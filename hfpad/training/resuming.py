@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ import transformers
 
 from hfpad.errors import HfpadError, warn
 from hfpad.loading.loader import Loader, unchanged
-from hfpad.loading.sampler import EpochSampler
+from hfpad.loading.sampler import Position
+from hfpad.storage import write_atomically
 
 STATE_FILE = "hfpad_sampler.json"
 
@@ -25,61 +27,95 @@ class EpochKeeper(transformers.TrainerCallback):
     """
 
     def __init__(self) -> None:
-        self.sampler: EpochSampler | None = None
+        self.loader: Loader | None = None
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.sampler is not None:
-            self.sampler.set_epoch(int(state.epoch or 0))
+        if self.loader is not None and self.loader.batch_sampler is not None:
+            self.loader.set_epoch(int(state.epoch or 0))
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
-        if args.should_save and folder.is_dir() and self.sampler is not None:
-            (folder / STATE_FILE).write_text(json.dumps(self.sampler.state_dict()), encoding="utf-8")
+        if args.should_save and folder.is_dir() and self.loader is not None and self.loader.can_resume:
+            write_atomically(folder / STATE_FILE, json.dumps(self.loader.state_dict()))
 
     def follow(self, loader: Loader, checkpoint: str | Path | None, micro_batches: int) -> Any:
         """The loader to train on. With a checkpoint, it gives the batches that the saved run would have gone on to."""
-        self.sampler = loader.batch_sampler if isinstance(loader.batch_sampler, EpochSampler) else None
-        if checkpoint is None:
+        self.loader = loader
+        if checkpoint is None or (progress := _progress(checkpoint)) is None:
             return loader
-        if loader.num_workers and not loader.in_order:
-            warn("With dataloader_in_order=False, the resumed epoch may repeat and miss a few batches.")
-        if self.sampler is None:
-            steps = transformers.TrainerState.load_from_json(Path(checkpoint, "trainer_state.json")).global_step
-            stream = _ResumedStream(loader, steps, micro_batches)
-            return torch.utils.data.DataLoader(
-                stream, batch_size=None, collate_fn=unchanged, generator=torch.Generator()
+        is_stream, path = loader.batch_sampler is None, Path(checkpoint, STATE_FILE)
+        if has_state := path.is_file():
+            with _resuming_from(checkpoint):
+                loader.load_state_dict(json.loads(path.read_bytes()))
+        elif is_stream or progress.epoch % 1:
+            warn(
+                f"{checkpoint} has no {STATE_FILE}, so hfpad cannot verify that the data and its order are the saved "
+                "run's. If they may differ, as after the stock Trainer, set ignore_data_skip=True."
             )
-        if (path := Path(checkpoint, STATE_FILE)).is_file():
-            try:
-                self.sampler.load_state_dict({**json.loads(path.read_bytes()), "epoch": 0, "batch": 0})
-            except ValueError as error:
-                advice = "To start the epoch afresh, set ignore_data_skip=True."
-                raise HfpadError(f"Cannot resume from {checkpoint}. {error} {advice}") from None
-        return loader
+        if not is_stream:
+            check_place(loader, checkpoint, micro_batches)
+            loader.epochs.start = Position()  # The Trainer goes to the place.
+            return loader
+        stream = _ResumedStream(loader, checkpoint, progress.global_step, micro_batches, is_placed=has_state)
+        return torch.utils.data.DataLoader(stream, batch_size=None, collate_fn=unchanged, generator=torch.Generator())
+
+
+def check_place(loader: Sized, checkpoint: str | Path, micro_batches: int) -> None:
+    """Refuse to resume if the Trainer, which works out its place from the step count alone, would go to another."""
+    if (progress := _progress(checkpoint)) is None or not (batches := len(loader)):
+        return
+    epochs, steps = divmod(progress.global_step, -(-batches // micro_batches))
+    place = epochs + steps * micro_batches / batches
+    with _resuming_from(checkpoint):
+        if abs(place - progress.epoch) * batches > 0.5:
+            raise HfpadError(
+                f"Its step {progress.global_step} was at epoch {progress.epoch:.4g}, and would be at {place:.4g} with "
+                f"gradient_accumulation_steps={micro_batches} and {batches:,} batches an epoch, so rows would be "
+                "repeated or missed. Use the settings of the saved run."
+            )
+
+
+def _progress(checkpoint: str | Path) -> Any | None:
+    """A checkpoint's `TrainerState`. Without one, the Trainer takes the weights and begins at step 0."""
+    path = Path(checkpoint, "trainer_state.json")
+    return transformers.TrainerState.load_from_json(path) if path.is_file() else None
+
+
+@contextlib.contextmanager
+def _resuming_from(checkpoint: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except (HfpadError, json.JSONDecodeError) as error:
+        problem = error if isinstance(error, HfpadError) else f"Its {STATE_FILE} is damaged."
+        advice = "To start the epoch afresh, set ignore_data_skip=True."
+        raise HfpadError(f"Cannot resume from {checkpoint}. {problem} {advice}") from None
 
 
 class _ResumedStream(torch.utils.data.IterableDataset[Any]):
     """A stream's batches after so many optimizer steps, which may have taken several passes over it.
 
-    The Trainer skips `steps x micro_batches` items of the first pass alone. So it is given that many blanks to skip,
-    and the steps are counted off here, where a pass that ends makes a short step.
+    The Trainer skips `steps x micro_batches` items of the first pass alone, so it is given that many blanks to skip.
+
+    Args:
+        is_placed: Whether the loader has a state that says where to go on. If not, the steps are counted off here,
+            where a pass that ends makes a short step.
     """
 
-    def __init__(self, loader: Loader, steps: int, micro_batches: int) -> None:
-        self._loader = loader
-        self._steps = steps
-        self._micro_batches = micro_batches
+    def __init__(
+        self, loader: Loader, checkpoint: str | Path, steps: int, micro_batches: int, *, is_placed: bool
+    ) -> None:
+        self._loader, self._checkpoint, self._micro_batches = loader, checkpoint, micro_batches
+        self._skips = (steps * micro_batches, 0 if is_placed else steps)
 
     def __iter__(self) -> Iterator[Any]:
-        steps, self._steps = self._steps, 0
-        yield from repeat({}, steps * self._micro_batches)
-        while True:
-            batches, steps_before = iter(self._loader), steps
-            while step := list(islice(batches, self._micro_batches)):
-                if not steps:
-                    yield from step
-                    yield from batches
-                    return
-                steps -= 1
-            if steps == steps_before:  # The stream is empty.
+        (blanks, steps), self._skips = self._skips, (0, 0)
+        yield from repeat({}, blanks)
+        for _ in range(steps + 2):  # A state may be at the very end of a pass.
+            batches = iter(self._loader)
+            with _resuming_from(self._checkpoint) if blanks else contextlib.nullcontext():
+                while (step := list(islice(batches, self._micro_batches))) and steps:
+                    steps -= 1
+            if step:
+                yield from step
+                yield from batches
                 return

@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import warnings
 
 import datasets
 import numpy as np
@@ -99,18 +98,20 @@ class Unseeded(torch.utils.data.IterableDataset):
 
 
 def run_only_in_several(folder):
-    """What a stream warns of, with ranks that agree and that do not; and the rows of a step under `split_batches`."""
+    """The errors for a stream on which ranks agree, and one on which they do not; and the rows of a step under `split_batches`."""
     model, tokenizer, data = job("classification")
-    warned = []
+    refused = []
     for stream in (data.to_iterable_dataset(), Unseeded(data)):
-        trainer = hfpad.Trainer(model, arguments(folder, max_steps=1), None, stream, processing_class=tokenizer)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            trainer.train()
-        warned.append(sum("ranks read different rows" in str(warning.message) for warning in caught))
+        trainer = hfpad.Trainer(model, arguments(folder, max_steps=1), None, stream, stream, tokenizer)
+        for run in (trainer.train, trainer.evaluate):
+            try:
+                run()
+                refused.append(False)
+            except hfpad.HfpadError as error:
+                refused.append("ranks read different rows" in str(error))
     args = arguments(folder, per_device_train_batch_size=4, accelerator_config={"split_batches": True})
     loader = hfpad.Trainer(model, args, None, data, processing_class=tokenizer).get_train_dataloader()
-    return {"warned": warned, "split": len(next(iter(loader)).indices)}
+    return {"refused": refused, "split": len(next(iter(loader)).indices)}
 
 
 class Kill(transformers.TrainerCallback):

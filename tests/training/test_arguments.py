@@ -113,6 +113,9 @@ def test_batches_out_of_order_are_for_training_and_have_no_state(tmp_path):
     assert (trainer.get_train_dataloader().in_order, trainer.get_eval_dataloader().in_order) == (False, True)
     with pytest.raises(HfpadError, match="in_order=False"):
         trainer.get_train_dataloader().state_dict()
+    saving = trainer_for(tmp_path, 4, dataloader_in_order=False, dataloader_num_workers=1, save_strategy="steps")
+    with pytest.warns(HfpadWarning, match="is ignored"):
+        assert saving.get_train_dataloader().in_order
 
 
 def test_the_models_eos_is_aligned_as_by_the_stock_trainer(tmp_path):

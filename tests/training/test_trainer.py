@@ -214,7 +214,7 @@ def test_two_processes_give_the_step_and_the_predictions_of_one(tmp_path):
     expected, expected_pairs = run_shared(tmp_path), run_uneven_pairs(tmp_path)
     for rank in range(2):
         results, others, pairs = torch.load(tmp_path / f"rank{rank}.pt", weights_only=False)
-        assert others == {"warned": [0, 1], "split": 2}
+        assert others == {"refused": [False, False, True, True], "split": 2}
         for two, one in zip(pairs, expected_pairs, strict=True):
             assert_close(two, one)
         for (two, loss, after), (one, expected_loss, expected_after) in zip(results, expected, strict=True):
