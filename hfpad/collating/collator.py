@@ -6,6 +6,7 @@ import copy
 import numbers
 from collections.abc import Mapping
 from dataclasses import replace
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 from hfpad.arrays.convert import TENSOR_KINDS, TensorKind
@@ -13,11 +14,15 @@ from hfpad.collating.columns import Columns
 from hfpad.collating.frames import collate_frames, setup_without_tokenizer
 from hfpad.collating.masking import MaskSeed
 from hfpad.collating.steps import collate_rows
+from hfpad.collating.stock_trainer import StockRun
+from hfpad.data.foreign_rows import TARGET_MASKS, is_left_out, is_model_input, is_telling, label_column
 from hfpad.data.record import find_record
 from hfpad.encoding.batch import Batch
 from hfpad.encoding.holder import setup_of
 from hfpad.encoding.setup import Setup
 from hfpad.errors import HfpadError, check_choice, show
+from hfpad.modeling.input_names import input_names
+from hfpad.modeling.speech import PADDED_FRAMES
 from hfpad.policies import Padding, Policy
 from hfpad.schema import STANDARD, Schema
 from hfpad.tasks.base import LABEL_KINDS, Task
@@ -28,7 +33,7 @@ class Collator:
     """Pads rows into a `Batch`: a `data_collator` for the Trainer, a `collate_fn`, or a function for `map`.
 
     The model's inputs and labels become keys. Every other column goes to `batch.extras`, padded if it has a value
-    for each token. Nothing is cut: a row over `max_length` is an error.
+    for each token. Images and audio beside text are refused. Nothing is cut: a row over `max_length` is an error.
 
     Packed rows are first taken apart. Under `Padding("free")`, a causal language model's rows are laid end to end.
 
@@ -43,6 +48,8 @@ class Collator:
     """
 
     _own_setup: Setup | None = None  # if there is no tokenizer to hold one
+    _model_inputs: frozenset[str] = frozenset()  # those of a Trainer's model, which the tokenizer may not know
+    _spawned_for: StockRun | None = None
 
     def __init__(
         self,
@@ -82,9 +89,39 @@ class Collator:
     def __call__(self, rows: Any, *, mask_seed: MaskSeed | None = None) -> Batch:
         """Collate a list of rows, a dict of columns or an Arrow table."""
         columns = rows if type(rows) is Columns else Columns.of(rows)
-        if self._own_setup:
-            return collate_frames(columns, self._own_setup, self.schema, self.pad_values, self.return_tensors)
-        return collate_rows(columns, self.setup, self.schema, self.pad_values, self.return_tensors, mask_seed)
+        setup, inputs, pad_values = self.setup, self._model_inputs, self.pad_values
+        if run := self._spawned_for or StockRun.around(self):
+            run.check(columns.values, [*pad_values, *TARGET_MASKS * self._makes_labels(columns)])
+            setup, inputs = setup.padded_to_longest() if run.predicts and setup.is_free else setup, run.inputs
+        if inputs:
+            own = [name for name in columns.values if name in inputs and is_left_out(name, self.schema, setup)]
+            pad_values = {**pad_values, **{name: 0 for name in own if name not in pad_values}}
+        if not self._own_setup:
+            return collate_rows(columns, setup, self.schema, pad_values, self.return_tensors, mask_seed)
+        batch = collate_frames(columns, setup, self.schema, pad_values, self.return_tensors)
+        if run and not run.takes_padded_frames and not batch["attention_mask"].all():
+            raise HfpadError(f"{PADDED_FRAMES} Use hfpad.Trainer, or batches of one row.")
+        return batch
+
+    def _makes_labels(self, columns: Columns) -> bool:
+        return self.schema.copies_ids and label_column(columns.values) is None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker that is spawned has none of its parent's frames, so it is told of the run."""
+        return {**vars(self), "_spawned_for": StockRun.around(self)} if get_spawning_popen() else vars(self)
+
+
+def reads(collator: Collator, name: str) -> bool:
+    """Whether a column could matter to the keys of a batch, so that nothing may remove it before the collator."""
+    is_named = name in collator.pad_values or name in collator._model_inputs
+    return is_named or is_telling(name) or is_model_input(name, collator.schema, collator.setup)
+
+
+def for_model(collator: Collator, model: Any) -> Collator:
+    """A copy that makes a key of every column that this model's `forward` names."""
+    other = copy.copy(collator)
+    other._model_inputs = input_names(model)
+    return other
 
 
 def for_dataset(collator: Collator, dataset: Any) -> Collator:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from operator import itemgetter
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import datasets
 import numpy as np
 import pyarrow as pa
 
@@ -19,6 +21,8 @@ from hfpad.errors import HfpadError, RowError, show
 
 Values = Ragged | Array | list[Any]
 """Lists of numbers, numbers, or anything else."""
+
+_STREAM_COLUMNS: WeakKeyDictionary[datasets.IterableDataset, Collection[str]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -94,6 +98,17 @@ def _checked(columns: Mapping[str, Any]) -> dict[str, list[Any]]:
     if None in sizes.values() or len(set(sizes.values())) > 1:
         raise HfpadError(f"Each column needs a value for every row, but the columns' sizes are {sizes}.")
     return {name: list(cells) for name, cells in columns.items()}
+
+
+def column_names(dataset: Any) -> Collection[str]:
+    """The columns of a dataset, a list of rows or a stream of `datasets`, which may have to be begun. Else none."""
+    if isinstance(dataset, datasets.IterableDataset) and not dataset.column_names:
+        if dataset not in _STREAM_COLUMNS:
+            _STREAM_COLUMNS[dataset] = list(next(iter(dataset), ()))
+        return _STREAM_COLUMNS[dataset]
+    if isinstance(dataset, datasets.Dataset | datasets.IterableDataset):
+        return dataset.column_names
+    return dataset[0].keys() if isinstance(dataset, Sequence) and dataset and isinstance(dataset[0], Mapping) else ()
 
 
 def is_sequence(cell: Any) -> bool:

@@ -22,7 +22,15 @@ from hfpad.collating.choices import has_choices, unfold_choices
 from hfpad.collating.columns import Columns
 from hfpad.collating.masking import MaskSeed, mask_tokens
 from hfpad.collating.unpacking import Packs
-from hfpad.data.foreign_rows import is_for_causal_model, label_column, loss_of_batch, schema_of_batch
+from hfpad.data.foreign_rows import (
+    TARGET_MASKS,
+    check_left_out,
+    check_spelling,
+    is_for_causal_model,
+    label_column,
+    loss_of_batch,
+    schema_of_batch,
+)
 from hfpad.encoding.batch import Batch
 from hfpad.encoding.layouts import pad_rows, stack_vectors
 from hfpad.encoding.setup import Setup
@@ -47,11 +55,10 @@ def collate_rows(
         columns.rename(label, "labels", columns.numeric(label))
     if (declared.columns or pad_values) and len(columns.values["input_ids"]):
         declared.check_present(columns.values)
+        check_spelling(pad_values, columns.values)
         for name in pad_values.keys() - {*columns.values, "labels"}:
-            warn(
-                f"pad_values names {name!r}, which the rows do not have. Check its spelling, "
-                "and in the stock Trainer set remove_unused_columns=False."
-            )
+            warn(f"pad_values names {show(name)}, which the rows do not have.")
+    check_left_out(columns.values, declared, setup, pad_values)
 
     owners, choices = None, 0  # for each sequence, its row
     if packs := Packs.find(columns):
@@ -103,6 +110,9 @@ def _arrays(
     ids = _flat_ids(columns.numeric("input_ids"), "input_ids")
     if is_copy := declared.copies_ids and "labels" not in columns.values:
         columns.values["labels"] = ids.like(ids.values.astype(np.int64))
+    for name in TARGET_MASKS:
+        if name in columns.values and name not in pad_values:  # One that is named there is the user's to apply.
+            _mask_labels(columns, name, ids)
     schema = schema_of_batch(columns.values, declared, setup, pad_values)
     rows = _without_padding(_checked(columns, schema, ids), schema)
 
@@ -119,6 +129,23 @@ def _arrays(
         is_real, seed = arrays["attention_mask"] != 0, seed or MaskSeed.fresh(len(ids))
         arrays["labels"] = mask_tokens(arrays["input_ids"], is_real, declared.masking, setup.vocabulary, seed)
     return arrays, schema
+
+
+def _mask_labels(columns: Columns, name: str, ids: Ragged) -> None:
+    """Where there is a label for each token, ignore those at which this column is 0."""
+    labels = columns.values.get("labels")
+    if isinstance(labels, Ragged) and labels.values.ndim == 1 and labels.has_rows_of(ids):
+        mask = _flat_ids(columns.numeric(name), name)
+        _check_per_token(mask, ids, name)
+        columns.values["labels"] = labels.like(np.where(mask.values == 0, np.int64(IGNORE), labels.values))
+
+
+def _check_per_token(values: Ragged, ids: Ragged, name: str) -> None:
+    if not values.has_rows_of(ids):
+        odd = np.flatnonzero(values.lengths != np.resize(ids.lengths, len(values)))
+        how = "Collator(task=...)" if name == "labels" else "Column(per='row') in the schema of a task"
+        advice = f" If they are not one per token, say so with {how}." * (name not in TOKEN_INPUTS)
+        raise RowError(odd, f"has {values.lengths[odd[0]]} values for {ids.lengths[odd[0]]} tokens.{advice}", name)
 
 
 def _flat_ids(values: Ragged | Array, name: str) -> Ragged:
@@ -141,11 +168,8 @@ def _checked(columns: Columns, schema: Schema, ids: Ragged) -> dict[str, Any]:
             rows[name] = values = (
                 _flat_ids(columns.numeric(name), name) if name in TOKEN_INPUTS else columns.numeric(name)
             )
-            if column.per == "token" and isinstance(values, Ragged) and not values.has_rows_of(ids):
-                odd = np.flatnonzero(values.lengths != np.resize(ids.lengths, len(values)))
-                advice = " If they are not one per token, say so with Collator(task=...)." * (name == "labels")
-                problem = f"has {values.lengths[odd[0]]} values for {ids.lengths[odd[0]]} tokens.{advice}"
-                raise RowError(odd, problem, name)
+            if column.per == "token" and isinstance(values, Ragged):
+                _check_per_token(values, ids, name)
     return rows
 
 

@@ -6,7 +6,9 @@ the column's name and lengths. Where a doubt is left that would change a batch, 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import difflib
+import re
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -27,6 +29,17 @@ from hfpad.tasks.base import LABEL_KINDS
 LABEL_COLUMNS = ("labels", "label", "label_ids")
 """The names that labels go by. The first that the rows have counts."""
 
+TARGET_MASKS = ("completion_mask", "assistant_masks")
+"""TRL's marks of the tokens to train on."""
+
+# What transformers calls the inputs that come with text. They are known by name, since the model may not be.
+_MEDIA = re.compile(
+    r"(\w+_)?pixel_(values|mask|attention_mask)\w*|input_(features|values)(_mask)?|\w+_grid_thw|image_(sizes|patches)"
+    r"|flattened_patches|visual_(feats|embeds)|audio_values|(decoder_)?inputs_embeds"
+)
+_BESIDE_TEXT = re.compile(
+    r"bbox|(global|cross|entity)_attention_mask|mm_token_type_ids|(next_sentence|sentence_order)_label"
+)
 _READ_BY_COLLATOR = frozenset([*LABEL_COLUMNS, "seq_lengths"])
 _ROW_LABELS, _TOKEN_LABELS = (LABEL_KINDS[kind].columns["labels"] for kind in ("classification", "causal_lm"))
 _ROW_EXTRA, _TOKEN_EXTRA = Column("bookkeeping", per="row"), Column("bookkeeping")
@@ -52,6 +65,47 @@ def is_model_input(name: str, known: Schema, setup: Setup) -> bool:
     column = known.columns.get(name) or STANDARD.columns.get(name)
     is_needed = name in _READ_BY_COLLATOR or (column is not None and column.role != "bookkeeping")
     return is_needed or name in (setup.facts.inputs or setup.vocabulary.tokenizer.model_input_names)
+
+
+def is_left_out(name: str, known: Schema, setup: Setup) -> bool:
+    """Whether a column would go to a batch's extras only because nothing is known of it."""
+    return name not in STANDARD.columns and not _MEDIA.fullmatch(name) and not is_model_input(name, known, setup)
+
+
+def is_telling(name: str) -> bool:
+    """Whether a column's name says that it changes what a model reads or learns, whatever the model."""
+    return name in TARGET_MASKS or bool(_MEDIA.fullmatch(name) or _BESIDE_TEXT.fullmatch(name))
+
+
+def check_left_out(rows: Mapping[str, Any], known: Schema, setup: Setup, pad_values: Collection[str]) -> None:
+    """Refuse a column that is named like a model's input, if it would not reach the model as it must."""
+    facts = setup.facts
+    for name in rows.keys() - STANDARD.columns.keys() - known.columns.keys():
+        if name in pad_values or not is_telling(name) or _is_text_or_missing(rows[name]):
+            continue
+        if _MEDIA.fullmatch(name):
+            raise HfpadError(
+                f"Column {name!r} holds a model's images, audio or embeddings, which hfpad's collator cannot batch "
+                "beside the main input. Use the collator of the model's processor; or to do without, remove the column."
+            )
+        was_tried = facts.right_difference is not None  # so the inputs are the model's own, and not a config's guess
+        if _BESIDE_TEXT.fullmatch(name) and not was_tried and not is_model_input(name, known, setup):
+            raise HfpadError(
+                f"Column {name!r} is an input of some models, and hfpad cannot tell whether yours takes it. Call "
+                f"tok.configure(model); or pass pad_values={{{name!r}: 0}} to give it to the model; or remove it."
+            )
+
+
+def _is_text_or_missing(values: Any) -> bool:
+    return isinstance(values, list) and all(isinstance(cell, str | None) for cell in values)
+
+
+def check_spelling(pad_values: Iterable[str], names: Collection[str]) -> None:
+    """Refuse a name in `pad_values` that only resembles a column's. That column would not reach the model."""
+    others = set(names) - {*pad_values, *STANDARD.columns, *_READ_BY_COLLATOR}
+    for name in set(pad_values) - {*names, "labels"}:
+        if close := difflib.get_close_matches(name, others, n=1, cutoff=0.8):
+            raise HfpadError(f"pad_values names {show(name)}, which the rows lack. Did you mean {show(close[0])}?")
 
 
 def schema_of_table(table: pa.Table, known: Schema, order: Array | None = None) -> Schema:

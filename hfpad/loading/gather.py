@@ -44,13 +44,6 @@ def sampled_rows(rows: Any) -> list[Any]:
     return [rows[place] for place in places] if isinstance(rows, list) else []
 
 
-def is_packed(dataset: Any) -> bool:
-    """Whether a dataset or a stream has packed rows. A stream may have to be begun to find out."""
-    if not isinstance(dataset, datasets.Dataset | datasets.IterableDataset):
-        return isinstance(dataset, Sequence) and any("seq_lengths" in row for row in dataset[:1])
-    return "seq_lengths" in (dataset.column_names or next(iter(dataset), ()))
-
-
 def is_list_column(dataset: datasets.Dataset, column: str) -> bool:
     return column in dataset.column_names and is_list(dataset.data[column].type)
 

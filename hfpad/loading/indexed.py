@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 
 from hfpad.arrays.stored import row_order
-from hfpad.collating.collator import Collator
+from hfpad.collating.collator import Collator, reads
 from hfpad.collating.frames import main_input_of_row
 from hfpad.collating.masking import MaskSeed
-from hfpad.data.foreign_rows import is_model_input, schema_of_table
+from hfpad.data.foreign_rows import check_spelling, is_telling, schema_of_table
 from hfpad.encoding.batch import Batch
 from hfpad.errors import HfpadError, RowError, show
 from hfpad.loading.bulk import in_bulk
@@ -55,7 +54,8 @@ def _with_schema_of(dataset: Any, collator: Collator) -> Collator:
     ):
         return collator
     other, order = copy.copy(collator), row_order(dataset)
-    other.schema = schema_of_table(dataset.data.table, collator.schema, order)
+    table = dataset.data.table.drop_columns([*filter(is_telling, names)])  # The collator decides on those.
+    other.schema = schema_of_table(table, collator.schema, order)
     return other
 
 
@@ -74,11 +74,10 @@ class IndexedSource(torch.utils.data.Dataset[Any]):
         # A subclass may expect rows, and so does a format that sets a dtype.
         if is_stored(dataset) and type(collate) is Collator and not dataset.format["format_kwargs"]:
             self._collate = collate = _with_schema_of(dataset, collate)
-            is_input = partial(is_model_input, known=collate.schema, setup=collate.setup)
-            named = {*collate.pad_values}
-            if collate.tokenizer is None and len(dataset):
-                named.add(main_input_of_row(first_row(dataset), collate.pad_values))
-            names = [name for name in dataset.column_names if with_extras or name in named or is_input(name)]
+            check_spelling(collate.pad_values, dataset.column_names)
+            has_frames = collate.tokenizer is None and len(dataset)
+            main = main_input_of_row(first_row(dataset), collate.pad_values) if has_frames else None
+            names = [name for name in dataset.column_names if with_extras or name == main or reads(collate, name)]
             self._gatherer = Gatherer(dataset, names)
 
     def __len__(self) -> int:

@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import datasets
 import numpy as np
 
 from hfpad.arrays.ragged import Array
 from hfpad.collating.choices import choice_count
-from hfpad.collating.columns import is_sequence
+from hfpad.collating.columns import column_names, is_sequence
 from hfpad.errors import RowError, show
 from hfpad.loading.gather import first_row, has_nested_lists, is_list_column, is_stored, stored_lengths
 
@@ -80,10 +79,7 @@ def is_pair(row: Any) -> bool:
 
 
 def has_pairs(dataset: Any) -> bool:
-    """Whether a dataset, or a stream of `datasets`, holds preference pairs. A stream may have to be begun."""
-    if not isinstance(dataset, datasets.Dataset | datasets.IterableDataset):
-        return False
-    return is_pair(dict.fromkeys(dataset.column_names or next(iter(dataset), ())))
+    return is_pair(dict.fromkeys(column_names(dataset)))
 
 
 def lengths_in(rows: Any, column: str) -> Array:

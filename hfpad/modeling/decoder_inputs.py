@@ -1,4 +1,4 @@
-"""A decoder's inputs, for a loss that is computed outside the model, which is then never given the labels."""
+"""A decoder's inputs, which are its labels shifted behind the start token."""
 
 from __future__ import annotations
 
@@ -8,6 +8,18 @@ import torch
 
 from hfpad.modeling.facts import find_model
 from hfpad.schema import IGNORE
+
+
+def without_start_token(labels: torch.Tensor, start: int) -> torch.Tensor:
+    """Labels less a leading start token, which the shift would double. One that stands alone is the end token too.
+
+    >>> without_start_token(torch.tensor([[1, 5, 2], [6, 2, -100]]), start=1).tolist()
+    [[5, 2], [6, 2]]
+    """
+    if labels.shape[1] < 2 or not (begins := (labels[:, 0] == start) & (labels[:, 1] != IGNORE)).any():
+        return labels
+    moved = torch.where(begins[:, None], torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE), labels)
+    return moved[:, :-1] if (moved[:, -1] == IGNORE).all() else moved
 
 
 def decoder_inputs_for(model: Any, labels: torch.Tensor) -> torch.Tensor | None:

@@ -66,12 +66,10 @@ def pack(
 
 def _warn_of(packing: Packing, packed: Any) -> None:
     has_prompts = declared_schema(next(iter(packed.values())) if isinstance(packed, Mapping) else packed).has_prompts
-    remedy = "A reply then loses its prompt, or its targets. Let prepare shorten them." if has_prompts else REMEDY
+    remedy = "Replies lose their ends. Let prepare shorten them." if has_prompts else REMEDY
     if packing.tokens_dropped:
         dropped = count(packing.tokens_dropped, "token")
         warn(f"pack: {count(packing.sequences_cut, 'row')} cut, {dropped} dropped. {remedy}")
-    elif packing.sequences_split and has_prompts:
-        warn(f"pack: {count(packing.sequences_split, 'row')} split. {remedy}")
 
 
 def _pack(rows: Any, rules: PackRules, buffer_size: int, split: str = "") -> Any:

@@ -61,6 +61,11 @@ class Packer:
                 f"Column {min(whole)!r} labels whole sequences, and would not fit a piece of one. "
                 "Prepare with a lower max_length, and with windows to keep every token."
             )
+        if self._schema.has_prompts and pieces.starts.any():
+            raise HfpadError(
+                "Splitting these rows would train a reply without its prompt. Prepare them with a max_length no higher "
+                "than pack's, and pack them without concatenate=True."
+            )
         return map(self._block, pieces.parts(_BLOCK_TOKENS))
 
     def _block(self, pieces: Pieces) -> pa.Table:

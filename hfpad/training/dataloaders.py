@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from transformers.trainer_utils import has_length
 
-from hfpad.collating.collator import Collator, for_dataset, never_flat
+from hfpad.collating.collator import Collator, for_dataset, for_model, never_flat, reads
+from hfpad.collating.columns import column_names
+from hfpad.collating.stock_trainer import PACKED_PREDICTIONS
 from hfpad.data.record import declared_schema
 from hfpad.errors import HfpadError, count, warn
 from hfpad.loading.batching import Batching, MaxTokens
-from hfpad.loading.gather import is_packed, is_stored, lacks_targets, visible_columns
+from hfpad.loading.gather import is_stored, lacks_targets, visible_columns
 from hfpad.loading.lengths import Measure, has_pairs
 from hfpad.loading.loader import Loader, budget_schema, main_input_for
 from hfpad.policies import Policy
@@ -68,20 +70,22 @@ class LoaderMixin(TrainerBase):
         args, dataset = self.args, visible_columns(dataset)
         collate: Any = self.data_collator
         if is_own := isinstance(collate, Collator):
-            collate = for_dataset(collate, dataset)
+            collate = for_model(for_dataset(collate, dataset), self.model)
             if predicts and not args.prediction_loss_only:
-                if is_packed(dataset):
-                    raise HfpadError(
-                        "Predictions are one to a row, and these rows are packed. Leave this set unpacked."
-                    )
+                if "seq_lengths" in column_names(dataset):
+                    raise HfpadError(PACKED_PREDICTIONS)
                 collate = never_flat(collate)
-        collator, collate = collate, self._labels.relabel(dataset, collate, is_training=is_training)
+        collator = collate
+        if self._speech:
+            collate = self._speech.collator(collate, extractor_for(self.model, self.processing_class))
+        collate = self._labels.relabel(dataset, collate, is_training=is_training)
 
         strategy = args.train_sampling_strategy
         by_length = bool(self.max_tokens) or strategy == "group_by_length"
         is_stream = not isinstance(dataset, Sized) or isinstance(dataset, torch.utils.data.IterableDataset)
         if dataset is None or self._needs_stock_loader(strategy, by_length, is_training, is_stream):
-            with overriding(self, data_collator=collate):
+            needed = [name for name in column_names(dataset) if reads(collator, name)] if is_own else []
+            with overriding(self, data_collator=collate, **internals.keeping_columns(self, needed)):
                 return stock()
         if args.dataloader_drop_last and is_training:
             warn("Batches by length never drop rows, so dataloader_drop_last is ignored.")

@@ -11,10 +11,11 @@ import torch
 from accelerate.utils import gather_object, recursively_apply
 
 from hfpad.loading.loader import Loader
+from hfpad.modeling.ctc import end_in_blanks
 from hfpad.schema import IGNORE
 from hfpad.training import internals
 from hfpad.training.labels import NamedPredictions
-from hfpad.training.losses import weight_of
+from hfpad.training.losses import unpadded, weight_of
 from hfpad.training.ranks import check_same_rows, checksum_of, gather_rows, uneven_gathering
 from hfpad.training.trainer_base import TrainerBase, overriding
 
@@ -38,7 +39,8 @@ class EvaluationMixin(TrainerBase):
             return super().evaluation_loop(dataloader, description, **options, metric_key_prefix=metric_key_prefix)
 
         steps = None if dataloader.batch_sampler is None else len(dataloader)
-        evaluation, started = Evaluation(self.args.process_index, steps, dataloader.label_names), time.perf_counter()
+        blank, started = self._speech.blank if self._speech else None, time.perf_counter()
+        evaluation = Evaluation(self.args.process_index, steps, dataloader.label_names, blank)
         metrics = self.compute_metrics and evaluation.metrics(
             self.compute_metrics, "loss" in self.args.include_for_metrics
         )
@@ -51,6 +53,7 @@ class EvaluationMixin(TrainerBase):
 
         if evaluation.loss is not None:
             output.metrics[f"{metric_key_prefix}_loss"] = evaluation.loss
+        end_in_blanks(output.predictions, blank)
         predictions, labels = evaluation.in_order((output.predictions, output.label_ids))
         return output._replace(predictions=predictions, label_ids=labels, num_samples=evaluation.rows)
 
@@ -67,11 +70,17 @@ class EvaluationMixin(TrainerBase):
             return compute_loss(*args, **{**kwargs, **own_count})
 
         self._send_ahead(inputs)
-        with overriding(self, compute_loss=mean_loss), uneven_gathering(self.accelerator):
+        with (
+            overriding(self, compute_loss=mean_loss),
+            uneven_gathering(self.accelerator),
+            unpadded(self._speech, inputs, self._head),
+        ):
             loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
         if loss is not None and self._loss_is_sum:
             loss = loss / max(weight, 1)
         logits = _without_padded_spans(logits, inputs.get("attention_mask")) if self._answers_questions else logits
+        if self._speech:
+            self._speech.cut(logits, inputs)
         if self._evaluation is None or indices is None:
             return loss, logits, labels
         self._evaluation.add(indices, None if loss is None else float(loss), weight, checksum_of(inputs))
@@ -101,9 +110,13 @@ class Evaluation:
     Args:
         steps: How many batches each rank gets, if that is known.
         label_names: The model's, if its ids are not the dataset's. Outputs then carry them, for `decode_tags`.
+        blank: A CTC head's, for the frames that joining batches adds.
     """
 
-    def __init__(self, rank: int, steps: int | None, label_names: Sequence[str | None] | None) -> None:
+    def __init__(
+        self, rank: int, steps: int | None, label_names: Sequence[str | None] | None, blank: int | None
+    ) -> None:
+        self._blank = blank
         self._label_names = label_names
         self._rank = rank
         self._steps_left = steps
@@ -160,6 +173,7 @@ class Evaluation:
         """Wrap `compute_metrics`, so that it sees rows in order, or with `batch_eval_metrics` knows the last batch."""
 
         def wrapped(prediction: Any, **per_batch: Any) -> Any:
+            end_in_blanks(prediction.predictions, self._blank)
             if with_losses:
                 losses = self._row_losses[-sum(self._counts) :] if per_batch else self._row_losses
                 prediction.losses = torch.tensor(losses) if per_batch else np.array(losses, np.float32)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import datasets
@@ -16,6 +17,8 @@ _NEEDED = (
     "_get_collator_with_removed_columns",
     "_get_train_sampler",
     "_remove_unused_columns",
+    "_set_signature_columns_if_needed",
+    "_signature_columns",
     "_track_num_input_tokens",
     "_train_batch_size",
     "gather_function",
@@ -66,6 +69,12 @@ def without_unused_columns(trainer: Any, dataset: Any, collate: Any) -> tuple[An
     if isinstance(dataset, datasets.Dataset):
         return trainer._remove_unused_columns(dataset), collate
     return dataset, trainer._get_collator_with_removed_columns(collate)
+
+
+def keeping_columns(trainer: Any, names: Sequence[str]) -> dict[str, Any]:
+    """The attributes under which `remove_unused_columns` leaves these columns too."""
+    trainer._set_signature_columns_if_needed()
+    return {"_signature_columns": [*trainer._signature_columns, *names]}
 
 
 def loss_divisor(trainer: Any) -> int:

@@ -47,8 +47,9 @@ class LabelContract:
             known = labels.tolist() if labels is not None and labels.ndim == 1 else None
             used = set(range(len(names))).intersection(known or range(len(names)))
             ids = self._line_up(names, used, is_training)
-            is_moved = any(ids[number] != number for number in used)
-            if not (self._may_move(dataset, names) if is_moved else not known and len(names) < len(self.names)):
+            if any(ids[number] != number for number in used):
+                self._check_may_move(dataset, names)
+            elif known or len(names) >= len(self.names):
                 ids = None  # They are the model's, and multi-hot vectors are as long as it needs.
         relabelled = Relabelled(collate, ids, len(self.names), self._head if self._is_strict else None)
         if labels is not None and ids is None:
@@ -61,7 +62,7 @@ class LabelContract:
         1. A name that the model has keeps the model's id.
         2. The others take the classes that have no name yet.
         3. If there are too few of those, but the dataset has as many classes as the model, it is taken to call them
-           something else, with a warning. Anything else is refused.
+           something else, and in training the model takes its names, with a warning. Anything else is refused.
         """
         ids = _places_in(self.names, names)
         if min(ids) < 0 and is_training and len(names) != len(self.names) and not self._is_strict:
@@ -79,8 +80,12 @@ class LabelContract:
         if len(missing) > len(free):
             if len(names) != len(self.names) or (not is_training and max(ids) >= 0):
                 raise self._mismatch(names)
-            outcome = "The model takes the dataset's names" if is_training else "Their ids are taken to mean the same"
-            warn(f"The dataset's labels are {show(names)}, and the model's {show(self.names)}. {outcome}.")
+            both = f"The dataset's labels are {show(names)}, and the model's {show(self.names)}."
+            if not is_training:
+                if (spelt_out := _places_by_prefix(self.names, names)) is None:
+                    raise HfpadError(f"{both} Say which is which: put the dataset's names in model.config.id2label.")
+                return spelt_out
+            warn(f"{both} The model takes the dataset's names.")
             free = [place for place in range(len(self.names)) if place not in ids]
         for number in sorted(missing, key=lambda number: number not in free):  # Where it can, a name keeps its id.
             ids[number] = free.pop(free.index(number) if number in free else 0)
@@ -90,16 +95,16 @@ class LabelContract:
             self._head.set_names(self.names)
         return ids
 
-    def _may_move(self, dataset: Any, names: Sequence[str]) -> bool:
-        """Whether a dataset's ids are hfpad's. A script may have mapped its own, and left the `ClassLabel` stale."""
+    def _check_may_move(self, dataset: Any, names: Sequence[str]) -> None:
+        """Refuse ids that are not hfpad's. A script may have mapped its own, and left the `ClassLabel` stale."""
         if find_record(dataset) is None and "example_index" not in dataset.features:
-            warn(
-                f"The dataset's ClassLabel lists {show(names)}, and the model {show(self.names)}. The ids are used as "
-                "they are. Unless they are the model's already, use tok.prepare or align_labels_with_mapping."
+            column = label_column(dataset.features)
+            raise HfpadError(
+                f"The dataset's ClassLabel lists {show(names)}, and the model {show(self.names)}. If the ids are the "
+                f"dataset's, call dataset.align_labels_with_mapping(model.config.label2id, {column!r}). If they are "
+                "the model's already, cast the column to plain integers."
             )
-            return False
         _log_once(f"hfpad: labels and predictions have the model's ids, {show(self.names)}")
-        return True
 
     def _mismatch(self, names: Sequence[str]) -> HfpadError:
         own = show(self.names) if any(self.names) else f"num_labels={len(self.names)}"
@@ -158,6 +163,17 @@ def _places_in(own: Sequence[str | None], names: Sequence[str]) -> list[int]:
     fold = str.casefold if all(len({n.casefold() for n in each}) == len(each) for each in (named, names)) else str
     places = {fold(name): place for place, name in enumerate(own) if name is not None}
     return [places.get(fold(name), -1) for name in names]
+
+
+def _places_by_prefix(own: Sequence[str | None], names: Sequence[str]) -> list[int] | None:
+    """Each name's place, if the names pair off as short and long forms: "neg" and "NEGATIVE"."""
+    found = [
+        place
+        for name in names
+        for place, other in enumerate(own)
+        if other and any(a.casefold().startswith(b.casefold()) for a, b in ((name, other), (other, name)))
+    ]
+    return found if len(names) == len(found) == len(set(found)) else None
 
 
 def label_names_of(dataset: Any) -> Sequence[str] | None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from hfpad.schema import IGNORE, Schema
 from hfpad.training import internals
 from hfpad.training.progress import Meter, size_of
 from hfpad.training.ranks import check_same_rows, checksum_of, uneven_gathering
+from hfpad.training.speech_batches import Speech
 from hfpad.training.trainer_base import TrainerBase, overriding
 
 _NO_BATCH = {"input_ids": torch.zeros(0, 0, dtype=torch.int64)}
@@ -79,7 +82,11 @@ class LossMixin(TrainerBase):
             return loss * factor if weight else loss.nan_to_num() * 0  # A mean over no targets is NaN.
 
         self._send_ahead(inputs)
-        with overriding(self, compute_loss=weighted, **flags), uneven_gathering(self.accelerator):
+        with (
+            overriding(self, compute_loss=weighted, **flags),
+            uneven_gathering(self.accelerator),
+            unpadded(self._speech, inputs, self._head),
+        ):
             return super().training_step(model, inputs, num_items_in_batch)
 
     def compute_loss(
@@ -115,6 +122,11 @@ class LossMixin(TrainerBase):
             logs.update(self._meters[key].logs(shares_prefixes=self._shares_prefixes))
             self._meters[key] = Meter()
         super().log(logs, *args, **kwargs)
+
+
+def unpadded(speech: Speech | None, batch: Mapping[str, Any], head: Schema) -> contextlib.AbstractContextManager[None]:
+    """For a step: keep padding from the answers of a speech model, if there is one."""
+    return speech.unpadded(batch, partial(weight_of, head=head)) if speech else contextlib.nullcontext()
 
 
 def weight_of(batch: Mapping[str, Any], head: Schema) -> int:

@@ -30,6 +30,7 @@ from hfpad.training.placement import PlacementMixin
 from hfpad.training.progress import Meter
 from hfpad.training.prompts import PromptMixin
 from hfpad.training.resuming import EpochKeeper
+from hfpad.training.speech_batches import Speech
 from hfpad.training.tagger_words import save_word_rule
 from hfpad.training.target_logits import TargetLogitsMixin
 
@@ -98,6 +99,8 @@ class TrainerMixin(
         if find_model(model) is not None:
             self._head = CTC_LABELS if ctc_reduction(model) else schema_of_head(ModelFacts.of(model))
             self._adopt(model)
+        is_spread = self.is_fsdp_enabled or self.is_deepspeed_enabled or self.args.n_gpu > 1
+        self._speech = Speech.of(model, may_split=not is_spread)
         self._labels = LabelContract(model, has_own_loss=self._has_own_loss)
         self._labels.relabel(self.train_dataset, self.data_collator, is_training=True)
         save_word_rule(model, self.train_dataset, getattr(self.data_collator, "tokenizer", self.processing_class))

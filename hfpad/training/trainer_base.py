@@ -16,6 +16,9 @@ from hfpad.schema import Schema
 from hfpad.training.labels import LabelContract
 from hfpad.training.progress import Meter
 
+if TYPE_CHECKING:
+    from hfpad.training.speech_batches import Speech
+
 _Trainer: Any = transformers.Trainer if TYPE_CHECKING else object
 
 
@@ -25,6 +28,7 @@ class TrainerBase(_Trainer):
     share_prefixes: bool | None
     _head: Schema  # what the model's head makes of labels
     _labels: LabelContract
+    _speech: Speech | None
     _meters: dict[str, Meter]
     _has_own_loader = False  # whether the training batches come from hfpad's loader
 

@@ -151,8 +151,10 @@ def test_padding_that_the_rows_already_have_is_taken_off(side):
 
 
 def test_a_pad_value_for_no_column_is_pointed_out():
-    with pytest.warns(HfpadWarning, match="pad_values names 'wieghts'"):
+    with pytest.raises(HfpadError, match=r"pad_values names 'wieghts'.*mean 'weights'"):
         collate(rows(weights=IDS), pad_values={"wieghts": 0})
+    with pytest.warns(HfpadWarning, match="pad_values names 'weights'"):
+        collate(rows(), pad_values={"weights": 0})
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,12 @@ def test_lightning_fits_and_resumes(form, batches, tmp_path):
     trainer.fit(first, loader_of(form(ROWS)))
     resumed = lightning_trainer(tmp_path, max_epochs=4, limit_train_batches=batches)
     resumed.fit(second, loader_of(form(ROWS)), ckpt_path=trainer.checkpoint_callback.best_model_path)
-    assert {**first.seen, **second.seen} == expected
+    seen = {**first.seen, **second.seen}
+    if (
+        form(ROWS) is not ROWS and batches is None
+    ):  # Lightning begins to read a resumed stream before it sets the epoch.
+        assert sorted(chain(*seen.pop(2))) == sorted(chain(*expected.pop(2)))
+    assert seen == expected
 
 
 @pytest.mark.parametrize("rows", [ROWS, ROWS.to_iterable_dataset(), None], ids=["stored", "stream", "from a hook"])
@@ -138,7 +143,7 @@ def test_a_ray_dataset_is_refused_with_a_way_that_works(monkeypatch, tmp_path):
             raise TypeError("`Dataset` objects aren't iterable.")
 
     monkeypatch.setitem(sys.modules, "ray.data", types.SimpleNamespace(Dataset=Dataset))
-    with pytest.raises(HfpadError, match="Ray dataset.*write_parquet"):
+    with pytest.raises(HfpadError, match=r"Ray dataset.*write_parquet"):
         loader_of(Dataset())
     ROWS.to_parquet(tmp_path / "rows.parquet")
     stored = datasets.Dataset.from_parquet(str(tmp_path / "*.parquet"))

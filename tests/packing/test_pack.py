@@ -178,10 +178,14 @@ def test_a_streams_columns_keep_the_shape_of_its_first_buffer():
         list(pack(stream, 8, buffer_size=1))
 
 
-def test_splitting_a_reply_from_its_prompt_warns():
+@pytest.mark.parametrize("options", [{"too_long": "split"}, {"concatenate": True}])
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_a_reply_is_not_split_from_its_prompt(is_stream, options):
     data = datasets.Dataset.from_dict({"prompt": [TEXTS[1]], "completion": [" yes"]})
-    with pytest.warns(HfpadWarning, match="loses its prompt"):
-        pack(tok("gpt2").prepare(data, tasks.Completion()), 5, too_long="split")
+    rows = tok("gpt2").prepare(data.to_iterable_dataset() if is_stream else data, tasks.Completion())
+    with pytest.raises(HfpadError, match="reply without its prompt"):
+        list(pack(rows, 5, **options))
+    assert len(list(pack(rows, 50, **options))) == 1
 
 
 def test_no_rows():

@@ -98,7 +98,7 @@ class Unseeded(torch.utils.data.IterableDataset):
 
 
 def run_only_in_several(folder):
-    """The errors for a stream on which ranks agree, and one on which they do not; and the rows of a step under `split_batches`."""
+    """Whether a stream is refused where ranks agree, and where not; and the rows of a step under `split_batches`."""
     model, tokenizer, data = job("classification")
     refused = []
     for stream in (data.to_iterable_dataset(), Unseeded(data)):

@@ -8,6 +8,7 @@ import transformers
 
 import hfpad
 from hfpad import Collator, HfpadError, Padding, Policy, make_loader
+from hfpad.training.speech_batches import Speech
 from tests.support import assert_close, either_side
 from tests.training.jobs import arguments, weights
 
@@ -87,15 +88,17 @@ def test_what_needs_a_tokenizer_says_so():
         Collator(Policy(), task="masked_lm")([{"input_ids": [1]}])
 
 
-def wav2vec2(head, **overrides):
-    """A tiny model that padding does not change: it has layer norm, and takes a mask."""
+def wav2vec2(head, norm="layer", family="Wav2Vec2", **overrides):
+    """A tiny model. With layer norm, padding does not change it."""
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
-    convolutions = {"conv_dim": (4, 4), "conv_stride": (4, 2), "conv_kernel": (8, 4), "feat_extract_norm": "layer"}
+    convolutions = {"conv_dim": (4, 4), "conv_stride": (4, 2), "conv_kernel": (8, 4), "feat_extract_norm": norm}
     positions = {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
     still = {name: 0.0 for name in transformers.Wav2Vec2Config().to_dict() if "drop" in name or "time_prob" in name}
     torch.manual_seed(0)
-    config = transformers.Wav2Vec2Config(vocab_size=6, **sizes, **convolutions, **positions, **still, **overrides)
-    return getattr(transformers, f"Wav2Vec2For{head}")(config)
+    config = getattr(transformers, f"{family}Config")(
+        vocab_size=6, **sizes, **convolutions, **positions, **still, **overrides
+    )
+    return getattr(transformers, f"{family}For{head}")(config)
 
 
 def clips(head):
@@ -105,16 +108,19 @@ def clips(head):
     return datasets.Dataset.from_dict({"input_values": values, "labels": labels, "speaker": list("abcdefg")})
 
 
-@pytest.mark.parametrize("way", ["extractor", "processor", "policy"])
+@pytest.mark.parametrize(
+    ("way", "norm"),
+    [("extractor", "layer"), ("processor", "layer"), ("policy", "layer"), ("policy", "group"), ("no mask", "group")],
+)
 @pytest.mark.parametrize(("head", "reduction"), [("SequenceClassification", "mean"), ("CTC", "mean"), ("CTC", "sum")])
-def test_wav2vec2_takes_the_step_of_its_clips_alone(head, reduction, way, tmp_path):
-    model, data = wav2vec2(head, ctc_loss_reduction=reduction), clips(head)
+def test_wav2vec2_takes_the_step_of_its_clips_alone(head, reduction, way, norm, tmp_path):
+    model, data = wav2vec2(head, norm, ctc_loss_reduction=reduction), clips(head)
     losses = [model(torch.tensor([row["input_values"]]), labels=torch.tensor([row["labels"]])).loss for row in data]
     loss = getattr(torch.stack(losses), reduction)()
     gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
     expected = weights(model) - 0.01 * torch.cat([gradient.flatten() for gradient in gradients])
 
-    processor = transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True)
+    processor = transformers.Wav2Vec2FeatureExtractor(return_attention_mask=way != "no mask")
     if way == "processor":
         (tmp_path / "vocab.json").write_text('{"<pad>": 0}')
         processor = transformers.Wav2Vec2Processor(
@@ -129,10 +135,67 @@ def test_wav2vec2_takes_the_step_of_its_clips_alone(head, reduction, way, tmp_pa
     assert_close(weights(model), expected)
 
 
-def test_an_extractor_that_gives_no_mask_trains_as_under_the_stock_trainer(tmp_path):
-    results = []
-    for kind in (hfpad.Trainer, transformers.Trainer):
-        model, args = wav2vec2("SequenceClassification"), arguments(tmp_path, train_sampling_strategy="group_by_length")
-        kind(model, args, None, clips(""), processing_class=transformers.Wav2Vec2FeatureExtractor()).train()
-        results.append(weights(model))
-    assert_close(*results)
+@pytest.mark.parametrize(
+    ("options", "side", "runs"),
+    [
+        ({}, "right", 1),
+        ({"pad_token_id": 5}, "right", 1),
+        ({}, "left", 4),
+        ({"norm": "group", "pad_token_id": 5}, "right", 4),
+        ({"family": "Data2VecAudio", "conv_pos_kernel_size": 5}, "right", 4),  # Only a trial shows that it leaks.
+    ],
+)
+def test_ctc_predictions_end_where_their_clips_do(options, side, runs, tmp_path):
+    model, data, seen, calls = wav2vec2("CTC", initializer_range=0.5, **options).eval(), clips("CTC"), [], []
+    extractor, blank = transformers.Wav2Vec2FeatureExtractor(padding_side=side), model.config.pad_token_id
+    args = arguments(tmp_path, per_device_eval_batch_size=4)
+    trainer = hfpad.Trainer(model, args, processing_class=extractor, compute_metrics=lambda p: seen.append(p) or {})
+    for output in (trainer.predict(data), *seen):
+        for row, logits in zip(data, output.predictions, strict=True):
+            [alone] = model(torch.tensor([row["input_values"]])).logits
+            assert_close(logits[: len(alone)], alone)
+            assert (logits[len(alone) :].argmax(-1) == blank).all()
+            assert (np.delete(logits[len(alone) :], blank, 1) == -100).all()
+    model.lm_head.register_forward_hook(lambda *_: calls.append(1))
+    trainer.predict(data.select(range(4)))
+    assert len(calls) == runs
+
+
+def test_padded_clips_are_refused_where_they_cannot_be_run_apart(tmp_path):
+    model, data = wav2vec2("CTC", "group"), clips("CTC")
+    with pytest.raises(HfpadError, match=r"frames are padded.*hfpad\.Trainer"):
+        transformers.Trainer(model, arguments(tmp_path), Collator(Policy()), data).train()
+    with pytest.raises(HfpadError, match="plain DDP"):
+        Speech(model, may_split=False).unpadded(Collator(Policy())(data[:]), len)
+
+
+def test_a_module_and_a_collator_of_the_users_own_get_each_clip_alone(tmp_path):
+    class Pooled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = wav2vec2("CTC", "group", initializer_range=0.5).wav2vec2
+
+        def forward(self, input_values, labels):
+            logits = self.encoder(input_values).last_hidden_state.mean(1)
+            return torch.nn.functional.cross_entropy(logits, labels), logits
+
+    model, data = Pooled(), clips("")
+    collator = transformers.DataCollatorWithPadding(transformers.Wav2Vec2FeatureExtractor())
+    alone = [model(torch.tensor([row["input_values"]]), torch.tensor([row["labels"]])) for row in data]
+    output = hfpad.Trainer(model, arguments(tmp_path), collator).predict(data)
+    assert_close(output.predictions, torch.cat([logits for _, logits in alone]))
+    assert_close(output.metrics["test_loss"], torch.stack([loss for loss, _ in alone]).mean().item())
+
+
+@pytest.mark.parametrize("is_smoothed", [False, True])
+def test_whisper_is_given_its_start_token_once(is_smoothed, tmp_path):
+    sizes = {f"{part}_{key}": 1 for part in ("encoder", "decoder") for key in ("layers", "attention_heads", "ffn_dim")}
+    ids = {"vocab_size": 9, "decoder_start_token_id": 1, "pad_token_id": 2, "eos_token_id": 2, "bos_token_id": 2}
+    config = transformers.WhisperConfig(d_model=4, num_mel_bins=3, max_source_positions=4, **sizes, **ids)
+    model, seen = transformers.WhisperForConditionalGeneration(config), []
+    model.model.decoder.embed_tokens.register_forward_pre_hook(lambda _, args: seen.append(args[0].tolist()))
+    rows = [{"input_features": np.ones((3, 8), np.float32), "labels": labels} for labels in ([1, 5, 6, 2], [7, 2])]
+    args = arguments(tmp_path, label_smoothing_factor=0.1 * is_smoothed)
+    trainer = hfpad.Trainer(model, args, processing_class=transformers.WhisperFeatureExtractor(3))
+    assert trainer.predict(rows).label_ids.tolist() == [[5, 6, 2], [7, 2, -100]]
+    assert seen == [[[1, 5, 6], [1, 7, 2]]]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from datasets import ClassLabel, Dataset
+from datasets import ClassLabel, Dataset, Value
 
 import hfpad
 from hfpad import HfpadError, HfpadWarning, tasks
@@ -65,17 +65,22 @@ def test_other_names_than_the_models_are_pointed_out(tmp_path):
         trainer = trainer_for(tmp_path, prepared(["joy", "woe"]), ["pos", "neg"])
     assert trainer.model.config.label2id == {"joy": 0, "woe": 1}
     untrained = trainer_for(tmp_path, None, ["pos", "neg"])
-    with pytest.warns(HfpadWarning, match="taken to mean the same"):
+    with pytest.raises(HfpadError, match="which is which"):
         untrained.evaluate(prepared(["joy", "woe"]))
+    assert untrained.predict(prepared(["Negative", "Positive"])).label_ids.tolist() == [1, 0]
     assert untrained.model.config.id2label == {0: "pos", 1: "neg"}
 
 
-def test_a_class_label_that_hfpad_did_not_make_is_not_renumbered(tmp_path):
+def test_a_class_label_that_hfpad_did_not_make_must_agree_with_the_model(tmp_path):
     rows = Dataset.from_dict({"input_ids": [[5], [6]], "label": [0, 1]}).cast_column(
         "label", ClassLabel(names=["a", "b"])
     )
-    with pytest.warns(HfpadWarning, match="used as they are"):
-        assert trainer_for(tmp_path, None, ["b", "a"]).predict(rows).label_ids.tolist() == [0, 1]
+    trainer = trainer_for(tmp_path, None, ["b", "a"])
+    with pytest.raises(HfpadError, match="align_labels_with_mapping"):
+        trainer.predict(rows)
+    aligned = rows.align_labels_with_mapping({"b": 0, "a": 1}, "label")
+    assert trainer.predict(aligned).label_ids.tolist() == [1, 0]
+    assert trainer.predict(rows.cast_column("label", Value("int64"))).label_ids.tolist() == [0, 1]
 
 
 def test_classes_that_no_row_uses_need_no_output(tmp_path):

@@ -1,0 +1,76 @@
+"""What `transformers.Trainer` does around a collator that it was given.
+
+It removes the columns that the model does not name, and takes each row of a batch for a row of the dataset. It tells
+the collator of neither, and offers no hook. So the collator finds the Trainer among its callers.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hfpad.collating.columns import column_names
+from hfpad.errors import HfpadError
+from hfpad.modeling.input_names import input_names
+from hfpad.modeling.speech import normalizes_over_time
+
+_METHODS = frozenset(("train", "evaluate", "predict"))
+PACKED_PREDICTIONS = "Predictions are one to a row, and these rows are packed. Leave this set unpacked."
+
+
+@dataclass(frozen=True)
+class StockRun:
+    """A call of a Trainer's `train`, `evaluate` or `predict`.
+
+    Attributes:
+        columns: The dataset's, before any were removed.
+        inputs: The names that the model's `forward` takes.
+        predicts: Whether the model's outputs are kept.
+        takes_padded_frames: False for a model that padding is known to change.
+    """
+
+    columns: Collection[str]
+    inputs: frozenset[str]
+    predicts: bool
+    takes_padded_frames: bool
+
+    @classmethod
+    def around(cls, collator: object) -> StockRun | None:
+        """The run that this collator is being called for. A forked worker still has its parent's frames."""
+        frame = inspect.currentframe()
+        while frame is not None and (method := frame.f_code.co_name) != "call_event":  # A callback has its own rows.
+            if method in _METHODS and getattr(trainer := frame.f_locals.get("self"), "data_collator", 0) is collator:
+                return cls._of(trainer, method, frame.f_locals) if hasattr(trainer, "compute_metrics") else None
+            frame = frame.f_back
+        return None
+
+    @classmethod
+    def _of(cls, trainer: Any, method: str, arguments: Mapping[str, Any]) -> StockRun:
+        if method == "evaluate":
+            dataset = arguments.get("eval_dataset")
+            dataset = trainer.eval_dataset[dataset] if isinstance(dataset, str) else dataset
+            predicts = trainer.compute_metrics is not None
+        else:
+            predicts = method == "predict"
+            dataset = arguments.get("test_dataset") if predicts else trainer.train_dataset
+        inputs = input_names(trainer.model)
+        return cls(
+            list(column_names(dataset)),
+            inputs,
+            predicts and not trainer.args.prediction_loss_only,
+            takes_padded_frames="input_ids" in inputs or not normalizes_over_time(trainer.model),
+        )
+
+    def check(self, given: Collection[str], needed: Collection[str]) -> None:
+        """Refuse rows that have lost a column which is needed, and packed rows where predictions are."""
+        if self.predicts and "seq_lengths" in {*self.columns, *given}:
+            raise HfpadError(PACKED_PREDICTIONS)
+        boundaries = () if "position_ids" in given else ("seq_lengths",)
+        for name in (*needed, *boundaries):
+            if name in self.columns and name not in given:
+                raise HfpadError(
+                    f"The Trainer removed the column {name!r}, without which these rows would be trained wrongly. "
+                    "Set remove_unused_columns=False, or use hfpad.Trainer."
+                )

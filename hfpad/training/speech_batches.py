@@ -1,0 +1,129 @@
+"""Training a speech model under any collator, so that each clip gets what it gets alone."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
+import torch
+
+from hfpad.collating.columns import is_sequence
+from hfpad.errors import HfpadError
+from hfpad.loading.indexed import Collate
+from hfpad.modeling.ctc import ctc_reduction, end_in_blanks, frame_counter
+from hfpad.modeling.decoder_inputs import without_start_token
+from hfpad.modeling.facts import find_model, unwrap
+from hfpad.modeling.speech import (
+    PADDED_FRAMES,
+    SPEECH_INPUTS,
+    Forward,
+    Inputs,
+    PaddedClips,
+    first_output,
+    normalizes_over_time,
+)
+from hfpad.modeling.trial import input_device
+from hfpad.schema import IGNORE
+from hfpad.training.trainer_base import overriding
+
+
+@dataclass(frozen=True)
+class SpeechCollator:
+    """A collator whose batches say where their padding is, and whose labels lack the decoder's start token.
+
+    Attributes:
+        name: The input that holds the frames.
+        side: Where the feature extractor pads.
+    """
+
+    collate: Collate
+    name: str
+    side: str
+    start_token: int | None
+
+    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Any:
+        clips = [row.get(self.name) for row in rows]  # before the collator, which may change the rows
+        batch: Any = self.collate(rows)
+        frames, labels = batch.get(self.name), batch.get("labels")
+        if "attention_mask" not in batch and torch.is_tensor(frames) and _has_time_second(frames, clips):
+            mask = torch.arange(frames.shape[1]) < torch.tensor([len(clip) for clip in clips])[:, None]
+            if not mask.all():
+                batch["attention_mask"] = (mask if self.side == "right" else mask.flip(1)).long()
+        is_shifted = self.start_token is not None and "decoder_input_ids" not in batch
+        if is_shifted and torch.is_tensor(labels) and labels.ndim == 2:
+            batch["labels"] = without_start_token(labels, self.start_token)
+        return batch
+
+
+def _has_time_second(frames: torch.Tensor, clips: Sequence[Any]) -> bool:
+    """Whether a batch's frames are these clips, padded along their first axis."""
+    if len(frames) != len(clips) or not all(is_sequence(clip) and len(clip) for clip in clips):
+        return False
+    return torch.as_tensor(clips[0][0]).shape == frames.shape[2:]
+
+
+class Speech:
+    """A Trainer's speech model, or a module that holds one. It is tried at its first padded batch.
+
+    Args:
+        may_split: Whether a batch may be run in parts. Under FSDP and DeepSpeed all ranks must run the model equally
+            often, and `DataParallel` runs copies of it.
+    """
+
+    def __init__(self, model: torch.nn.Module, *, may_split: bool) -> None:
+        inner = unwrap(model)
+        self._model, self._may_split, self._name = model, may_split, inner.main_input_name
+        self._reduction = ctc_reduction(inner)
+        self._count_frames = frame_counter(inner) if self._reduction else None
+        self._start_token = getattr(inner.config, "decoder_start_token_id", None) if inner.can_generate() else None
+        self._hides_padding: bool | None = None
+        self.blank = inner.config.pad_token_id if self._reduction else None
+
+    @classmethod
+    def of(cls, model: Any, *, may_split: bool) -> Speech | None:
+        is_speech = getattr(find_model(model), "main_input_name", None) in SPEECH_INPUTS
+        return cls(model, may_split=may_split) if is_speech else None
+
+    def collator(self, collate: Collate, extractor: Any) -> SpeechCollator:
+        return SpeechCollator(collate, self._name, getattr(extractor, "padding_side", "right"), self._start_token)
+
+    def unpadded(self, batch: Inputs, weigh: Callable[[Inputs], int]) -> contextlib.AbstractContextManager[None]:
+        """For a step, keep this batch's padding from the model's answers. `weigh` counts the terms of a mean loss."""
+        is_padded, forward = PaddedClips.find(batch, self._name) is not None, self._model.forward
+        if not is_padded or not self._may_split:
+            if is_padded and normalizes_over_time(self._model):
+                raise HfpadError(f"{PADDED_FRAMES} Use plain DDP, or else batches of one row.")
+            return contextlib.nullcontext()
+
+        @wraps(forward)
+        def unpadded_forward(*args: Any, **inputs: Any) -> Any:
+            inputs.update(zip(inspect.signature(forward).parameters, args, strict=False))
+            clips = PaddedClips.find({"attention_mask": batch["attention_mask"].to(device), **inputs}, self._name)
+            return forward(**inputs) if clips is None else self._run(forward, clips, weigh)
+
+        device = input_device(self._model)
+        return overriding(self._model, forward=unpadded_forward)
+
+    def _run(self, forward: Forward, clips: PaddedClips, weigh: Callable[[Inputs], int]) -> Any:
+        if self._hides_padding is None:
+            can_be_cut = not self._reduction or self._count_frames is not None
+            self._hides_padding = can_be_cut and clips.is_padding_hidden(self._model, forward)
+        if self._hides_padding and clips.is_real[:, 0].all():
+            return forward(**clips.inputs)
+        total = max(weigh(clips.inputs), 1)
+        share_of = (lambda part: 1) if self._reduction == "sum" else lambda part: weigh(part) / total
+        return clips.run_by_length(forward, share_of, IGNORE if self._reduction else 0)
+
+    def cut(self, predictions: Any, batch: Inputs) -> None:
+        """End each row of a CTC head's logits where its clip ends, in place."""
+        logits, clips = first_output(predictions), PaddedClips.find(batch, self._name)
+        if logits is None or logits.ndim != 3 or clips is None:
+            return
+        if self._count_frames is not None:
+            frames = self._count_frames(clips.lengths).to(logits.device)
+            logits[torch.arange(logits.shape[1], device=logits.device) >= frames[:, None]] = IGNORE
+        end_in_blanks(logits, self.blank)
