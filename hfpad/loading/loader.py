@@ -19,7 +19,7 @@ from hfpad.encoding.batch import Batch
 from hfpad.errors import HfpadError, check_int, show
 from hfpad.formats import versioned
 from hfpad.loading.batching import Batching, checked_max_tokens
-from hfpad.loading.gather import sampled_rows, visible_columns
+from hfpad.loading.gather import visible_columns
 from hfpad.loading.indexed import Collate, IndexedSource
 from hfpad.loading.lengths import Measure
 from hfpad.loading.sampler import EpochSampler, Position, changed_run
@@ -199,27 +199,21 @@ class Loader(torch.utils.data.DataLoader[Any]):
             raise HfpadError("With in_order=False, no state can say which batches were seen. Leave it out.")
         position = (self._seen or self.epochs.start)._asdict()
         if isinstance(self.epochs, EpochSampler):
-            return {**self.epochs.state_dict(), **position, **self._identity}
+            return {**self.epochs.state_dict(), **position}
         checksum = self._checksum if self._seen else self._loaded_checksum
-        return versioned({**position, **self._identity, "checksum": checksum})
+        return versioned({**position, **self._stream_settings(self.epochs), "checksum": checksum})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass continue with the batch after that one. A stream is read up to there again."""
         if isinstance(self.epochs, EpochSampler):
             self.epochs.load_state_dict(state)
-            Position.of_state({**self._identity, **state}, self._identity)  # A sampler's own state has no checksum.
         else:
-            self.epochs.start = Position.of_state(state, self._identity)
+            self.epochs.start = Position.of_state(state, self._stream_settings(self.epochs))
             self._loaded_checksum = state.get("checksum", 0)
         self._seen = None
 
-    @property
-    def _identity(self) -> dict[str, Any]:
-        """What a state must agree in, beyond what a sampler knows."""
-        if isinstance(self.epochs, StreamSource):
-            return {**self.epochs.identity, "num_workers": max(self.num_workers, 1)}
-        source: Any = self.dataset
-        return {"checksum": self.batching.measure.checksum(sampled_rows(source.dataset))}
+    def _stream_settings(self, stream: StreamSource) -> dict[str, Any]:
+        return {**stream.identity, "num_workers": max(self.num_workers, 1)}
 
 
 class _RankSampler(DistributedSampler[Any]):

@@ -37,8 +37,8 @@ class Position(NamedTuple):
         stored = unversioned(state, "The sampler's state")
         for name, value in identity.items():
             if stored.get(name) != value:
-                is_data = name in ("lengths", "checksum")
-                raise changed_run("other data" if is_data else f"{name}={show(stored.get(name))}, not {show(value)}")
+                change = "other data" if name == "lengths" else f"{name}={show(stored.get(name))}, not {show(value)}"
+                raise changed_run(change)
         return cls(*(check_int(name, stored.get(name), minimum=0) for name in cls._fields))
 
     def in_epoch(self, epoch: int) -> Position:

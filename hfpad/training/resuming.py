@@ -13,8 +13,10 @@ import torch
 import transformers
 
 from hfpad.errors import HfpadError, warn
+from hfpad.loading.gather import sampled_rows
+from hfpad.loading.indexed import IndexedSource
 from hfpad.loading.loader import Loader, unchanged
-from hfpad.loading.sampler import Position
+from hfpad.loading.sampler import Position, changed_run
 from hfpad.storage import write_atomically
 
 STATE_FILE = "hfpad_sampler.json"
@@ -36,7 +38,9 @@ class EpochKeeper(transformers.TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
         if args.should_save and folder.is_dir() and self.loader is not None and self.loader.can_resume:
-            write_atomically(folder / STATE_FILE, json.dumps(self.loader.state_dict()))
+            write_atomically(
+                folder / STATE_FILE, json.dumps({**self.loader.state_dict(), "sample": _sample(self.loader)})
+            )
 
     def follow(self, loader: Loader, checkpoint: str | Path | None, micro_batches: int) -> Any:
         """The loader to train on. With a checkpoint, it gives the batches that the saved run would have gone on to."""
@@ -46,7 +50,9 @@ class EpochKeeper(transformers.TrainerCallback):
         is_stream, path = loader.batch_sampler is None, Path(checkpoint, STATE_FILE)
         if has_state := path.is_file():
             with _resuming_from(checkpoint):
-                loader.load_state_dict(json.loads(path.read_bytes()))
+                loader.load_state_dict(state := json.loads(path.read_bytes()))
+                if state.get("sample") not in (None, _sample(loader)):
+                    raise changed_run("other data")
         elif is_stream or progress.epoch % 1:
             warn(
                 f"{checkpoint} has no {STATE_FILE}, so hfpad cannot verify that the data and its order are the saved "
@@ -73,6 +79,12 @@ def check_place(loader: Sized, checkpoint: str | Path, micro_batches: int) -> No
                 f"gradient_accumulation_steps={micro_batches} and {batches:,} batches an epoch, so rows would be "
                 "repeated or missed. Use the settings of the saved run."
             )
+
+
+def _sample(loader: Loader) -> int | None:
+    """A checksum of some of a dataset's rows, of which a sampler that does not group knows only the number."""
+    rows = sampled_rows(loader.dataset.dataset) if isinstance(loader.dataset, IndexedSource) else []
+    return loader.batching.measure.checksum(rows) if rows else None
 
 
 def _progress(checkpoint: str | Path) -> Any | None:

@@ -69,13 +69,12 @@ def test_a_state_resumes_and_refuses_another_run(form, stop):
         loader_of(form(ROWS), seed=1).load_state_dict(state)
 
 
-@either_form
-def test_a_state_refuses_other_rows_of_the_same_lengths(form):
-    saved = loader_of(form(ROWS))
+def test_a_streams_state_refuses_other_rows_of_the_same_lengths():
+    saved = loader_of(ROWS.to_iterable_dataset())
     next(iter(saved))
-    other = loader_of(form(ROWS.select([0, 4, 2, 3, 1, *range(5, 24)])))
-    with pytest.raises(HfpadError, match="other data"):  # noqa: PT012 (A stream finds out as it is read.)
-        other.load_state_dict(saved.state_dict())
+    other = loader_of(ROWS.select([0, 4, 2, 3, 1, *range(5, 24)]).to_iterable_dataset())
+    other.load_state_dict(saved.state_dict())
+    with pytest.raises(HfpadError, match="other data"):
         next(iter(other))
 
 

@@ -57,7 +57,7 @@ def test_a_stream_goes_on_with_its_next_row_under_another_accumulation(tmp_path)
 def test_a_checkpoint_of_an_earlier_release_resumes(tmp_path):
     """Those have no checksum for a dataset, and no state for a stream."""
     path, unbroken = tmp_path / "checkpoint-2" / STATE_FILE, run(tmp_path)
-    path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "checksum"}))
+    path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "sample"}))
     assert run(tmp_path, resume_at=2) == unbroken[4:]
     options = {"max_steps": 6, "gradient_accumulation_steps": 3}
     unbroken = run(tmp_path, stream, **options)
