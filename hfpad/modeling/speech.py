@@ -112,5 +112,5 @@ def _joined(parts: Sequence[Any], shares: Sequence[float], order: Sequence[int],
     rows = [row for part in parts for row in part]
     joined = first.new_full((len(rows), *map(max, zip(*(row.shape for row in rows), strict=True))), fill)
     for place, number in enumerate(order):
-        joined[(place, *map(slice, rows[number].shape))] = rows[number]
+        joined[place][tuple(map(slice, rows[number].shape))] = rows[number]
     return joined

@@ -46,15 +46,15 @@ class SpeechCollator:
     start_token: int | None
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Any:
-        clips = [row.get(self.name) for row in rows]  # before the collator, which may change the rows
+        clips: list[Any] = [row.get(self.name) for row in rows]  # before the collator, which may change the rows
         batch: Any = self.collate(rows)
         frames, labels = batch.get(self.name), batch.get("labels")
         if "attention_mask" not in batch and torch.is_tensor(frames) and _has_time_second(frames, clips):
             mask = torch.arange(frames.shape[1]) < torch.tensor([len(clip) for clip in clips])[:, None]
             if not mask.all():
                 batch["attention_mask"] = (mask if self.side == "right" else mask.flip(1)).long()
-        is_shifted = self.start_token is not None and "decoder_input_ids" not in batch
-        if is_shifted and torch.is_tensor(labels) and labels.ndim == 2:
+        is_shifted = torch.is_tensor(labels) and labels.ndim == 2 and "decoder_input_ids" not in batch
+        if is_shifted and self.start_token is not None:
             batch["labels"] = without_start_token(labels, self.start_token)
         return batch
 
