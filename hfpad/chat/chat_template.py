@@ -10,8 +10,9 @@ from typing import Any
 
 from hfpad.chat.delimiters import Delimiters
 from hfpad.chat.message_format import MessageFormat
-from hfpad.chat.messages import Message, has_parts, is_text_part
+from hfpad.chat.parts import Message, has_parts, is_text_part
 from hfpad.chat.rendering import Conversation, Renderer, any_of
+from hfpad.chat.turns import in_order_of_calls
 from hfpad.encoding.texts import is_text
 from hfpad.errors import HfpadError, warn
 
@@ -51,7 +52,7 @@ class ChatTemplate:
 
         A reply may hold special tokens, unless they would end or begin a turn. Nothing else may hold any.
         """
-        messages = self.message_format.adapt(messages)
+        messages, tools = self.message_format.adapt(messages), self.message_format.adapt_tools(tools)
         everything = json.dumps([messages, tools, self._options], ensure_ascii=False, default=str)
         if not is_text(everything):
             raise HfpadError("has a lone surrogate, which is not valid Unicode.")
@@ -68,7 +69,9 @@ class ChatTemplate:
                 key: item if key in own else _escaped(item, self.control, escape) for key, item in options.items()
             }
         messages = [self._with_parts_apart(message, escape) for message in messages]
-        return Conversation(messages, trained, tools, options, escape, marker)
+        chat = Conversation(messages, trained, tools, options, escape, marker)
+        # Without the ids, only its place ties a result to its call.
+        return chat if self.render.uses("tool_call_id") else chat.take(in_order_of_calls(messages))
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,15 +12,20 @@ from itertools import islice
 from typing import Any, Literal
 
 from hfpad.chat.chat_template import ChatTemplate
-from hfpad.chat.messages import Message
+from hfpad.chat.other_keys import unwritten_keys
+from hfpad.chat.parts import Message
 from hfpad.chat.rendering import Conversation
-from hfpad.chat.row_texts import RowText, RowTexts, for_reading, for_training
+from hfpad.chat.row_texts import RowText, RowTexts, TooManyRenderingsError, for_reading, for_training
+from hfpad.chat.row_totals import totals
 from hfpad.chat.tokenizing import ChatRow, ChatTokenizer
-from hfpad.chat.truncation import truncated, width, windows
+from hfpad.chat.truncation import Encode, truncated, width, windows
 from hfpad.encoding.encoder import Encoder
 from hfpad.errors import HfpadError
 
 Purpose = Literal["train", "prompt", "read"]
+
+_MOST_RENDERINGS = 16
+"""A conversation with more replies that need a rendering of their own gets its rows once the limit is known."""
 
 
 @dataclass(frozen=True)
@@ -29,12 +35,14 @@ class Example:
     Attributes:
         trained: For each message, whether the loss is on it. Empty unless the conversation is for training.
         options: Its `template_kwargs`.
+        left_out: The names of what its source row had, and it lacks.
     """
 
     messages: Sequence[Message]
     trained: Sequence[bool] = ()
     tools: Any = None
     options: Mapping[str, Any] | None = None
+    left_out: Sequence[str] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +60,25 @@ class EncodedChat:
     tokens_in: int
     tokens_dropped: int
     left_out: Counter[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Draft:
+    """A conversation that is ready for its template.
+
+    Attributes:
+        left_out: What is left out whatever its rows are.
+        texts: Its rows with no limit, or None where the template rewrites so many turns that they are put off.
+    """
+
+    template: ChatTemplate
+    chat: Conversation
+    left_out: Counter[str]
+    texts: RowTexts | None
+
+    @property
+    def rows(self) -> Sequence[RowText]:
+        return self.texts.rows if self.texts else ()
 
 
 class ChatEncoder:
@@ -82,64 +109,98 @@ class ChatEncoder:
         if self._purpose == "train" and options is not None:
             template.delimiters  # noqa: B018 - learning them raises if the template cannot be trained on
 
-    def whole(self, examples: Sequence[Example]) -> list[EncodedChat | HfpadError]:
-        """Each conversation with no limit, or the reason why it cannot be used."""
+    def whole(self, examples: Sequence[Example]) -> list[EncodedChat | Draft | HfpadError]:
+        """Each conversation with no limit, or its draft if its rows are put off, or why it cannot be used."""
         drafts = [self._draft(example) for example in examples]
-        valid = [draft for draft in drafts if not isinstance(draft, HfpadError)]
-        rows = iter(self._tokenize([(row, chat.escape) for _, chat, made in valid for row in made.rows]))
+        valid = [draft for draft in drafts if isinstance(draft, Draft)]
+        rows = iter(self._tokenize([(row, draft.chat.escape) for draft in valid for row in draft.rows]))
         return [
-            draft if isinstance(draft, HfpadError) else self._encoded(*draft, [*islice(rows, len(draft[2].rows))])
+            self._encoded(draft, draft.texts, [*islice(rows, len(draft.rows))])
+            if isinstance(draft, Draft) and draft.texts
+            else draft
             for draft in drafts
         ]
 
-    def fit(self, whole: EncodedChat | HfpadError) -> EncodedChat:
+    def fit(self, whole: EncodedChat | Draft | HfpadError) -> EncodedChat:
         """A result of `whole` under the policy."""
         if isinstance(whole, HfpadError):
             raise whole
-        limit, policy = self._encoder.max_length, self._encoder.policy
-        if limit is None or width(whole.rows) <= limit:
+        limit, policy, template = self._encoder.max_length, self._encoder.policy, whole.template
+        encode: Encode = partial(self._rows, template)
+        if isinstance(whole, Draft):
+            if limit is None or len(self._prompt(template, whole.chat, whole.chat.last_trained)) <= limit:
+                texts = for_training(template, whole.chat)
+                return self.fit(self._encoded(whole, texts, self._tokenized(whole.chat, texts.rows)))
+            whole, encode = self._opening(whole, limit), partial(self._rows_or_long_prompt, template, limit)
+        elif limit is None or width(whole.rows) <= limit:
             return whole
         if policy.truncation.strategy == "error":
-            raise HfpadError(
-                f"has {width(whole.rows):,} tokens, over max_length={limit}, and the policy forbids cutting."
-            )
-        encode = partial(self._rows, whole.template)
+            length = max(width(whole.rows), *self._lengths(template, [whole.chat]))
+            raise HfpadError(f"has {length:,} tokens, over max_length={limit}, and the policy forbids cutting.")
         if policy.windows:
-            measure = partial(self._lengths, whole.template)
-            rows, dropped = windows(whole.chat, encode, measure, limit, policy.windows.stride)
+            rows, dropped = windows(whole.chat, encode, partial(self._lengths, template), limit, policy.windows.stride)
             return replace(whole, rows=rows, tokens_dropped=min(dropped, whole.tokens_in))
-        # A prompt's latest turn is the one to answer, so it is never the one to go.
-        side = "left" if self._purpose == "prompt" and policy.truncation.side == "right" else policy.truncation.side
-        kept = truncated(whole.chat, whole.rows, encode, limit, side)
+        kept = truncated(whole.chat, whole.rows, encode, limit, policy.truncation.side)
         return replace(whole, rows=kept, tokens_dropped=max(whole.tokens_in - sum(map(len, kept)), 0))
 
-    def _draft(self, example: Example) -> tuple[ChatTemplate, Conversation, RowTexts] | HfpadError:
+    def _draft(self, example: Example) -> Draft | HfpadError:
         try:
             template = self.template(example.options)
             chat = template.conversation(example.messages, example.trained, example.tools)
-            return template, chat, self._row_texts(template, chat)
+            left_out = Counter(example.left_out) + unwritten_keys(template, example.messages, chat.tools)
+            try:
+                return Draft(template, chat, left_out, self._row_texts(template, chat, _MOST_RENDERINGS))
+            except TooManyRenderingsError:
+                return Draft(template, chat, left_out, None)
         except HfpadError as error:
             return error
         except RecursionError:
             return HfpadError("is nested too deeply to render. Flatten its tool arguments and schemas.")
 
-    def _row_texts(self, template: ChatTemplate, chat: Conversation) -> RowTexts:
+    def _row_texts(self, template: ChatTemplate, chat: Conversation, most_renderings: int | None = None) -> RowTexts:
         if self._purpose == "train":
-            return for_training(template, chat)
+            return for_training(template, chat, most_renderings=most_renderings)
         return for_reading(template, chat, is_prompt=self._purpose == "prompt")
 
     def _encoded(
-        self, template: ChatTemplate, chat: Conversation, made: RowTexts, results: Sequence[ChatRow | HfpadError]
+        self, draft: Draft, made: RowTexts, results: Sequence[ChatRow | HfpadError]
     ) -> EncodedChat | HfpadError:
         rows = [row for row in results if isinstance(row, ChatRow)]
         if len(rows) < len(results):
             return next(error for error in results if isinstance(error, HfpadError))
         if self._purpose == "train" and not any(row.is_target[1:].any() for row in rows):
-            return HfpadError(f"has no token to train on: {_why_no_target(chat, made.left_out)}")
-        return EncodedChat(template, chat, rows, sum(map(len, rows)), 0, made.left_out)
+            return HfpadError(f"has no token to train on: {_why_no_target(draft.chat, made.left_out)}")
+        return EncodedChat(draft.template, draft.chat, rows, sum(map(len, rows)), 0, draft.left_out + made.left_out)
+
+    def _opening(self, draft: Draft, limit: int) -> EncodedChat:
+        """A long conversation with the counts of all its rows, but only the rows of the replies whose prompts fit."""
+        template, chat = draft.template, draft.chat
+
+        def encode(part: Conversation) -> tuple[list[int], Counter[str]]:
+            texts = for_training(template, part)
+            return [*map(len, self._tokenized(part, texts.rows))], texts.left_out
+
+        tokens, left_out = totals(chat, encode, partial(self._lengths, template))
+        replies = [n for n, message in enumerate(chat.messages) if message["role"] == "assistant"]
+        fitting = bisect_left(replies, True, 1, key=lambda number: len(self._prompt(template, chat, number)) > limit)
+        rows = self._rows(template, chat.take(range(replies[fitting - 1] + 1)))
+        return EncodedChat(template, chat, rows, tokens, 0, draft.left_out + left_out)
 
     def _rows(self, template: ChatTemplate, chat: Conversation) -> list[ChatRow]:
-        return _raising(self._tokenize([(row, chat.escape) for row in self._row_texts(template, chat).rows]))
+        return self._tokenized(chat, self._row_texts(template, chat).rows)
+
+    def _rows_or_long_prompt(self, template: ChatTemplate, limit: int, chat: Conversation) -> list[ChatRow]:
+        """The rows, unless the prompt of the last trained reply is enough to show that they are over the limit."""
+        if any(chat.trained) and len(prompt := self._prompt(template, chat, chat.last_trained)) > limit:
+            return [prompt]
+        return self._rows(template, chat)
+
+    def _prompt(self, template: ChatTemplate, chat: Conversation, count: int) -> ChatRow:
+        """The first `count` messages, and at least one, as a row."""
+        return self._tokenized(chat, [RowText(template.render.text(chat, max(count, 1)))])[0]
+
+    def _tokenized(self, chat: Conversation, rows: Sequence[RowText]) -> list[ChatRow]:
+        return _raising(self._tokenize([(row, chat.escape) for row in rows]))
 
     def _lengths(self, template: ChatTemplate, chats: Sequence[Conversation]) -> list[int]:
         texts = [(RowText(template.render.text(chat)), chat.escape) for chat in chats]
@@ -157,6 +218,6 @@ def _why_no_target(chat: Conversation, left_out: Counter[str]) -> str:
     if not any(message["role"] == "assistant" for message in chat.messages):
         return "the assistant says nothing in it."
     if not any(chat.trained):
-        return "every reply has a weight of 0, or train set to false."
+        return "every reply has a weight of 0, or another mark that says not to train it."
     names = " and ".join(name for name in left_out if name != "tools" and not name.endswith(" message"))
     return f"its replies have only {names or 'empty fields'}, and the chat template leaves them out."

@@ -26,7 +26,7 @@ class Ending:
         GLM      Hello.                 stop "<|user|>", the next turn's header, which is also missing
 
     Attributes:
-        stop: What the model must say to end the reply: a token, or text, or nothing if the template has neither.
+        stop: What the model must say to end the reply: a token or text, or EOS if the template has neither.
         suffix: What the template writes after that.
         missing: What the template writes only once another turn follows, through the stop.
     """
@@ -89,7 +89,7 @@ class Delimiters:
             return Ending(stop[0], last[stop.end() :])
         if last.strip():
             return Ending(last.strip(), last[len(last.rstrip()) :])
-        return self._missing_ending(between[shared:]) or Ending("")
+        return self._missing_ending(between[shared:]) or Ending(self._eos or "", missing=self._eos or "")
 
     def _missing_ending(self, following: str) -> Ending | None:
         match = self._token.search(following)

@@ -7,7 +7,8 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hfpad.chat.messages import REPLY_KEYS, ROLES, Message, has_parts, is_text_part
+from hfpad.chat.messages import REPLY_KEYS, ROLES
+from hfpad.chat.parts import Message, has_parts, is_text_part
 
 THINK_TAGS = ("<think>", "</think>")
 INLINE_REASONING = "reasoning in <think> tags"

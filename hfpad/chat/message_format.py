@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from hfpad.chat.fields import THINK_TAGS, split_thought
-from hfpad.chat.messages import REASONING_KEYS, ROLES, Message, has_parts, is_text_part, unknown_role
+from hfpad.chat.fields import THINK_TAGS, Field, split_thought
+from hfpad.chat.messages import ROLES, as_tool, unknown_role
+from hfpad.chat.parts import REASONING_KEYS, Message, has_parts, is_text_part
 from hfpad.chat.rendering import Renderer
 from hfpad.errors import HfpadError, show
 
@@ -57,6 +58,9 @@ class MessageFormat:
     def adapt(self, messages: Sequence[Message]) -> list[Message]:
         return [self._adapted(number, dict(message)) for number, message in enumerate(messages)]
 
+    def adapt_tools(self, tools: Any) -> Any:
+        return tools if not tools or self._takes_bare_schemas else [*map(as_tool, tools)]
+
     def render(self, messages: Sequence[Message], tools: Any = None, *, is_prompt: bool = False) -> str:
         """Render a probe in this format."""
         return self._renderer.plain(self.adapt(messages), tools, is_prompt=is_prompt, **self._options)
@@ -71,6 +75,10 @@ class MessageFormat:
     @cached_property
     def lists_tools(self) -> bool:
         return self.attempt([_QUESTION], TOOLS, is_prompt=True) != self.attempt([_QUESTION], is_prompt=True)
+
+    @cached_property
+    def _takes_bare_schemas(self) -> bool:
+        return "A tool" in self.attempt([_QUESTION], [TOOLS[0]["function"]], is_prompt=True)
 
     def _adapted(self, number: int, message: Message) -> Message:
         if message["role"] not in ROLES and not self._renderer.mentions(message["role"]):
@@ -139,9 +147,10 @@ class MessageFormat:
         return self._takes_parts[role]
 
     def _takes_part(self, role: str, part: Any) -> bool:
-        """Whether a part that is not text, such as an image, leaves any trace."""
+        """Whether the template writes a part of a type that hfpad does not know, with all its text."""
         with_it, without = (self._as_given(self._with_parts(role, *more)) for more in ([part], []))
-        return self._takes_parts_from(role) and with_it != without
+        texts = [Field(key, text) for key, text in part.items() if key != "type" and isinstance(text, str)]
+        return self._takes_parts_from(role) and with_it != without and all(text.is_in(with_it) for text in texts)
 
     def _takes_result(self, data: Any) -> bool:
         """Whether the template itself writes a tool's result that is a dict, or a list, and not as a Python repr."""

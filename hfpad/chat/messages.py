@@ -7,22 +7,31 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hfpad.chat.marks import MARK_KEYS, REASONING_PARTS
+from hfpad.chat.parts import (
+    CALL_TYPES,
+    REASONING_KEYS,
+    TOOL_ROLES,
+    Message,
+    has_parts,
+    is_text_part,
+    joined_text,
+    present,
+    read_part,
+    refuse_media_keys,
+)
 from hfpad.errors import HfpadError, show, suggest
 
-Message = dict[str, Any]
-
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-"""Where templates look for a reply's reasoning."""
 REPLY_KEYS = (*REASONING_KEYS, "tool_plan", "refusal", "function_calls")
 """Where a reply may have text, besides its content."""
 
-_TOOL_ROLES = ("tool", "ipython")
-ROLES = ("system", "developer", "user", "assistant", *_TOOL_ROLES)
-_TEXT_TYPES = ("text", "input_text", "output_text")
+ROLES = ("system", "developer", "user", "assistant", *TOOL_ROLES)
+_CALL_ROLES = ("function_call", "function-call", "tool_call")
 _OTHER_ROLES = {
     "human": "user",
-    **dict.fromkeys(["gpt", "model", "function_call", "tool_call"], "assistant"),
-    **dict.fromkeys(["observation", "function", "function_response", "tool_response"], "tool"),
+    **dict.fromkeys(["gpt", "model", "bot", *_CALL_ROLES], "assistant"),
+    **dict.fromkeys(["observation", "observations", "function", "function_response", "function-response"], "tool"),
+    "tool_response": "tool",
 }
 
 
@@ -34,7 +43,9 @@ def read_messages(value: Any) -> list[Message]:
     """A conversation from OpenAI's form, old or new, or from ShareGPT's `from` and `value`. It may be JSON text."""
     if not is_conversation(messages := from_json(value)):
         raise HfpadError(f"is {show(value)}, not a list of messages such as {{'role': 'user', 'content': 'Hi'}}.")
-    return [_read_message(number, _present(item)) for number, item in enumerate(messages)]
+    return [
+        _read_message(number, message) for number, item in enumerate(messages) for message in _unfolded(present(item))
+    ]
 
 
 def read_turns(value: Any, role: str) -> list[Message]:
@@ -46,81 +57,146 @@ def read_turns(value: Any, role: str) -> list[Message]:
     return read_messages([value] if isinstance(value, Mapping) else value)
 
 
+def read_history(value: Any) -> list[Message]:
+    """Earlier exchanges, from pairs of a question and its reply, or from messages."""
+    pairs = from_json(value)
+    if not pairs or is_conversation(pairs):
+        return read_messages(pairs) if pairs else []
+    if not isinstance(pairs, list | tuple) or not all(map(_is_pair, pairs)):
+        raise HfpadError(
+            f"is {show(value)}, not a list of pairs such as [['Which city?', 'Porto.']]. "
+            "If it is no part of the conversation, remove the column."
+        )
+    return read_messages([{"user": question, "assistant": answer} for question, answer in pairs])
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 2 and all(isinstance(text, str) for text in value)
+
+
+def _unfolded(item: Message) -> list[Message]:
+    """The messages that one item of a conversation stands for, each with `role` and `content` under those names.
+
+    It may be a whole exchange, `{"human": ..., "assistant": ...}`, or have the results of tools among its parts.
+    """
+    for key, other in (("role", "from"), ("content", "value")):
+        if key not in item and other in item:
+            item[key] = item.pop(other)
+    if "role" not in item:
+        asker, replier = (
+            next((key for key in item if _OTHER_ROLES.get(key, key) == role), None) for role in ("user", "assistant")
+        )
+        if asker and replier:
+            return [
+                {"role": asker, "content": item.pop(asker)},
+                {"role": replier, "content": item.pop(replier), **item},
+            ]
+    elif item["role"] == "user" and has_parts(item):
+        results = [present(part) for part in item["content"] if part.get("type") == "tool_result"]
+        if results:
+            rest = [part for part in item["content"] if part.get("type") != "tool_result"]
+            keys = {key: value for key, value in item.items() if key not in ("role", "content")}
+            return [{**keys, **_result(part)} for part in results] + [{**item, "content": rest}] * bool(rest)
+    return [item]
+
+
+def _result(part: Message) -> Message:
+    """Anthropic's `tool_result` part as a message."""
+    keys = {"tool_call_id" if key == "tool_use_id" else key: value for key, value in part.items() if value is not False}
+    del keys["type"]
+    return {"content": "", **keys, "role": "tool"}
+
+
 def _read_message(number: int, message: Message) -> Message:
-    if "role" not in message and "from" in message:
-        message["role"] = message.pop("from")
-        if "value" in message:
-            message["content"] = message.pop("value")
     given = message.get("role")
     message["role"] = role = _OTHER_ROLES.get(given, given) if isinstance(given, str) else given
     if not isinstance(role, str):
         raise unknown_role(number, role)
+    refuse_media_keys(number, message)
 
     calls = [message.pop(key, None) for key in ("tool_calls", "function_call")]
-    if given in ("function_call", "tool_call") and not any(calls):
-        calls = [message.pop("content", None)]
+    if given in _CALL_ROLES and not any(calls):
+        calls = [joined_text(message.pop("content", None))]
+    if has_parts(message):
+        calls.insert(0, _read_parts(number, message))
+    elif not isinstance(content := message.get("content", ""), str) and role not in TOOL_ROLES:
+        raise HfpadError(f"has the content {show(content)} in message {number}. Give a string or a list of parts.")
     if made := [_read_call(number, call) for listed in calls for call in _listed(from_json(listed))]:
         message["tool_calls"] = made
     if not message.keys() & {"content", "tool_calls", *REPLY_KEYS}:
         raise HfpadError(f"has no content in message {number}.")
 
-    content = message.get("content", "")
-    if has_parts(message):
-        _read_parts(message)
-    elif not isinstance(content, str) and role not in _TOOL_ROLES:
-        raise HfpadError(f"has the content {show(content)} in message {number}. Give a string or a list of parts.")
-    if reasoning := next((message[key] for key in REASONING_KEYS if message.get(key)), None):
-        if not isinstance(reasoning, str):
-            raise HfpadError(f"has the reasoning {show(reasoning)} in message {number}. Give a string.")
-        message.update({key: message.get(key) or reasoning for key in REASONING_KEYS})
+    if role == "assistant":
+        _read_reasoning(number, message)
     return message
+
+
+def _read_reasoning(number: int, message: Message) -> None:
+    """Put a reply's reasoning, as text, under each key where a template may look for it."""
+    for key in filter(message.get, REASONING_KEYS):
+        if has_parts({**message, "content": message[key]}):
+            parts = [read_part(number, part) for part in message[key]]
+            if all(map(is_text_part, parts)):
+                message[key] = _joined_reasoning(message, parts, "")
+        if not isinstance(message[key], str):
+            raise _bad_reasoning(number, message[key])
+    if reasoning := next(filter(None, map(message.get, REASONING_KEYS)), None):
+        message.update({key: message.get(key) or reasoning for key in REASONING_KEYS})
+        message.setdefault(REASONING_PARTS, [{"text": reasoning}])
+
+
+def _joined_reasoning(message: Message, parts: list[Message], separator: str) -> str:
+    """The text of some parts. The message keeps them for their marks, and takes their other keys, to be counted."""
+    message[REASONING_PARTS] = parts
+    for part in parts:
+        message.update({key: value for key, value in part.items() if key not in ("type", "text", *MARK_KEYS, *message)})
+    return separator.join(part["text"] for part in parts if part["text"])
+
+
+def _bad_reasoning(number: int, value: Any) -> HfpadError:
+    return HfpadError(f"has the reasoning {show(value)} in message {number}. Give a string.")
 
 
 def unknown_role(number: int, role: Any) -> HfpadError:
     return HfpadError(f"has the unknown role {show(role)} in message {number}. {suggest(role, ROLES)}")
 
 
-def _read_parts(message: Message) -> None:
-    """Give text parts their usual form, and move parts of reasoning to the message's own key."""
-    parts, thoughts = [], []
-    for part in map(_present, message["content"]):
-        kind = part.get("type", "text")
-        if kind in REASONING_KEYS and isinstance(thought := part.get(kind, part.get("text")), str):
-            thoughts.append(thought)
+def _read_parts(number: int, message: Message) -> list[Any]:
+    """Put the content's parts in their usual form, and move reasoning to the message's own key. Returns the calls."""
+    parts, thoughts, calls = [], [], []
+    for part in (read_part(number, given) for given in message["content"]):
+        if part["type"] == "reasoning" and isinstance(part.get("text"), str):
+            thoughts.append(part)
+        elif part["type"] in CALL_TYPES and message["role"] == "assistant":
+            calls.append(
+                {"function": from_json(part.pop("value")), **part, "type": "function"} if "value" in part else part
+            )
         else:
-            parts.append({**part, "type": "text"} if kind in _TEXT_TYPES else part)
+            parts.append(part)
     message["content"] = parts or ""
     if thoughts:
-        message["reasoning_content"] = "\n".join(filter(None, [message.get("reasoning_content"), *thoughts]))
+        if not isinstance(own := joined_text(message.get("reasoning_content", "")), str):
+            raise _bad_reasoning(number, own)
+        message["reasoning_content"] = _joined_reasoning(message, [{"text": own}, *thoughts], "\n")
+    return calls
 
 
 def _read_call(number: int, call: Any) -> Message:
     """A call as `{"type": "function", "function": {"name": ..., "arguments": ...}}`, with its arguments parsed."""
-    call = _present(call) if isinstance(call, Mapping) else {"function": call}
+    call = present(call) if isinstance(call, Mapping) else {"function": call}
     if "function" not in call:
         call.pop("type", None)
-        call = {"function": call, **({"id": call.pop("id")} if "id" in call else {})}
+        call = {"function": call, **{key: call.pop(key) for key in ("id", *MARK_KEYS) if key in call}}
     function = call["function"]
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise HfpadError(
             f"has the tool call {show(function)} in message {number}. Write {{'name': ..., 'arguments': {{...}}}}."
         )
-    function = _present(function)
+    function = present(function)
     key = next((key for key in ("arguments", "parameters", "args", "input") if key in function), "arguments")
     arguments = from_json(function.get(key)) or {}
     function = {name: value for name, value in function.items() if name == "arguments" or name != key}
     return {"type": "function", **call, "function": {**function, "arguments": arguments}}
-
-
-def read_choice(number: int, message: Message) -> bool | None:
-    """Whether a message asks to be trained, by its `weight` or `train`. None if it has neither."""
-    choices = {key: message[key] for key in ("weight", "train") if key in message}
-    for key, value in choices.items():
-        if value not in (0, 1):
-            raise HfpadError(
-                f"has {key}={show(value)} in message {number}. A message is trained or it is not: give 1 or 0."
-            )
-    return all(choices.values()) if choices else None
 
 
 def read_tools(value: Any) -> list[Any] | None:
@@ -135,12 +211,20 @@ def read_tools(value: Any) -> list[Any] | None:
     return None
 
 
+def as_tool(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A function's bare schema, as OpenAI's older `functions` has it, in the form of a tool."""
+    if "name" not in schema or "function" in schema or schema.get("type", "function") != "function":
+        return schema
+    function = {"parameters" if key == "input_schema" else key: item for key, item in schema.items() if key != "type"}
+    return {"type": "function", "function": function}
+
+
 def read_options(value: Any) -> dict[str, Any] | None:
     """Variables for a template, from a dict or from its JSON."""
     options = from_json(value)
     if options and not isinstance(options, Mapping):
         raise HfpadError(f"is {show(value)}, not a dict such as {{'enable_thinking': False}}.")
-    return _present(options) if options else None
+    return present(options) if options else None
 
 
 def from_json(value: Any) -> Any:
@@ -149,32 +233,6 @@ def from_json(value: Any) -> Any:
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)
     return value
-
-
-def has_parts(message: Message) -> bool:
-    """Whether the content is a list of parts. A tool's result may also be a list of records, with any keys."""
-    content = message.get("content")
-    if not isinstance(content, list | tuple) or not all(isinstance(part, Mapping) for part in content):
-        return False
-    if message["role"] not in _TOOL_ROLES:
-        return all("type" in part or "text" in part for part in content)
-    kinds = (*_TEXT_TYPES, "image", "image_url", "audio", "video")
-    return len(content) > 0 and all(part.get("type") in kinds for part in content)
-
-
-def is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
-
-
-def exchange_starts(messages: Sequence[Message]) -> list[int]:
-    """Where each exchange begins: a user's turn, with all that follows up to the next. The system turn is in none."""
-    roles = [message["role"] for message in messages]
-    first = next((number for number, role in enumerate(roles) if role not in ("system", "developer")), 0)
-    return [first, *(n for n in range(first + 1, len(roles)) if roles[n] == "user" and roles[n - 1] != "user")]
-
-
-def _present(item: Mapping[str, Any]) -> Message:
-    return {key: value for key, value in item.items() if value is not None}
 
 
 def _listed(value: Any) -> Sequence[Any]:

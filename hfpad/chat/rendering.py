@@ -19,7 +19,7 @@ from typing import Any
 import jinja2
 
 from hfpad.chat.fields import Field, with_fields
-from hfpad.chat.messages import Message
+from hfpad.chat.parts import Message
 from hfpad.errors import HfpadError, show
 
 
@@ -39,6 +39,11 @@ class Conversation:
     options: Mapping[str, Any] | None = None
     escape: str = "\ue000"
     marker: str = "\ue001"
+
+    @property
+    def last_trained(self) -> int:
+        """The number of the last message that is trained, or else one past the end."""
+        return max((n for n, is_trained in enumerate(self.trained) if is_trained), default=len(self.messages))
 
     def take(self, numbers: Iterable[int]) -> Conversation:
         """The conversation with only these messages."""
@@ -86,6 +91,10 @@ class Renderer:
     def mentions(self, word: str) -> bool:
         """Whether the template's source has a word as a string literal."""
         return re.search(rf"['\"]{re.escape(word)}\\?['\"]", str(self._tokenizer.chat_template)) is not None
+
+    def uses(self, name: str) -> bool:
+        """Whether the template's source has a name anywhere, as it must to look up a key."""
+        return name in str(self._tokenizer.chat_template)
 
     def plain(self, messages: Sequence[Message], tools: Any = None, *, is_prompt: bool = False, **options: Any) -> str:
         """What `apply_chat_template` makes. A prompt ends with the assistant's header."""

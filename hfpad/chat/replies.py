@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from hfpad.chat.chat_template import ChatTemplate
 from hfpad.chat.delimiters import Ending
 from hfpad.chat.fields import INLINE_REASONING, THINK_TAGS, Field, fields_of
-from hfpad.chat.messages import REASONING_KEYS
+from hfpad.chat.parts import REASONING_KEYS
 from hfpad.chat.rendering import Conversation, Marked
 from hfpad.errors import HfpadError, show
 
@@ -141,10 +141,10 @@ def _align_with_prompt(
         )
         return prompt[: len(prompt) - len(extra)], said
     if prompt.rstrip().endswith(THINK_TAGS[0]) and THINK_TAGS[1] not in said:
-        template.warn_once(
-            "The generation prompt opens <think>, and a reply never closes it, so the model learns to answer inside "
-            "the block. Begin each reply's content with <think>...</think>, or turn thinking off with template_kwargs."
-        )
+        # The answer does not belong inside the block that the prompt opens.
+        if THINK_TAGS[0] not in str(chat.messages[number].get("content")).replace(chat.escape, ""):
+            return prompt, THINK_TAGS[1] + "\n\n" * prompt.endswith("\n") + said
+        template.warn_once("A reply opens <think> and never closes it. It is trained as it is, and may be cut short.")
     return prompt, said
 
 

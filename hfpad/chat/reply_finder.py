@@ -34,6 +34,7 @@ class ReplyFinder:
     Attributes:
         text: The whole conversation.
         whole: The same with the places of its fields, which hold only if its text is that text.
+        renderings: How many replies had to be rendered after their own prompts so far.
     """
 
     def __init__(self, template: ChatTemplate, chat: Conversation) -> None:
@@ -48,13 +49,14 @@ class ReplyFinder:
         firsts = [min(ends.values(), default=len(self.text)) for ends in whole.ends]
         self._next_field = [*accumulate(reversed(firsts), min, initial=len(self.text))][::-1]
         self._patterns: dict[Hashable, list[_Pattern]] = {}
-        self._last_stop = 0
+        self._last_stop = self.renderings = 0
         self._is_history_kept = False
 
     def find(self, number: int) -> Reply:
         """A reply. Its text is `self.text` itself if the whole conversation holds it as it is."""
         reply = self.look_up(number)
         if reply is None:
+            self.renderings += 1
             reply = render_reply(self._template, self._chat, number, self.whole)
             if not reply.text or not self.text.startswith(reply.text):
                 return reply

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from hfpad.chat.chat_template import ChatTemplate
 from hfpad.chat.fields import fields_of
+from hfpad.chat.marks import PartlyTrained
 from hfpad.chat.rendering import Conversation, Marked
 from hfpad.chat.replies import Reply
 from hfpad.chat.reply_finder import ReplyFinder
@@ -40,19 +41,41 @@ class RowTexts:
     left_out: Counter[str]
 
 
+class TooManyRenderingsError(Exception):
+    """The template rewrites so many turns that making all the rows would take quadratic time."""
+
+
 def for_reading(template: ChatTemplate, chat: Conversation, *, is_prompt: bool) -> RowTexts:
-    """One row with no targets: a prompt to answer, or a whole conversation to classify."""
-    text, marked = template.render.text(chat, is_prompt=is_prompt), template.render.marked(chat, is_prompt=is_prompt)
-    left_out = _unlisted_tools(template, chat)
+    """One row with no targets: a prompt to answer or to continue, or a whole conversation to classify."""
+    last = len(chat.messages) - 1
+    is_continued = is_prompt and chat.messages[last]["role"] == "assistant"
+    if is_continued:
+        if "tool_calls" in chat.messages[last]:
+            raise HfpadError("ends in a tool call, which cannot be continued. Add the tool's result, or take it out.")
+        chat = replace(chat, options={**(chat.options or {}), "continue_final_message": True})
+    is_new_turn, left_out = is_prompt and not is_continued, _unlisted_tools(template, chat)
+    text, marked = (
+        template.render.text(chat, is_prompt=is_new_turn),
+        template.render.marked(chat, is_prompt=is_new_turn),
+    )
     for number, message in enumerate(chat.messages):
         names = _unwritten(chat, number, text, marked)
-        is_history = is_prompt and message["role"] == "assistant"  # Its reasoning is meant to go.
+        is_history = is_prompt and message["role"] == "assistant" and number < last  # Its reasoning is meant to go.
         left_out.update(name for name in names if not is_history or name in ("content", "tool_calls"))
     return RowTexts([RowText(text)], left_out)
 
 
-def for_training(template: ChatTemplate, chat: Conversation) -> RowTexts:
-    """As few rows as hold each trained reply after its own generation prompt, with each a target once."""
+def for_training(template: ChatTemplate, chat: Conversation, *, most_renderings: int | None = None) -> RowTexts:
+    """As few rows as hold each trained reply after its own generation prompt, with each a target once.
+
+    Raises:
+        TooManyRenderingsError: Once more than `most_renderings` replies had to be rendered after their own prompts.
+    """
+    if not template.delimiters.text_ending.stop:
+        raise HfpadError(
+            "cannot teach the model to stop: the chat template ends a reply with nothing, and the tokenizer has no "
+            "EOS token. Set its eos_token."
+        )
     finder, left_out = ReplyFinder(template, chat), _unlisted_tools(template, chat)
     whole, pieces, first = RowText(finder.text), [], 0
     for number in (n for n, message in enumerate(chat.messages) if message["role"] == "assistant"):
@@ -61,6 +84,8 @@ def for_training(template: ChatTemplate, chat: Conversation) -> RowTexts:
             finder.look_up(number)
             continue
         reply, piece = finder.find(number), whole
+        if most_renderings is not None and finder.renderings > most_renderings:
+            raise TooManyRenderingsError
         if reply.text is not finder.text:
             pieces.append(piece := RowText(reply.text))
         if reply.text and any(chat.trained[context.start : number]):
@@ -69,7 +94,7 @@ def for_training(template: ChatTemplate, chat: Conversation) -> RowTexts:
         if chat.trained[number]:
             left_out.update(reply.left_out)
             if not reply.is_lost:
-                piece.targets.append((reply.start, reply.stop))
+                piece.targets += _targets(chat, number, reply)
                 piece.replies.append(reply)
         piece.last = number
     ends_in_whole = first == whole.last + 1 > 1
@@ -77,18 +102,20 @@ def for_training(template: ChatTemplate, chat: Conversation) -> RowTexts:
         _train_context(template, chat, range(first, len(chat.messages)), finder.whole, whole, len(whole.text))
         whole.last = len(chat.messages)
     left_out.update(_unseen_context(template, chat, finder))
-    if not template.delimiters.text_ending.stop:
-        template.warn_once(
-            "The chat template ends a reply with nothing, so the model cannot learn to stop. "
-            "Write {{ eos_token }} after the assistant's content in tokenizer.chat_template."
-        )
     return RowTexts(_merged(whole, pieces), left_out)
+
+
+def _targets(chat: Conversation, number: int, reply: Reply) -> list[tuple[int, int]]:
+    if isinstance(partly := chat.messages[number].get("train_detail"), PartlyTrained):
+        return partly.targets(reply.text, reply.start, reply.stop, reply.ending.stop, chat.escape)
+    return [(reply.start, reply.stop)]
 
 
 def _merged(whole: RowText, pieces: list[RowText]) -> list[RowText]:
     """Fold each piece, and what is trained in the whole conversation, into a longer one that begins with it."""
     full_text = whole.text
-    whole.text = full_text[: max((stop for _, stop in whole.targets), default=0)]
+    stops = [*(stop for _, stop in whole.targets), *(reply.stop for reply in whole.replies)]
+    whole.text = full_text[: max(stops, default=0)]
     rows: list[RowText] = []
     for piece in sorted((piece for piece in [whole, *pieces] if piece.targets), key=lambda piece: -len(piece.text)):
         if host := next((row for row in rows if row.text.startswith(piece.text)), None):

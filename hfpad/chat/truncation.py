@@ -1,21 +1,24 @@
-"""Fitting a conversation into a limit by whole turns. The system turn always stays."""
+"""Fitting a conversation into a limit by whole turns. The system turn stays, and in a tool loop so does the task."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from hfpad.arrays.ragged import offsets_of
-from hfpad.chat.messages import exchange_starts
 from hfpad.chat.rendering import Conversation
 from hfpad.chat.tokenizing import ChatRow
+from hfpad.chat.turns import exchange_starts, steps
 from hfpad.errors import HfpadError
 
 Encode = Callable[[Conversation], Sequence[ChatRow]]
+Measure = Callable[[Sequence[Conversation]], list[int]]
+"""The length of each of some conversations, rendered whole."""
 
 
 def width(rows: Sequence[ChatRow]) -> int:
@@ -26,7 +29,9 @@ def truncated(chat: Conversation, rows: Sequence[ChatRow], encode: Encode, limit
     """The rows of the longest valid part of a conversation that fits.
 
     Cutting right ends it at an earlier reply. Cutting left starts it at a later exchange, and cutting the middle does
-    that but keeps the first exchange too. If cutting right would leave no trained reply, it is cut on the left.
+    that but keeps the first exchange too. It is cut on the left if cutting right would leave no trained reply, and if
+    it is not for training: its last turn is then the one to answer or to rate.
+    If the last exchange is too long by itself, its oldest tool steps go.
     """
     roles = [message["role"] for message in chat.messages]
     if side == "right" and chat.trained:
@@ -36,65 +41,61 @@ def truncated(chat: Conversation, rows: Sequence[ChatRow], encode: Encode, limit
             raise _too_long(
                 min((stop + len(end) for row in rows for stop, end in row.cuts), default=width(rows)), limit
             )
-        side = "left"
 
-    if side == "right":
-        gaps = [(number + 1, len(roles)) for number, role in enumerate(roles[:-1]) if role == "assistant"]
-    else:
-        last = max((number for number, is_trained in enumerate(chat.trained) if is_trained), default=len(roles))
-        opening, *starts = (start for n, start in enumerate(exchange_starts(chat.messages)) if not n or start <= last)
-        gaps = [(opening, start) for start in reversed(starts)]
-        if side == "middle":
-            gaps = gaps[:1] + [(starts[0], start) for start in reversed(starts[1:])]
-
+    last = chat.last_trained
+    opening, *starts = (start for n, start in enumerate(exchange_starts(chat.messages)) if not n or start <= last)
+    gaps = [(opening, start) for start in reversed(starts)]
+    if side == "middle":
+        gaps = gaps[:1] + [(starts[0], start) for start in reversed(starts[1:])]
     tried: dict[tuple[int, int], Sequence[ChatRow]] = {}
+    loop = steps(chat.messages, [opening, *starts][-1], min(last + 1, len(roles)))
 
     def is_over(gap: tuple[int, int]) -> bool:
-        tried[gap] = encode(chat.take([*range(gap[0]), *range(gap[1], len(roles))]))
+        needed = loop.get(gap[1], [])
+        part = chat.take([*range(gap[0]), *needed, *range(gap[1], len(roles))])
+        if needed and part.trained:  # The call is only context: the result that led to it is gone.
+            call = gap[0] + len(needed) - 1
+            part = replace(part, trained=[*part.trained[:call], False, *part.trained[call + 1 :]])
+        tried[gap] = encode(part)
         return width(tried[gap]) > limit
 
     fitting = bisect_left(gaps, True, key=is_over)  # The gaps go from the widest to the narrowest.
+    if not fitting and len(loop) > 1:
+        gaps = [(opening, start) for start in reversed([*loop][1:])]
+        fitting = bisect_left(gaps, True, key=is_over)
     if not fitting or not tried[gaps[fitting - 1]]:
         raise _too_long(width(tried[gaps[min(fitting, len(gaps) - 1)]] if gaps else rows), limit)
     return tried[gaps[fitting - 1]]
 
 
-def windows(
-    chat: Conversation, encode: Encode, measure: Callable[[Sequence[Conversation]], list[int]], limit: int, stride: int
-) -> tuple[list[ChatRow], int]:
-    """Rows of whole exchanges in which each trained message is a target once, and the tokens that are in none.
+def windows(chat: Conversation, encode: Encode, measure: Measure, limit: int, stride: int) -> tuple[list[ChatRow], int]:
+    """Rows of whole units in which each trained message is a target once, and the tokens that are in none.
 
-    A window begins with as many exchanges of the one before as fit in `stride` tokens, as context.
-
-    Args:
-        measure: The length of each of some conversations. Windows are planned from these, and then checked.
+    A unit is an exchange, or a tool step of one that is too long. A window begins with as many units of the one before
+    as fit in `stride` tokens, as context. Windows are planned from the units' lengths, and then checked.
     """
-    edges = [*exchange_starts(chat.messages), len(chat.messages)]
-    count = len(edges) - 1
+    starts, needs, leads, sizes = zip(*_units(chat, encode, measure, limit), strict=True)
+    edges, ends = [*starts, len(chat.messages)], offsets_of(np.maximum(sizes, 0)).tolist()
 
-    def window(low: int, high: int, done: int = 0) -> Conversation:
-        """The system turn and some exchanges. Of those, what an earlier window has trained is only context."""
-        numbers = [*range(edges[0]), *range(edges[low], edges[high])]
+    def window(low: int, high: int, done: int) -> Conversation:
+        """Some units after what the first needs. What an earlier window has trained is only context."""
+        numbers = [*needs[low], *range(edges[low], edges[high])]
         part = chat.take(numbers)
         if not chat.trained or not done:
             return part
         return replace(part, trained=[chat.trained[number] and number >= edges[done] for number in numbers])
 
-    *alone, pair = measure([*(window(n, n + 1) for n in range(count)), window(0, min(2, count))])
-    fixed = max(alone[0] + alone[1] - pair, 0) if count > 1 else 0  # the system turn, BOS and the like
-    ends = offsets_of(np.maximum(np.array(alone) - fixed, 0)).tolist()
     wanted = [n for n, (a, b) in enumerate(pairwise(edges)) if not chat.trained or any(chat.trained[a:b])]
-
     rows: list[ChatRow] = []
-    done = dropped = 0  # The exchanges before `done` have been trained, or had nothing to train.
+    done = dropped = 0  # The units before `done` have been trained, or had nothing to train.
     for first in wanted:
         if first < done:
             continue
-        # The window is the exchanges from `low` up to `high`, and must hold the `first` that is still wanted.
+        # The window is the units from `low` up to `high`, and must hold the `first` that is still wanted.
         within_stride = bisect_left(ends, ends[done] - stride)
-        within_limit = bisect_left(ends, ends[first + 1] + fixed - limit)
+        within_limit = bisect_left(ends, ends[first + 1] + leads[first] - limit)
         low = min(max(within_stride, within_limit), first)
-        high = max(bisect_left(ends, ends[low] + limit - fixed + 1) - 1, first + 1)
+        high = max(bisect_left(ends, ends[low] + limit - leads[low] + 1) - 1, first + 1)
         while width(made := encode(window(low, high, done))) > limit:
             if (low, high) == (first, first + 1):
                 raise _too_long(width(made), limit)
@@ -105,7 +106,41 @@ def windows(
     return rows, dropped + ends[-1] - ends[done]
 
 
+class _Unit(NamedTuple):
+    """An exchange or a tool step.
+
+    Attributes:
+        needs: The messages that come before it in a window that it opens.
+        lead, size: The tokens that those take, with BOS and the like, and the tokens that it adds.
+    """
+
+    start: int
+    needs: list[int]
+    lead: int
+    size: int
+
+
+def _units(chat: Conversation, encode: Encode, measure: Measure, limit: int) -> Iterator[_Unit]:
+    edges = [*exchange_starts(chat.messages), len(chat.messages)]
+    system = [*range(edges[0])]
+    exchanges = [chat.take([*system, *range(*span)]) for span in pairwise(edges)]
+    *alone, pair = measure([*exchanges, chat.take(range(edges[:3][-1]))])
+    fixed = max(alone[0] + alone[1] - pair, 0) if len(alone) > 1 else 0
+    for (start, stop), exchange, length in zip(pairwise(edges), exchanges, alone, strict=True):
+        loop = steps(chat.messages, start, stop)
+        if not loop or (length <= limit and width(encode(exchange)) <= limit):
+            yield _Unit(start, system, fixed, length - fixed)
+            continue
+        needs = [system, *([*system, *needed] for needed in loop.values())]
+        spans = [*map(range, [start, *loop], [*loop, stop])]
+        leads = [fixed, *measure([*map(chat.take, needs[1:])])]
+        lengths = measure([chat.take([*needed, *span]) for needed, span in zip(needs, spans, strict=True)])
+        for span, needed, lead, with_lead in zip(spans, needs, leads, lengths, strict=True):
+            yield _Unit(span.start, needed, lead, with_lead - lead)
+
+
 def _too_long(needed: int, limit: int) -> HfpadError:
     return HfpadError(
-        f"needs {needed:,} tokens for a single exchange, which is never cut. Raise max_length (now {limit})."
+        f"needs {needed:,} tokens for a single exchange or tool step, which is never cut. "
+        f"Raise max_length (now {limit})."
     )

@@ -9,24 +9,43 @@ from functools import partial
 from typing import Any, Literal
 
 from hfpad.chat.conversations import Example
-from hfpad.chat.messages import Message, read_choice, read_messages, read_options, read_tools, read_turns
+from hfpad.chat.marks import read_marks
+from hfpad.chat.messages import from_json, read_history, read_messages, read_options, read_tools, read_turns
+from hfpad.chat.parts import Message, joined_text
+from hfpad.chat.turns import as_one, turns
 from hfpad.encoding.encoder import Encoder
-from hfpad.errors import HfpadError, check_choice, show, warn
+from hfpad.errors import HfpadError, check_choice, show
 from hfpad.schema import Schema
 from hfpad.tasks.base import Rows, Task
 from hfpad.tasks.causal_lm import with_own_labels
 from hfpad.tasks.chat_rows import as_written, conversation_rows
+from hfpad.tasks.companions import (
+    CONTEXT,
+    RATINGS,
+    REPLIES,
+    SETTING,
+    SYSTEM,
+    WEIGHTS,
+    Beside,
+    checked_companions,
+    find_companions,
+    read_companions,
+    refuse_zero_labels,
+)
 from hfpad.tasks.examples import Examples
 
-_SHAPES: Sequence[Mapping[str, Any]] = (  # The usual names of a conversation's columns.
-    {"messages": "messages"},
-    {"messages": "conversations"},
-    {"messages": "conversation"},
+_SHAPES: Sequence[Mapping[str, str]] = (  # The usual names of a conversation's columns. The first that fits counts.
+    *({"messages": name} for name in ("messages", "conversations", "conversation")),
     {"messages": "prompt", "completion": "completion"},
-    {"messages": "instruction", "input": "input", "completion": "output"},
-    {"messages": "instruction", "completion": "output"},
+    *(
+        {"messages": prompt, **more, "completion": reply}
+        for prompt in ("instruction", "prompt", "query", "question", "input")
+        for reply in ("output", "response", "completion", "answer", "chosen")
+        for more in ({"input": "input"}, {"input": "context"}, {})
+        if not more or prompt in ("instruction", "question")
+    ),
+    *({"messages": name} for name in ("chosen", "chosen_messages")),
 )
-_COMPANIONS = {"tools": "tools", "template_kwargs": "chat_template_kwargs", "system": "system"}
 
 
 @dataclass(frozen=True)
@@ -44,16 +63,20 @@ class Chat(Task):
             With `completion`, the column of prompts, which may also be text.
         tools: A column of tool schemas.
         train_on: The `"assistant"`'s replies, the `"last"` of them, or `"all"` turns.
-            A message's own `weight` or `train` overrules it.
+            A message's own mark, such as `weight`, `train` or `loss`, overrules it.
         template_kwargs: Variables for the template, such as `{"enable_thinking": False}`, or a column of them.
         completion: A column of messages or of text that follows the prompt. Only it is trained.
         input: A column of text that follows the prompt's, as in Alpaca.
         system: A column of system prompts.
+        history: A column of earlier exchanges, as pairs or as messages. They are context.
+        loss_mask: A column with a flag for each message, which says whether to train it.
+        companions: More columns that it knows by name, such as `functions`, `label` and `images`. It finds them itself,
+            except in a stream that does not declare its columns.
     """
 
     name = "chat"
     label_kind = "causal_lm"
-    column_fields = ("messages", "tools", "completion", "input", "system")
+    column_fields = ("messages", "tools", "completion", "input", "system", "history", "loss_mask")
 
     messages: str = "messages"
     _: KW_ONLY
@@ -63,10 +86,14 @@ class Chat(Task):
     completion: str | None = None
     input: str | None = None
     system: str | None = None
+    history: str | None = None
+    loss_mask: str | None = None
+    companions: Sequence[str] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("Chat.train_on", self.train_on, ("assistant", "last", "all"))
+        self._set("companions", checked_companions(self.companions))
         if not isinstance(self.template_kwargs, str | None):
             try:
                 self._set("template_kwargs", json.loads(json.dumps({**self.template_kwargs})))
@@ -79,19 +106,28 @@ class Chat(Task):
     @property
     def columns(self) -> list[str]:
         options = [self.template_kwargs] if isinstance(self.template_kwargs, str) else []
-        return list(dict.fromkeys([*super().columns, *options]))
+        return list(dict.fromkeys([*super().columns, *options, *self.companions]))
 
     def for_columns(self, holds_lists: Mapping[str, bool]) -> Chat:
         """Where it names no column of its own, it finds those of the usual shapes by their names."""
-        task, names = self, holds_lists.keys()
+        if not holds_lists:
+            return self
+        task, names = replace(self, companions=()), holds_lists.keys()
         if self.messages == "messages" and self.completion is None and self.input is None:
-            task = replace(self, **next((shape for shape in _SHAPES if set(shape.values()) <= names), {}))
-        found: dict[str, Any] = {key: name for key, name in _COMPANIONS.items() if name in names - set(task.columns)}
-        if task.messages == "messages":  # This shape keeps its system prompt among the messages.
-            found.pop("system", None)
-        if "template_kwargs" in found and task.template_kwargs is not None:
-            warn("The column 'chat_template_kwargs' is not used, since the task has template_kwargs of its own.")
-        return replace(task, **{key: name for key, name in found.items() if getattr(task, key) is None})
+            shape: Mapping[str, Any] = next((shape for shape in _SHAPES if set(shape.values()) <= names), {})
+            task = replace(task, **shape)
+        usual = {"tools": ["tools"], "template_kwargs": ["chat_template_kwargs"], "loss_mask": ["loss_mask"]}
+        if task.completion and not holds_lists.get(task.messages):  # A list of messages has its own history.
+            usual["history"] = ["history"]
+        for key, known in {**usual, "system": list(SYSTEM)}.items():
+            found: Any = next((name for name in known if name in names and name not in task.columns), None)
+            task = replace(task, **{key: found}) if getattr(task, key) is None else task
+        wanted = {*SETTING, *CONTEXT, *RATINGS, *WEIGHTS, *(REPLIES if task.completion is None else ())}
+        return replace(task, companions=find_companions(names, wanted, task.columns))
+
+    def for_split(self, split: Any) -> Chat:
+        refuse_zero_labels(self.companions, split)
+        return self
 
     def remedy(self, encoder: Encoder) -> str:
         if encoder.policy.windows:
@@ -114,9 +150,12 @@ class Chat(Task):
         return cells.parse(
             self.messages,
             self._example,
+            read_companions(cells, self.companions),
             read(self.system, _optional_text),
+            read(self.history, read_history),
             read(self.input, _optional_text),
             read(self.completion, partial(read_turns, role="assistant")),
+            read(self.loss_mask, from_json),
             read(self.tools, read_tools),
             read(self.template_kwargs, read_options),
         )
@@ -124,30 +163,65 @@ class Chat(Task):
     def _example(
         self,
         value: Any,
+        beside: Beside,
         system: str | None,
+        history: list[Message] | None,
         more: str | None,
         completion: list[Message] | None,
+        flags: Any,
         tools: Any,
         options: Any,
     ) -> Example:
+        prompt, completion = self._turns(value, more, completion, beside)
+        own = self._flagged([*prompt, *completion], flags)
+        context = beside.with_system([*(history or ()), *own], system)[: -len(own)]
+        first = len(context) + (len(prompt) if completion else 0)  # The replies before it are only context.
+        messages: list[Message] = []
+        choices, replies = [], []
+        for turn in turns(given := [*context, *own]):
+            choice, partly = read_marks(turn.start, given[turn.start : turn.stop])
+            message = as_one(given[turn.start : turn.stop])
+            if message["role"] == "assistant" and turn.stop > first:
+                replies.append(len(messages))
+            messages.append({**message, "train_detail": partly} if partly else message)
+            choices.append(choice)
+        chosen = {"assistant": set(replies), "last": set(replies[-1:]), "all": range(len(messages))}[self.train_on]
+        trained = [number in chosen if choice is None else choice for number, choice in enumerate(choices)]
+        tools, options = beside.tools(tools), beside.options(options)
+        return Example(messages, trained, tools, options, beside.left_out([messages, tools]))
+
+    def _turns(
+        self, value: Any, more: str | None, completion: list[Message] | None, beside: Beside
+    ) -> tuple[list[Message], list[Message]]:
+        """The prompt and the completion, which is empty where the first is a whole conversation."""
         if more:
             if not isinstance(value, str):
                 raise HfpadError(f"is {show(value)}, but must be text for column {self.input!r} to follow it.")
             value = f"{value}\n\n{more}"
         prompt = read_messages(value) if completion is None else read_turns(value, "user")
-        if system and prompt[0]["role"] != "system":
-            prompt.insert(0, {"role": "system", "content": system})
-        messages = [*prompt, *(completion or ())]
-        replies = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
-        replies = replies if completion is None else [n for n in replies if n >= len(prompt)]
-        chosen = {"assistant": set(replies), "last": set(replies[-1:]), "all": range(len(messages))}[self.train_on]
-        own = [read_choice(number, message) for number, message in enumerate(messages)]
-        return Example(
-            messages, [n in chosen if choice is None else choice for n, choice in enumerate(own)], tools, options
-        )
+        if completion is None:
+            reply = beside.take(REPLIES) if prompt[-1]["role"] != "assistant" else None
+            completion = [] if reply is None else read_turns(reply, "assistant")
+        # Preference data often has the prompt again in each of its two conversations.
+        for start in range(len(completion) - len(prompt)):
+            if completion[0]["role"] != "assistant" and completion[start : start + len(prompt)] == prompt:
+                return completion[: start + len(prompt)], completion[start + len(prompt) :]
+        return prompt, completion
+
+    def _flagged(self, messages: list[Message], flags: Any) -> list[Message]:
+        """The messages, each with its flag from the `loss_mask` column as a mark."""
+        if flags is None:
+            return messages
+        if not isinstance(flags, list | tuple) or len(flags) != len(messages):
+            raise HfpadError(
+                f"has {len(messages)} messages, and column {self.loss_mask!r} has {show(flags)}. "
+                "Give a flag for each message, or remove that column."
+            )
+        pairs = zip(messages, flags, strict=True)
+        return [message if flag is None else {**message, "loss_mask": flag} for message, flag in pairs]
 
 
 def _optional_text(value: Any) -> str | None:
-    if not isinstance(value, str | None):
+    if not isinstance(value := joined_text(value), str | None):
         raise HfpadError(f"is {show(value)}, not a string.")
     return value if value and value.strip() else None

@@ -10,11 +10,14 @@ import numpy as np
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.chat.conversations import ChatEncoder, EncodedChat, Example, Purpose
 from hfpad.chat.messages import is_conversation, read_messages, read_turns
+from hfpad.chat.parts import Message
+from hfpad.chat.turns import with_calls_joined
 from hfpad.encoding.costs import Costs, joined_names
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.unknown_tokens import count_unknown
 from hfpad.schema import IGNORE
 from hfpad.tasks.base import Rows
+from hfpad.tasks.companions import Beside, read_companions
 from hfpad.tasks.examples import Examples
 
 
@@ -75,13 +78,20 @@ def holds_conversations(examples: Examples, column: str) -> bool:
     return is_conversation(next((cell for cell in examples[column] if cell is not None), None))
 
 
-def rows_to_classify(examples: Examples, column: str, reply: str | None, encoder: Encoder) -> Rows:
+def rows_to_classify(
+    examples: Examples, column: str, reply: str | None, companions: Sequence[str], encoder: Encoder
+) -> Rows:
     """Whole conversations, each followed by what its cell in the `reply` column holds, if there is one."""
 
+    def example(cell: Any, more: list[Message], beside: Beside) -> Example:
+        messages = with_calls_joined(beside.with_system([*read_messages(cell), *more]))
+        tools, options = beside.tools(), beside.options()
+        return Example(messages, (), tools, options, beside.left_out(messages))
+
     def read() -> list[Example]:
-        cells = as_written(examples, [column] if reply is None else [column, reply])
+        cells = as_written(examples, [column, *([] if reply is None else [reply]), *companions])
         replies = [[]] * len(cells) if reply is None else cells.parse(reply, lambda cell: read_turns(cell, "assistant"))
-        return cells.parse(column, lambda cell, more: Example([*read_messages(cell), *more]), replies)
+        return cells.parse(column, example, replies, read_companions(cells, companions))
 
     return conversation_rows(examples, column, read, encoder, "read", {})
 

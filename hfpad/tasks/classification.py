@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import datasets
@@ -13,10 +13,11 @@ import numpy as np
 
 from hfpad.arrays.ragged import Array
 from hfpad.encoding.encoder import Encoder
-from hfpad.errors import HfpadError, check_choice, show, warn
+from hfpad.errors import HfpadError, check_choice, show
 from hfpad.policies import Policy, Windows
 from hfpad.tasks.base import Rows, Task
 from hfpad.tasks.chat_rows import holds_conversations, rows_to_classify
+from hfpad.tasks.companions import CONTEXT, SETTING, checked_companions, find_companions
 from hfpad.tasks.examples import Examples
 from hfpad.tasks.label_names import (
     INTEGERS,
@@ -40,7 +41,7 @@ class Classification(Task):
     """Sequence classification and regression. Every window of a text gets the text's label.
 
     The text may be a conversation, as for a reward model. It is read through the chat template, and `text_pair` is
-    then the reply that follows it.
+    then the reply that follows it. One that is too long loses its oldest turns.
 
     The label column's type decides what `labels` holds:
 
@@ -55,6 +56,7 @@ class Classification(Task):
             its strings in all splits, sorted.
         integers: Where `label_names` are numbers, such as "1" to "5", whether integers in the column are those
             `"names"` or their `"ids"`. By default they are names, unless one of them spells none.
+        companions: The columns that go with a conversation, such as `tools` and `system`. It finds them itself.
     """
 
     name = "classification"
@@ -67,11 +69,23 @@ class Classification(Task):
     label: str | None = None
     label_names: Sequence[str] | None = None
     integers: Integers = None
+    companions: Sequence[str] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set("label_names", checked_names(self.label_names))
         check_choice("integers", self.integers, INTEGERS)
+        self._set("companions", checked_companions(self.companions))
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys([*super().columns, *self.companions]))
+
+    def for_columns(self, holds_lists: Mapping[str, bool]) -> Classification:
+        if self.text not in holds_lists:
+            return self
+        names = holds_lists if holds_lists[self.text] else ()
+        return replace(self, companions=find_companions(names, {*SETTING, *CONTEXT}, super().columns))
 
     def settled(self, splits: Sequence[Any]) -> Classification:
         if self.label is None:
@@ -85,7 +99,7 @@ class Classification(Task):
             if "lists of integers" in kinds:
                 names = _names_for_integer_lists(self.label, stored, names)
             elif "floats" in kinds and names is None:
-                _warn_of_ids_as_floats(self.label, stored)
+                _refuse_ids_as_floats(self.label, stored)
         return replace(self, label_names=names, integers=self.integers or settle_integers(names, self.label, splits))
 
     def with_windows(self, policy: Policy, windows: Windows) -> Policy:
@@ -110,7 +124,7 @@ class Classification(Task):
         texts = [examples.texts(column) for column in (self.text, self.text_pair) if column is not None and not is_chat]
         labels = None if self.label is None else self._labels(examples, self.label)
         if is_chat:
-            rows = rows_to_classify(examples, self.text, self.text_pair, encoder)
+            rows = rows_to_classify(examples, self.text, self.text_pair, self.companions, encoder)
         else:
             rows = Rows.of(encoder.encode(*map(encoder.tokenize, texts)))
         return rows if labels is None else replace(rows, columns={**rows.columns, "labels": labels[rows.source]})
@@ -178,11 +192,11 @@ def _names_for_integer_lists(column: str, splits: Sequence[Any], names: Sequence
     return [str(number) for number in range(max(plausible, default=0) + 1)]
 
 
-def _warn_of_ids_as_floats(column: str, splits: Sequence[Any]) -> None:
+def _refuse_ids_as_floats(column: str, splits: Sequence[Any]) -> None:
     values = np.concatenate([[], *(block.to_numpy(zero_copy_only=False) for block in blocks(column, splits))])
     present = values[np.isfinite(values)]
     if 0 < len(present) < len(values) and not (present % 1).any():
-        warn(
-            f"Column {column!r} holds whole numbers as floats, as pandas makes of class ids with a gap. "
-            "They are read as targets for regression. If they are classes, pass label_names."
+        raise HfpadError(
+            f"Column {column!r} holds whole numbers as floats, with gaps, as pandas makes of class ids that have one. "
+            "If they are classes, pass label_names. For regression, filter out the rows that have no number."
         )

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from hfpad.arrays.ragged import Ragged
+from hfpad.encoding.costs import joined_names
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.engines.base import Tokens
 from hfpad.planning.cuts import CutPlan, cut, plan_cuts
@@ -16,6 +18,16 @@ from hfpad.tasks.alignment import touched_ranges
 from hfpad.tasks.base import Rows, Task
 from hfpad.tasks.causal_lm import labelled, with_eos, with_own_labels, without_bos
 from hfpad.tasks.chat import Chat
+from hfpad.tasks.companions import (
+    CONTEXT,
+    RATINGS,
+    SETTING,
+    WEIGHTS,
+    checked_companions,
+    find_companions,
+    read_companions,
+    refuse_zero_labels,
+)
 from hfpad.tasks.examples import Examples
 
 
@@ -26,6 +38,9 @@ class Completion(Task):
     The two are tokenized as one text, with nothing put between them, and a token that spans the boundary is a target.
     A row that is too long loses the start of its prompt, and only then the end of its completion.
     Where the two are lists of messages, the task is `Chat(prompt, completion=completion)`.
+
+    Args:
+        companions: Columns that it checks, as `Chat` does, such as `label` and `images`. It finds them itself.
     """
 
     name = "completion"
@@ -36,6 +51,15 @@ class Completion(Task):
     prompt: str = "prompt"
     _: KW_ONLY
     completion: str = "completion"
+    companions: Sequence[str] = field(default=(), compare=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set("companions", checked_companions(self.companions))
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys([*super().columns, *self.companions]))
 
     def schema(self) -> Schema:
         return replace(with_own_labels(super().schema()), has_prompts=True)
@@ -43,10 +67,18 @@ class Completion(Task):
     def for_columns(self, holds_lists: Mapping[str, bool]) -> Task:
         if holds_lists.get(self.prompt):
             return Chat(self.prompt, completion=self.completion).for_columns(holds_lists)
+        wanted = {*SETTING, *CONTEXT, *RATINGS, *WEIGHTS, "loss_mask"}
+        found = find_companions(holds_lists, wanted, super().columns)
+        return replace(self, companions=found) if holds_lists else self
+
+    def for_split(self, split: Any) -> Completion:
+        refuse_zero_labels(self.companions, split)
         return self
 
     def rows(self, examples: Examples, encoder: Encoder) -> Rows:
         prompts, completions = examples.texts(self.prompt), examples.texts(self.completion, may_be_blank=False)
+        pairs = zip(read_companions(examples, self.companions), prompts, completions, strict=True)
+        left_out = [beside.left_out(texts) for beside, *texts in pairs]
         prompt, completion = split_at_completions(prompts, completions, encoder)
         completion, has_added_eos = with_eos(completion, encoder)
 
@@ -63,7 +95,8 @@ class Completion(Task):
         plan = CutPlan(np.arange(len(prompts)), spans, kept)
         encoded = encoder.encode(Tokens(prompt), Tokens(completion), plan=plan, template=template)
         labels = encoded.layout.gather([np.full_like(prompt.values, IGNORE), completion.values], IGNORE)
-        return labelled(encoded, labels, has_added_eos)
+        rows, counts = labelled(encoded, labels, has_added_eos), np.array([*map(len, left_out)], np.int64)
+        return replace(rows, costs=replace(rows.costs, fields_left_out=counts, field_names=joined_names(left_out)))
 
 
 def split_at_completions(prompts: Sequence[str], completions: Sequence[str], encoder: Encoder) -> tuple[Ragged, Ragged]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from hfpad.chat.conversations import Example
 from hfpad.chat.messages import read_messages, read_options, read_tools
+from hfpad.chat.turns import with_calls_joined
 from hfpad.encoding.encoder import Encoder
 from hfpad.errors import HfpadError
 from hfpad.planning.cuts import plan_cuts
@@ -25,13 +26,18 @@ def template_arguments(tools: Any, template_kwargs: Any, *, is_chat: bool) -> tu
 
 
 def prompt_rows(prompts: list[Any], encoder: Encoder, *, is_decoder: bool, tools: Any, template_kwargs: Any) -> Rows:
-    """One row for each text, or for each conversation. A decoder's has no special tokens after it, such as an EOS."""
+    """One row for each text, or for each conversation. A decoder's has no special tokens after it, such as an EOS.
+
+    A conversation that ends in the assistant's turn is left open there, to be continued.
+    """
     examples = Examples({"prompts": prompts})
     if isinstance(prompts[0], list | tuple):
 
+        def example(cell: Any) -> Example:
+            return Example(with_calls_joined(read_messages(cell)), (), tools, template_kwargs)
+
         def read() -> list[Example]:
-            cells = as_written(examples, ["prompts"])
-            return cells.parse("prompts", lambda cell: Example(read_messages(cell), (), tools, template_kwargs))
+            return as_written(examples, ["prompts"]).parse("prompts", example)
 
         return conversation_rows(examples, "prompts", read, encoder, "prompt", template_kwargs or {})
     tokens = encoder.tokenize(examples.texts("prompts"))

@@ -128,3 +128,17 @@ def test_a_text_has_one_bos_and_its_prompt_no_eos(layout, start):
     for task in (tasks.CausalLM(), tasks.Completion()):
         assert tok.decode(tok.mapper(task)(data, [0])["input_ids"][0]) == f"{bos}ab<|eos|>"
     assert tok.decode(prompt_ids(tok, f"{start}a")) == f"{bos}a"
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3", "smolvlm"])
+@pytest.mark.parametrize("begun", ['{"size": ', ""])
+def test_a_final_turn_of_the_assistants_is_continued(name, begun):
+    messages = [user([{"type": "text", "text": "A?"}]), reply([{"type": "text", "text": begun}])]
+    given = messages if name == "smolvlm" else [user("A?"), reply(begun)]
+    expected = real(name).tokenizer.apply_chat_template(given, continue_final_message=True)["input_ids"]
+    assert prompt_ids(real(name), messages) == expected
+
+
+def test_a_final_tool_call_is_not_continued():
+    with pytest.raises(HfpadError, match="ends in a tool call"):
+        prompt_ids(real("qwen2_5"), [user("A?"), calls({"q": "x"})])

@@ -150,13 +150,20 @@ def test_think_tags_are_not_doubled_by_a_template_that_wants_a_reasoning_key():
 def test_a_prompt_that_contradicts_the_replies_is_warned_of():
     assert "leaves no room for reasoning" in run(real("qwen3_5_nothink"), THOUGHTFUL, None, {})[2]
     assert run(real("qwen3_5_nothink"), THOUGHTFUL, None, {"enable_thinking": True})[2] == ""
-    assert "never closes it" in run(real("deepseekv3"), PLAIN, None, {})[2]
+    assert "never closes it" in run(real("deepseekv3"), [user("A?"), reply("<think>Well")], None, {})[2]
 
 
-def test_a_template_with_no_stop_is_warned_of():
-    tok = PolicyTokenizer(on_bytes("{% for m in messages %}\n\n{{ m.role }}: {{ m.content }}{% endfor %}"))
-    assert "cannot learn to stop" in run(tok, PLAIN, None, {})[2]
-    assert said(tok, PLAIN) == [" a.", " b."]
+def test_a_reply_without_reasoning_closes_the_block_that_its_prompt_opens():
+    assert said(real("deepseekv3"), PLAIN) == [f"</think>\n\n{text}<｜end▁of▁sentence｜>" for text in ("a.", "b.")]
+    assert faults(real("deepseekv3"), PLAIN) == []
+
+
+def test_under_a_template_with_no_stop_a_reply_ends_in_eos():
+    stock = on_bytes("{% for m in messages %}\n\n{{ m.role }}: {{ m.content }}{% endfor %}")
+    assert said(PolicyTokenizer(stock), PLAIN) == [" a.<|eos|>", " b.<|eos|>"]
+    stock.eos_token = None
+    with pytest.raises(HfpadError, match="Set its eos_token"):
+        said(PolicyTokenizer(stock), PLAIN)
 
 
 def test_a_reply_after_a_rewritten_one_is_not_taken_from_the_whole_conversation():

@@ -72,11 +72,9 @@ def test_a_role_of_the_templates_own():
 
 
 def test_a_part_that_the_template_would_print_or_drop_is_refused():
-    pictured = [user([{"type": "image"}]), reply("a.")]
-    assert said(real("qwen3_vl"), pictured) == ["a.<|im_end|>"]
-    for name, messages in [("llama3", pictured), ("qwen3_vl", [user("A?"), reply([{"type": "tool_use"}])])]:
-        with pytest.raises(HfpadError, match=r"has the part .* cannot express"):
-            said(real(name), messages)
+    for name in ("llama3", "qwen3_vl"):
+        with pytest.raises(HfpadError, match=r"has the part .*'quote'.* cannot express"):
+            said(real(name), [user([{"type": "quote", "source": "x"}]), reply("a.")])
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "deepseekv3_v2", "glm4moe"])
@@ -139,15 +137,17 @@ def test_template_kwargs_fixed_or_from_a_column():
     assert said_in(tok, tok.prepare(dataset, tasks.Chat(template_kwargs="options"))) == expected
     unnamed = dataset.rename_column("options", "chat_template_kwargs")
     assert said_in(tok, tok.prepare(unnamed, tasks.Chat())) == expected
-    with pytest.warns(HfpadWarning, match="'chat_template_kwargs' is not used"):
-        tok.prepare(unnamed, fixed)
+    assert said_in(tok, tok.prepare(unnamed, tasks.Chat(template_kwargs={"other": 1}))) == expected
+    with pytest.warns(HfpadWarning, match="1 field left out .*column 'chat_template_kwargs'"):
+        overruled = tok.prepare(unnamed, tasks.Chat(template_kwargs={"enable_thinking": True}))
+    assert said_in(tok, overruled) == expected[1:] * 2
 
 
-def test_a_stream_that_hides_its_tools_column_is_warned_of():
+def test_a_stream_that_hides_its_tools_column_is_refused():
     def rows():
         yield {"messages": TALK, "tools": TOOLS}
 
-    with pytest.warns(HfpadWarning, match=r"\['tools'\] went unused"):
+    with pytest.raises(HfpadError, match=r"\['tools'\]"):
         list(real("qwen2_5").prepare(datasets.IterableDataset.from_generator(rows), tasks.Chat()))
 
 

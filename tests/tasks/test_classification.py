@@ -1,7 +1,7 @@
 import pytest
 from datasets import ClassLabel, Dataset, DatasetDict, List
 
-from hfpad import HfpadError, HfpadWarning, Policy, Record, Windows, tasks
+from hfpad import HfpadError, Policy, Record, Windows, tasks
 from tests.support import LONG, SHORT, tok
 
 TASK = tasks.Classification(label="y")
@@ -108,9 +108,8 @@ def test_labels_that_could_be_misread_are_pointed_out():
         tok().prepare(of([[0, 1], [1, 0]]), tasks.Classification(label="y", label_names=["a", "b"]))
     with pytest.raises(HfpadError, match="not a label"):
         tok().prepare(of([{"a": 1}]), TASK)
-    with pytest.warns(HfpadWarning) as caught:
+    with pytest.raises(HfpadError, match="If they are classes"):
         tok().prepare(of([0.0, None, 2.0]), TASK, on_invalid="skip")
-    assert any("If they are classes" in str(warning.message) for warning in caught)
 
 
 STARS = ["1", "2", "3", "4", "5"]
@@ -141,11 +140,10 @@ def test_integers_are_read_one_way_throughout():
         list(tok().prepare(of([1, 0]).to_iterable_dataset(), task, on_invalid="skip"))
 
 
-def test_labels_that_look_alike_are_named():
-    with pytest.warns(HfpadWarning, match=r"\['Joy', 'joy', 'joy '\]"):
-        tok().prepare(of(["joy", "joy ", "Joy", "woe"]), TASK)
-    for pair in (["caf\u00e9", "cafe\u0301"], ["joy", "\uff4a\uff4f\uff59"]):
-        with pytest.warns(HfpadWarning, match="Unicode form"):
+def test_labels_that_look_alike_are_merged_or_refused():
+    assert tok().prepare(of(["caf\u00e9", "cafe\u0301", "caf\u00e9 ", "tea"]), TASK)["labels"][:] == [0, 0, 0, 1]
+    for pair in (["Joy", "joy"], ["joy", "\uff4a\uff4f\uff59"]):
+        with pytest.raises(HfpadError, match="differ only in case or spelling"):
             tok().prepare(of(pair), TASK)
 
 
