@@ -12,7 +12,7 @@ from hfpad.arrays.arrow import from_arrow
 from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.data.record import Record, find_record
-from hfpad.errors import HfpadError, RowError, check_choice, show
+from hfpad.errors import HfpadError, RowError, check_choice, check_list, show
 from hfpad.formats import is_joined
 from hfpad.inference.answers import Decoder, Scored, empty_answer
 from hfpad.policies import Side
@@ -48,7 +48,9 @@ def decode_answers(
         padding_side: How the batches were padded; by default as the policy of `prepared` says.
     """
     decoder = Decoder(top_k, max_answer_len, handle_impossible_answer, align_to_words)
-    columns = _read_columns(prepared, ("example_index", "offset_mapping", "sequence_ids"), "QuestionAnswering")
+    columns = _read_columns(
+        prepared, ("example_index", "input_ids", "offset_mapping", "sequence_ids"), "QuestionAnswering"
+    )
     record = find_record(prepared)
     contexts = _contexts(examples, getattr(record and record.task, "context", "context"))
     if not len(prepared):
@@ -58,6 +60,7 @@ def decode_answers(
     parts = [_at_real_tokens(part, layout.lengths, record, padding_side) for part in (start_logits, end_logits)]
     logits = np.stack(parts, 1)
     windows = Scored.of(columns["example_index"], columns, layout.like(logits))
+    _check_not_joined(windows, columns["input_ids"])
     _check_same_examples(windows, contexts, record)
     return [answers if top_k > 1 else answers[0] for answers in decoder.decode(windows, contexts)]
 
@@ -100,7 +103,7 @@ def decode_tags(
 
     highest = int(words.values.max(initial=-1))
     names = (
-        label_names
+        check_list("label_names", () if label_names is None else label_names, "names")
         or getattr(predictions, "label_names", None)
         or (record and record.label_names)
         or range(highest + 1)
@@ -122,8 +125,8 @@ def _read_columns(prepared: Any, names: Sequence[str], task: str) -> dict[str, A
 
 def _joined_error() -> HfpadError:
     return HfpadError(
-        "These rows join several prepared datasets, or repeat some rows, so example_index no longer tells their "
-        "examples apart. Predict and decode each part alone, or join the sources first and then prepare."
+        "These rows join several prepared datasets or streams, or repeat some rows, so example_index no longer "
+        "tells their examples apart. Predict and decode each part alone, or join the sources first and then prepare."
     )
 
 
@@ -135,10 +138,13 @@ def _at_real_tokens(predictions: Any, lengths: Array, record: Record | None, sid
     """
     check_choice("padding_side", side, ("right", "left", None))
     is_left = (side or (record and record.policy.padding.side)) == "left"
+    predictions = check_list("The predictions", predictions, "rows of logits")
     if len(predictions) != len(lengths):
         raise HfpadError(f"There are {len(predictions)} rows of logits for {len(lengths)} prepared rows.")
     rows = []
     for number, (row, length) in enumerate(zip(map(to_numpy, predictions), lengths.tolist(), strict=True)):
+        if not row.ndim or row.dtype.kind not in "iuf":
+            raise RowError([number], f"is {show(predictions[number])}, not a logit or an id for each token.")
         width = len(row)
         if row.dtype.kind == "f":
             width -= int(np.argmax((row[::-1] != _TRAINER_FILL).reshape(width, -1).any(1)))
@@ -159,19 +165,29 @@ def _contexts(examples: Any, column: str) -> list[str]:
         check_columns([column], getattr(examples, "column_names", examples))
         contexts = examples[column][:]
     else:
-        contexts = [example.get(column) if isinstance(example, Mapping) else None for example in examples]
+        contexts = [
+            example.get(column) if isinstance(example, Mapping) else None
+            for example in check_list("examples", examples, "rows")
+        ]
     return [context if isinstance(context, str) else "" for context in contexts]  # `prepare` skipped the others
+
+
+def _check_not_joined(windows: Scored, input_ids: Ragged) -> None:
+    """Streams and exports have no ledger to tell of a join. An example's windows have one question, and differ."""
+    questions: dict[int, bytes] = {}
+    seen = set()
+    for row, example in enumerate(windows.source.tolist()):
+        texts = windows.sequence_ids[row]
+        question, start = input_ids[row][texts == 0].tobytes(), windows.offset_mapping[row][texts == CONTEXT][:1]
+        if questions.setdefault(example, question) != question or (example, start.tobytes()) in seen:
+            raise _joined_error()
+        seen.add((example, start.tobytes()))
 
 
 def _check_same_examples(windows: Scored, contexts: Sequence[str], record: Record | None) -> None:
     expected = record.ledger.rows_in if record and record.ledger else len(contexts)
     in_context = windows.sequence_ids.values == CONTEXT
     source = windows.source[windows.sequence_ids.row_numbers()[in_context]]
-    # With no record to tell of a join: only one window of an example opens its context.
-    firsts = np.flatnonzero(np.diff(windows.sequence_ids.row_numbers()[in_context], prepend=-1))
-    openings = source[firsts][windows.offset_mapping.values[in_context, 0][firsts] == 0]
-    if record is None and len(np.unique(openings)) < len(openings):
-        raise _joined_error()
     sizes = np.array([len(context) for context in contexts])
     if (
         expected != len(contexts)

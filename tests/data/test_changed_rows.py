@@ -1,5 +1,6 @@
 """Prepared rows that were joined, split or renamed afterwards give the right result, or are refused."""
 
+from functools import partial
 from itertools import islice
 
 import datasets
@@ -123,3 +124,24 @@ def test_the_rows_of_a_large_dataset_in_memory_go_to_a_file(monkeypatch):
     large = tok().prepare(data, tasks.Classification())
     assert (len(small.cache_files), len(large.cache_files)) == (0, 1)
     assert large.to_list() == small.to_list()
+
+
+@pytest.mark.parametrize(
+    "join", [concatenate_datasets, partial(datasets.interleave_datasets, stopping_strategy="all_exhausted")]
+)
+@pytest.mark.parametrize("keeps_record", [False, True])
+def test_joined_streams_are_not_decoded_as_one(join, keeps_record):
+    """Each numbers its examples from 0."""
+    qa = [{"question": "Who?", "context": "Ida ran"}, {"question": "Where?", "context": " in Porto"}]
+    words = [{"tokens": ["Ida", "ran"]}, {"tokens": ["in", "Porto"]}]
+
+    def joined(examples, task, policy):
+        streams = [datasets.Dataset.from_list([example]).to_iterable_dataset() for example in examples]
+        stream = join([tok("bert", policy).prepare(stream, task) for stream in streams])
+        return datasets.Dataset.from_list(list(islice(stream, 2)), info=stream.info if keeps_record else None)
+
+    logits = np.zeros((2, 8), np.float32)
+    with pytest.raises(HfpadError, match="join the sources first"):
+        hfpad.decode_answers(joined(qa, tasks.QuestionAnswering(), Policy.for_qa()), qa, logits, logits)
+    with pytest.raises(HfpadError, match="join the sources first"):
+        hfpad.decode_tags(joined(words, tasks.TokenClassification(tags=None), Policy()), logits.astype(int))
