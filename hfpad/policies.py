@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from hfpad.errors import HfpadError, check_choice, check_int, show, suggest
+from hfpad.errors import HfpadError, check_choice, check_int, check_path, show, suggest
 from hfpad.formats import read_yaml, write_yaml
 from hfpad.settings import Settings
 
@@ -165,7 +165,7 @@ class Policy(Settings):
     @classmethod
     def from_file(cls, path: str | Path) -> Policy:
         """Read a policy from YAML, also from a config of `hfpad prepare`. What is left out takes its default."""
-        content = read_yaml(path)
+        content = read_yaml(check_path("path", path))
         try:
             return cls.from_dict(split_config(content)[0])
         except HfpadError as error:
@@ -173,7 +173,7 @@ class Policy(Settings):
 
     def save(self, path: str | Path) -> None:
         """Write the policy as YAML."""
-        write_yaml(path, self.to_dict())
+        write_yaml(check_path("path", path), self.to_dict())
 
 
 def check_fits(policy: Policy, max_length: int) -> None:

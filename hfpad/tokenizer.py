@@ -19,13 +19,13 @@ from hfpad.encoding.layouts import pad_rows
 from hfpad.encoding.setup import Setup
 from hfpad.encoding.texts import text_columns
 from hfpad.encoding.vocabulary import Vocabulary
-from hfpad.errors import HfpadError, check_choice, show
+from hfpad.errors import HfpadError, check_choice, check_list, check_path, show
 from hfpad.ledger import Ledger, Tally
 from hfpad.modeling.facts import ModelFacts
 from hfpad.policies import Policy, Side, Truncation
 from hfpad.schema import IGNORE, STANDARD, TOKEN_INPUTS
 from hfpad.settings import UnknownSettingError
-from hfpad.tokenizer_base import TokenizerBase, checked_policy, save_beside, stored_beside
+from hfpad.tokenizer_base import TokenizerBase, checked_policy, load_stock, save_beside, stored_beside
 
 _USE_AUTO = "For a tokenizer that does all that the stock one does, use hfpad.AutoTokenizer."
 
@@ -53,9 +53,8 @@ class PolicyTokenizer(TokenizerBase):
         self, hf_tokenizer: Any, policy: Policy | None = None, *, model: Any = None, engine: str = "auto"
     ) -> None:
         _checked_stock(hf_tokenizer)
-        if is_frozen := is_hfpad_tokenizer(
-            hf_tokenizer
-        ):  # An `hfpad.AutoTokenizer` brings its policy and its model along.
+        is_frozen = is_hfpad_tokenizer(hf_tokenizer)
+        if is_frozen:  # An `hfpad.AutoTokenizer` brings its policy and its model along.
             setup = setup_of(hf_tokenizer, "PolicyTokenizer")
             hf_tokenizer, policy = setup.vocabulary.tokenizer, policy or setup.asked
             model = setup.facts if model is None else model
@@ -75,7 +74,7 @@ class PolicyTokenizer(TokenizerBase):
         """
         if misplaced := {"max_length", "padding", "truncation", "truncation_side", "stride"} & kwargs.keys():
             raise HfpadError(f"{min(misplaced)} would be ignored here. Set it in the policy: see hfpad.Policy.")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **kwargs)
+        tokenizer = load_stock(name, kwargs)
         policy, model = stored_beside(name, policy, model, kwargs)
         self = cls.__new__(cls)
         self._start(tokenizer, policy, model, engine)
@@ -152,15 +151,17 @@ class PolicyTokenizer(TokenizerBase):
         values = to_numpy(ids)
         if values.ndim > 1:
             raise HfpadError(f"decode takes one row of ids, not the shape {values.shape}. Use batch_decode.")
+        if values.size and values.dtype.kind not in "iu":
+            raise HfpadError(f"decode takes token ids, which are whole numbers, not {show(ids)}.")
         return self.tokenizer.decode(values[values != IGNORE].tolist(), **kwargs)
 
     def batch_decode(self, ids: Iterable[Any], **kwargs: Any) -> list[str]:
         """`decode` for each row."""
-        return [self.decode(row, **kwargs) for row in ids]
+        return [self.decode(row, **kwargs) for row in check_list("ids", ids, "rows")]
 
     def save_pretrained(self, folder: str | Path, **kwargs: Any) -> None:
         """Save the tokenizer, which plain `AutoTokenizer` loads too, and beside it the policy."""
-        if Path(folder).is_file():
+        if check_path("folder", folder).is_file():
             raise HfpadError(f"{folder} is a file. save_pretrained needs a folder.")
         self.tokenizer.save_pretrained(folder, **kwargs)
         save_beside(folder, self.policy, self._setup.facts)

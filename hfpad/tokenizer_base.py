@@ -17,7 +17,7 @@ from hfpad.data.ray_blocks import is_ray_dataset
 from hfpad.encoding.configuring import configured
 from hfpad.encoding.holder import SetupHolder
 from hfpad.encoding.setup import Setup
-from hfpad.errors import HfpadError, show
+from hfpad.errors import HfpadError, loading, show
 from hfpad.formats import read_yaml, write_yaml
 from hfpad.modeling.facts import ModelFacts, find_config, hub_options
 from hfpad.policies import Policy
@@ -56,7 +56,7 @@ class TokenizerBase(SetupHolder):
     def configure(self, model: Any, *, probe: bool = True) -> None:
         """Fit a model and this tokenizer to each other.
 
-        The model's configs get the pad id, and after `PadToken("add")` its embedding gets a row of zeros.
+        The model's configs get the pad id, and after `PadToken("add")` its embedding gets a row, the others' mean.
         Its generation config also gets the tokens that end a reply under the chat template.
         This tokenizer learns about the model, as if it had been given as `model=`.
 
@@ -80,6 +80,21 @@ def checked_policy(policy: object) -> Policy:
     if not isinstance(policy, Policy):
         raise HfpadError(f"policy must be a Policy, not {show(policy)}. Use Policy(...) or Policy.from_file(path).")
     return policy
+
+
+def load_stock(name: str | Path, options: Mapping[str, Any]) -> Any:
+    """The transformers tokenizer, with the folder on disk that it came from as its `loaded_from`.
+
+    transformers itself forgets `subfolder`, `revision` and `cache_dir`, by which a checkpoint's other files are found.
+    """
+    with loading("tokenizer", name):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+    if options.keys() & {"subfolder", "revision", "cache_dir"}:
+        with contextlib.suppress(OSError):
+            where = {**hub_options(dict(options)), "local_files_only": True, "force_download": False}
+            config = transformers.utils.cached_file(str(name), "tokenizer_config.json", **where)
+            tokenizer.loaded_from = str(Path(config).parent)
+    return tokenizer
 
 
 def stored_beside(

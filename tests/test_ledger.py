@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import hfpad
 from hfpad import HfpadError, HfpadWarning, Ledger, Policy, Windows, tasks
-from tests.support import LONG, SHORT, plain_ids, stock, tok
+from tests.support import LONG, NAMES, SHORT, plain_ids, stock, tok
 
 CODE = "if a < b { stop }"
 
@@ -101,3 +101,11 @@ def test_ordinary_columns_are_named_without_a_warning():
         assert Ledger.of(tok().prepare(data, task, keep_columns=["id"])).columns_left_out == ("source\x1b",)
         data.map(mapper, batched=True, with_indices=True, remove_columns=data.column_names)
     assert str(mapper.ledger) == str(hfpad.length_report(data, tok(), task).loss.ledger) == said
+
+
+@pytest.mark.parametrize("kind", [None, "pt", "np"])
+def test_a_stock_call_counts_unknown_tokens_and_tells_targets_apart(kind):
+    tokenizer = hfpad.AutoTokenizer.from_pretrained(NAMES["t5"])
+    with pytest.warns(HfpadWarning, match="4 unknown tokens: 1 in sources, 3 in targets"):
+        tokenizer([SHORT, "~"], text_target=[CODE, SHORT], padding=True, return_tensors=kind)
+    assert tokenizer.ledger.target_tokens_in == len(plain_ids("t5", CODE) + plain_ids("t5", SHORT))

@@ -20,11 +20,12 @@ from hfpad.auto.snapshots import Snapshots
 from hfpad.auto.stock_call import run
 from hfpad.encoding.configuring import described
 from hfpad.encoding.setup import Setup
-from hfpad.errors import HfpadError
+from hfpad.errors import HfpadError, check_path
 from hfpad.ledger import Ledger, Tally
+from hfpad.modeling.batch_watch import padding_problem
 from hfpad.modeling.facts import ModelFacts
 from hfpad.policies import PadToken, Policy, Truncation
-from hfpad.tokenizer_base import TokenizerBase, checked_policy, save_beside, stored_beside
+from hfpad.tokenizer_base import TokenizerBase, checked_policy, load_stock, save_beside, stored_beside
 
 
 class AutoTokenizer(TokenizerBase):
@@ -61,7 +62,7 @@ class AutoTokenizer(TokenizerBase):
             engine: As for `PolicyTokenizer`.
             **kwargs: For `transformers.AutoTokenizer.from_pretrained`.
         """
-        stock = transformers.AutoTokenizer.from_pretrained(name, **kwargs)
+        stock = load_stock(name, kwargs)
         if not isinstance(stock, transformers.PreTrainedTokenizerBase):
             raise HfpadError(f"{type(stock).__name__} holds several tokenizers. Load each from its subfolder.")
         policy, model = stored_beside(name, policy, model, kwargs)
@@ -144,11 +145,12 @@ class AutoTokenizer(TokenizerBase):
             elif call.get("padding") == "max_length":
                 call = call.changed(max_length=limit)
         if (batch := pad_to_tensors(stock, columns, call, pads_labels=policy is not None)) is not None:
-            return batch
+            return self._checked(batch, call)
+        arguments = call.arguments
         if call.padding is not None:
             lengths = lengths_of(columns, stock) or [len(columns[stock.model_input_names[0]])]
-            call = call.changed(padding="max_length", max_length=call.width(stock, max(lengths)))
-        return stock.pad(**call.arguments)
+            arguments = call.changed(padding="max_length", max_length=call.width(stock, max(lengths))).arguments
+        return self._checked(stock.pad(**arguments), call)
 
     def apply_chat_template(self, *args: Any, **kwargs: Any) -> Any:
         if self._hfpad_policy is not None and self._hfpad_policy.special_text == "escape":
@@ -163,6 +165,7 @@ class AutoTokenizer(TokenizerBase):
 
     def save_pretrained(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> Any:
         """Save a folder that plain `AutoTokenizer` loads, with the policy beside it if there is one."""
+        check_path("save_directory", save_directory)
         # Stock's own upload takes only the files that it wrote.
         pushes_policy = self._hfpad_policy is not None and kwargs.pop("push_to_hub", False)
         with self._hfpad_snapshots.lock:
@@ -229,7 +232,19 @@ class AutoTokenizer(TokenizerBase):
         if call.pads:
             self._fall_back_to_eos()
         pad_token = PadToken() if policy is None else policy.pad_token
-        return encode_call(self._stock(), method, call, self._hfpad_snapshots, pad_token, self._hfpad_tally)
+        result = encode_call(self._stock(), method, call, self._hfpad_snapshots, pad_token, self._hfpad_tally)
+        return self._checked(result, call)
+
+    def _checked(self, batch: Any, call: Call) -> Any:
+        """Refuse a batch of tensors in which the policy's padding would change the model's answers."""
+        policy, facts = self._hfpad_policy, self._hfpad_facts
+        if policy is None or policy.padding.strategy == "free" or not facts.minds_padding(self.padding_side):
+            return batch
+        if getattr(mask := batch.get("attention_mask"), "ndim", 0) == 2:
+            is_fixed = policy.padding.strategy == "max_length" or call.get("padding") == "max_length"
+            if problem := padding_problem(facts, mask, is_fixed=is_fixed):
+                raise HfpadError(problem)
+        return batch
 
 
 def _around(stock: Any, snapshots: Snapshots, policy: Policy | None, earlier: Overwritten) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 from hfpad.auto.calls import Call
 from hfpad.auto.own_call import call_encoder, texts_of
 from hfpad.auto.snapshots import Snapshots
-from hfpad.auto.stock_call import Outcome, call_stock
+from hfpad.auto.stock_call import Outcome, call_stock, unknown_in
 from hfpad.encoding.engines.copies import copy_tokenizer
 from hfpad.encoding.vocabulary import Vocabulary
 from hfpad.errors import HfpadError, RowError, show, warn
@@ -47,12 +47,19 @@ def encode_call(
             "cutting. Raise max_length, or pass truncation=True."
         )
         raise RowError(cut, problem)
+    unknown = in_targets = 0
+    if snapshots.has_unknown_tokens(tokenizer):
+        unknown, in_targets = (unknown_in(outcome.result, name, tokenizer) for name in ("input_ids", "labels"))
     ledger = Ledger(
         rows_in=len(outcome.tokens_in),
         rows_out=outcome.rows_out,
         rows_truncated=len(cut),
         tokens_in=sum(outcome.tokens_in),
         tokens_dropped=sum(outcome.tokens_dropped),
+        tokens_unknown=unknown + in_targets,
+        target_tokens_in=outcome.of_targets[0],
+        target_tokens_dropped=outcome.of_targets[1],
+        target_tokens_unknown=in_targets,
     )
     tally.add(ledger, f"To keep more, raise max_length (now {limit}) or pass return_overflowing_tokens=True.")
     return outcome.result
@@ -104,6 +111,7 @@ def _by_stock(tokenizer: Any, method: Method, call: Call) -> Outcome:
         sources,
         tokens_in=_added(sources.tokens_in, targets.tokens_in),
         tokens_dropped=_added(sources.tokens_dropped, targets.tokens_dropped),
+        of_targets=(sum(targets.tokens_in), sum(targets.tokens_dropped)),
     )
 
 

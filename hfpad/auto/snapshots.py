@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from dataclasses import replace
 from typing import Any
 
+from hfpad.auto.stock_call import run
 from hfpad.encoding.engines.copies import copy_tokenizer, state_of, unshare_model
 from hfpad.encoding.setup import Setup
+from hfpad.encoding.unknown_tokens import RARE_LETTERS
 from hfpad.encoding.vocabulary import Vocabulary
 from hfpad.modeling.facts import ModelFacts
 from hfpad.policies import PadToken, Policy
@@ -43,6 +46,17 @@ class Snapshots:
         self.latest_setup: Setup | None = None
         self._setup_key: tuple[Any, ...] = ()
         self._characters = 0
+        self._has_unknown_tokens: bool | None = None
+
+    def has_unknown_tokens(self, tokenizer: Any) -> bool:
+        """Whether the tokenizer has text that it cannot spell. One that is made of bytes has none."""
+        if self._has_unknown_tokens is None:
+            self._has_unknown_tokens = False
+            # A backend with no unknown token raises on such text, and some tokenizers take no plain text at all.
+            with self.lock, contextlib.suppress(Exception):
+                ids = run(tokenizer, tokenizer.encode, {"text": RARE_LETTERS, "add_special_tokens": False})
+                self._has_unknown_tokens = tokenizer.unk_token_id in ids
+        return self._has_unknown_tokens
 
     def lend_backend(self, tokenizer: Any) -> Any:
         """The tokenizer's backend, for a user who may change it. From now on no copy shares its model."""

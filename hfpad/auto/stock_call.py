@@ -14,12 +14,17 @@ from hfpad.errors import HfpadError, RowError
 
 @dataclass(frozen=True)
 class Outcome:
-    """A call's result, and for each example how many tokens it had and how many of those are in no row."""
+    """A call's result, and for each example how many tokens it had and how many of those are in no row.
+
+    Attributes:
+        of_targets: The sums of those two counts over `text_target` alone, in a call that has sources too.
+    """
 
     result: Any
     rows_out: int
     tokens_in: Sequence[int]
     tokens_dropped: Sequence[int]
+    of_targets: tuple[int, int] = (0, 0)
 
 
 def call_stock(tokenizer: Any, method: Callable[..., Mapping[str, Any]], call: Call) -> Outcome:
@@ -114,6 +119,16 @@ def _whole_lengths(
             if isinstance(value, list | tuple) and len(value) == examples:
                 arguments[name] = [value[row] for row in rows]
     return _lengths(run(tokenizer, method, arguments))
+
+
+def unknown_in(result: Mapping[str, Any], name: str, tokenizer: Any) -> int:
+    """How many unknown tokens a column of a call's result holds, if they are not also its padding."""
+    ids, unknown_id = result.get(name, ()), tokenizer.unk_token_id
+    if not len(ids) or tokenizer.pad_token_id == unknown_id:
+        return 0
+    if hasattr(ids, "ndim") and ids.dtype != object:
+        return int((ids == unknown_id).sum())
+    return sum(list(row).count(unknown_id) for row in (ids if hasattr(ids[0], "__len__") else [ids]))
 
 
 def _lengths(result: Mapping[str, Any]) -> list[int]:

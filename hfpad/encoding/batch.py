@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from transformers import BatchEncoding
 
 from hfpad.arrays.ragged import Array
-from hfpad.errors import HfpadError
+from hfpad.errors import HfpadError, check_int, show
 from hfpad.ledger import Ledger
 from hfpad.schema import Schema
 
@@ -45,7 +45,10 @@ class Batch(BatchEncoding):
         extras: dict[str, Any] | None = None,
         token_origins: Mapping[str, Array] | None = None,
     ) -> None:
-        self.data = dict(data or {})
+        try:
+            self.data = dict(data or {})
+        except (TypeError, ValueError):
+            raise HfpadError(f"A Batch is made of a mapping from names to values, not {show(data)}.") from None
         self.overflow_to_sample_mapping = overflow_to_sample_mapping
         self.offset_mapping = offset_mapping
         self.ledger = ledger
@@ -95,4 +98,7 @@ class Batch(BatchEncoding):
         if name not in self._token_origins:
             reason = "its tokenizer has no fast backend" if self._token_origins else "it did not come from tok(...)"
             raise HfpadError(f"This batch has no {name}: {reason}.")
+        rows = len(self._token_origins[name])
+        if check_int("batch_index", row, minimum=-rows) >= rows:
+            raise HfpadError(f"batch_index is {row}, and this batch has only rows 0 to {rows - 1}.")
         return [None if number < 0 else number for number in self._token_origins[name][row].tolist()]

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 
 import numpy as np
 
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.encoding.vocabulary import Vocabulary
+from hfpad.errors import RowError
 
-_RARE_LETTERS = "\U00013000 \U00012000 \U00010450 \ua66e"  # of four scripts that no vocabulary of characters covers
+RARE_LETTERS = "\U00013000 \U00012000 \U00010450 \ua66e"  # of four scripts that no vocabulary of characters covers
 _EXAMPLE_CHARS = 20
 
 
@@ -18,8 +20,10 @@ def count_unknown(vocabulary: Vocabulary, ids: Ragged) -> Array:
     unknown_id = vocabulary.tokenizer.unk_token_id if vocabulary.tokenizer.unk_token else None
     is_unknown = ids.values == unknown_id
     # A vocabulary of bytes spells everything. Its "unknown" token has another job, such as ending a text.
-    if is_unknown.any() and unknown_id in vocabulary.tokenize([_RARE_LETTERS], escape=False).ids.values:
-        return ids.like(is_unknown).row_sums()
+    if is_unknown.any():
+        with contextlib.suppress(RowError):  # A backend that has no unknown token of its own fails on such text.
+            if unknown_id in vocabulary.tokenize([RARE_LETTERS], escape=False).ids.values:
+                return ids.like(is_unknown).row_sums()
     return np.zeros(len(ids), np.int64)
 
 

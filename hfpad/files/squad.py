@@ -13,7 +13,7 @@ import datasets
 import pyarrow as pa
 
 from hfpad import __version__
-from hfpad.errors import HfpadError, show, warn
+from hfpad.errors import HfpadError, check_path, show, warn
 from hfpad.files.data_file import Contents, File, Options, in_blocks
 from hfpad.files.json_parser import parse_json
 from hfpad.files.plain_text import Text
@@ -48,7 +48,7 @@ def read_squad(path: str | Path, *, encoding: str | None = None) -> datasets.Dat
     Args:
         encoding: Of a file that is not in UTF-8, UTF-16 or UTF-32, as JSON should be.
     """
-    file = File(Path(os.path.expanduser(path)), Options(encoding=encoding))
+    file = File(Path(os.path.expanduser(check_path("path", path))), Options(encoding=encoding))
     text = Text(file, is_json=True).whole()
     rows = list(_questions(parse_json(file, text), file))
     for note in file.notes:

@@ -103,7 +103,9 @@ def forget_failures() -> None:
 
 
 def _tokenizer_folder(tokenizer: Any) -> Path | None:
-    """Where its vocabulary file is. A tokenizer that has only `tokenizer.json` may not remember."""
+    """Where hfpad loaded it from, or its vocabulary file is. A stock one with only `tokenizer.json` may not know."""
+    if folder := getattr(tokenizer, "loaded_from", None):
+        return Path(folder).absolute()
     files = (getattr(tokenizer, "init_kwargs", {}).get(key) for key in ("vocab_file", "tokenizer_file"))
     return next((Path(file).parent.absolute() for file in files if isinstance(file, str | os.PathLike)), None)
 

@@ -80,7 +80,9 @@ def generate(
         for chosen, inputs in runner.padded_batches(rows, new_tokens=new_tokens):
             for row, sequences in zip(chosen, continuations(inputs), strict=True):
                 prompt = rows.input_ids[row].tolist() if is_decoder else []
-                texts = [_decoded(tokenizer, prompt, sequence, stops, skip_special_tokens) for sequence in sequences]
+                texts = [
+                    _decoded(tokenizer, prompt, sequence, stops, bool(skip_special_tokens)) for sequence in sequences
+                ]
                 results[row] = texts if len(texts) > 1 else texts[0]
         return results
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import replace
@@ -14,7 +15,7 @@ import transformers
 
 from hfpad.arrays.ragged import Ragged
 from hfpad.encoding.holder import setup_of
-from hfpad.errors import HfpadError, RowError, check_int, count, show, suggest, warn
+from hfpad.errors import HfpadError, RowError, check_int, count, loading, show, suggest, warn
 from hfpad.inference.answers import Candidates, Decoder, Scored
 from hfpad.inference.questions import Question, questions_of
 from hfpad.inference.runner import Runner, numbered_by, require_output, setup_for
@@ -54,7 +55,10 @@ def pipeline(task: str = TASK, model: Any = None, *, tokenizer: Any = None, **kw
         tokenizer = getattr(model, "name_or_path", None)
         if not tokenizer:
             raise HfpadError("This model does not say where its tokenizer is. Pass tokenizer=.")
-    return transformers.pipeline(task, model=model, tokenizer=tokenizer, **kwargs)
+    named = tokenizer if isinstance(model, torch.nn.Module) else DEFAULT_MODEL if model is None else model
+    is_loaded = isinstance(model, torch.nn.Module) and not isinstance(tokenizer, str)
+    with contextlib.nullcontext() if is_loaded else loading("pipeline", named):
+        return transformers.pipeline(task, model=model, tokenizer=tokenizer, **kwargs)
 
 
 def register_pipelines() -> None:

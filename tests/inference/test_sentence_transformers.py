@@ -158,6 +158,17 @@ def test_a_revision_has_its_own_files(tmp_path, monkeypatch):
         assert_close(hfpad.embed(*pair, TEXTS), expected)
 
 
+@pytest.mark.parametrize("kind", [hfpad.PolicyTokenizer, hfpad.AutoTokenizer])
+def test_hfpads_tokenizers_remember_a_cache_of_ones_own(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    commits = ["a" * 40, "b" * 40]
+    folders = [tmp_path / "models--owner--name" / "snapshots" / commit for commit in commits]
+    for commit, expected in zip(commits, two_checkpoints(tmp_path, *folders, same_weights=True), strict=True):
+        where = {"revision": commit, "cache_dir": tmp_path, "local_files_only": True}
+        model, tokenizer = loaded("owner/name", **where)[0], kind.from_pretrained("owner/name", **where)
+        assert_close(hfpad.embed(model, tokenizer, TEXTS), expected)
+
+
 def test_a_language_model_without_files_answers_yes_or_no(tmp_path):
     save_plain(tmp_path, "llama", "CausalLM", PAIRS)
     file = tmp_path / "tokenizer.json"

@@ -87,6 +87,17 @@ def test_a_model_that_padding_disturbs_still_gets_equal_lengths_together():
     assert sorted(shapes) == [(2, 3), (2, 4)]
 
 
+def test_an_auto_tokenizer_with_a_policy_refuses_such_batches_too(tmp_path):
+    word_tokenizer().save_pretrained(tmp_path)
+    with pytest.warns(HfpadWarning):
+        tok = hfpad.AutoTokenizer.from_pretrained(tmp_path, Policy(), model=build("fnet", "MaskedLM"))
+    rows = [word_tokenizer()(text) for text in TEXTS]
+    for pad in (lambda: tok(TEXTS, padding=True, return_tensors="pt"), lambda: tok.pad(rows, return_tensors="pt")):
+        with pytest.raises(HfpadError, match="depend on the batch"):
+            pad()
+    assert tok(TEXTS, padding="max_length", max_length=40, return_tensors="pt")["input_ids"].shape[1] == 40
+
+
 def test_padding_that_disturbs_is_announced_once_and_refused_with_remedies_that_work():
     model = build("mobilebert", "MaskedLM")
     with pytest.warns(HfpadWarning) as heard:  # noqa: PT031
