@@ -100,9 +100,7 @@ class Ledger:
         if self.answers_lost:
             losses.append(f"{count(self.answers_lost, 'answer')} in no window, and so labelled as no answer")
         if self.fields_left_out:
-            losses.append(
-                f"{count(self.fields_left_out, 'field')} left out by the chat template ({', '.join(self.field_names)})"
-            )
+            losses.append(f"{count(self.fields_left_out, 'field')} left out ({', '.join(self.field_names)})")
         if self.rows_skipped:
             losses.append(f"{count(self.rows_skipped, 'row')} skipped")
         return losses
@@ -131,7 +129,7 @@ def warn_of_losses(ledger: Ledger, remedy: str, *, skipped: Sequence[int] = (), 
     if ledger.fields_left_out:
         sentences.append(
             "To keep such a field, use a template that writes it, turn it on with template_kwargs, "
-            "or move it into a message's content."
+            "or move it into a message's content. Name a column in the task, as with input= or history=, or remove it."
         )
     if ledger.rows_skipped:
         which = f" ({name_rows(skipped)})" if len(skipped) else ""

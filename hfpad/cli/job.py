@@ -36,6 +36,9 @@ _SIGNS = (  # Tasks whose columns have names of their own, which settle the matt
     (tasks.Chat("prompt", completion="completion"), True),
     (tasks.Chat("instruction", input="input", completion="output"), False),
     (tasks.Chat("instruction", completion="output"), False),
+    (tasks.Chat("instruction", input="context", completion="response"), False),
+    (tasks.Chat("instruction", completion="response"), False),
+    (tasks.Chat("query", completion="response"), False),
     (tasks.TokenClassification(), True),
     (tasks.TokenClassification(tags=None), True),
 )

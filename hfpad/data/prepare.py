@@ -107,36 +107,27 @@ def _map_stream(stream: datasets.IterableDataset, mapper: Mapper) -> datasets.It
     # and skipped rows throw off.
     features = stream.features and mapper.features(stream.features)
     source = stream.with_format(None)
-    if stream.column_names is None:
-        source = source.map(_checked_block, batched=True, batch_size=_STREAM_ROWS, fn_kwargs={"mapper": mapper})
+    if stream.column_names is not None:  # Otherwise the task finds its columns in each block.
+        source = source.select_columns(mapper.columns)
     # `map` counts only rows. So each block is first made one row, and the mapper gets those one at a time.
     options = {"batched": True, "fn_kwargs": {"mapper": mapper}}
-    blocks = source.select_columns(mapper.columns).map(
-        _into_blocks, batch_size=_STREAM_ROWS, with_indices=True, remove_columns=mapper.columns, **options
-    )
+    blocks = source.map(_into_blocks, batch_size=_STREAM_ROWS, with_indices=True, **options).select_columns(_BLOCK)
     return blocks.map(_map_block, batch_size=1, remove_columns=_BLOCK, features=features, **options)
 
 
 def _into_blocks(rows: dict[str, Any], indices: Sequence[int], mapper: Mapper) -> dict[str, list[Any]]:
-    sizes = np.sum([[sum(map(len, texts_in(cell))) for cell in rows[name]] for name in mapper.task.columns], axis=0)
+    """The rows as blocks of a bounded size. Their own columns, which `map` would keep, are blanked to that length."""
+    check_columns(read := mapper.for_source(rows).task.columns, rows)
+    sizes = np.sum([[sum(map(len, texts_in(cell))) for cell in rows[name]] for name in read], axis=0)
     step = rows_per_block(sizes, STREAM_BLOCK_CHARS)
-    parts = (slice(start, start + step) for start in range(0, len(indices), step))
-    return {_BLOCK: [({name: rows[name][part] for name in mapper.columns}, indices[part]) for part in parts]}
+    parts = [slice(start, start + step) for start in range(0, len(indices), step)]
+    blocks = [({name: cells[part] for name, cells in rows.items()}, indices[part]) for part in parts]
+    return {**{name: [None] * len(blocks) for name in rows}, _BLOCK: blocks}
 
 
 def _map_block(blocks: dict[str, Any], mapper: Mapper) -> Any:
     [(block, indices)] = blocks[_BLOCK]
     return mapper(block, indices)
-
-
-def _checked_block(block: dict[str, Any], mapper: Mapper) -> dict[str, Any]:
-    check_columns(mapper.columns, block)
-    if missed := [name for name in mapper.for_source(block).columns if name not in mapper.columns]:
-        raise HfpadError(
-            f"This stream does not declare its columns, so the task could not know of {show(missed)} in time. "
-            "Name them in the task, or give the stream features."
-        )
-    return block
 
 
 def _map_exactly(jobs: _Jobs, engine: Engine, num_proc: int | None) -> dict[str, _Mapped]:

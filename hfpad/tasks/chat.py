@@ -70,8 +70,7 @@ class Chat(Task):
         system: A column of system prompts.
         history: A column of earlier exchanges, as pairs or as messages. They are context.
         loss_mask: A column with a flag for each message, which says whether to train it.
-        companions: More columns that it knows by name, such as `functions`, `label` and `images`. It finds them itself,
-            except in a stream that does not declare its columns.
+        companions: More columns that it knows by name, such as `functions`, `label` and `images`. It finds them itself.
     """
 
     name = "chat"

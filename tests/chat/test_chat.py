@@ -228,7 +228,7 @@ def test_under_a_template_that_rewrites_earlier_turns_each_reply_follows_its_own
 
 def test_a_template_that_cuts_a_reply_short_is_counted():
     tokenizer = on_tiny_vocabulary(LAYOUTS["gemma"][0].replace("m.content | trim", "m.content[:20]"))
-    with pytest.warns(HfpadWarning, match=r"1 field left out by the chat template \(content\)"):
+    with pytest.warns(HfpadWarning, match=r"1 field left out \(content\)"):
         prepared = prepare(tokenizer, talk("Hi", "Exactly twenty chars"), talk("Hi", "More than twenty characters"))
     assert [trained(tokenizer, row) for row in prepared] == [
         ["Exactly twenty chars<end_of_turn>"],

@@ -77,7 +77,7 @@ def test_the_summed_loss_is_that_of_each_reply_alone_after_its_generation_prompt
 @pytest.mark.parametrize("num_proc", [None, 2])
 def test_a_field_that_the_template_leaves_out_is_counted_with_one_warning(num_proc):
     dataset = datasets.Dataset.from_dict({"messages": [THOUGHTFUL, PLAIN, THOUGHTFUL]})
-    with pytest.warns(HfpadWarning, match=r"4 fields left out by the chat template \(reasoning_content\)") as caught:
+    with pytest.warns(HfpadWarning, match=r"4 fields left out \(reasoning_content\)") as caught:
         prepared = real("qwen2_5").prepare(dataset, tasks.Chat(), num_proc=num_proc)
     assert len([warning for warning in caught if warning.category is HfpadWarning]) == 1
     assert (Ledger.of(prepared).fields_left_out, Ledger.of(prepared).field_names) == (4, ("reasoning_content",))

@@ -143,12 +143,14 @@ def test_template_kwargs_fixed_or_from_a_column():
     assert said_in(tok, overruled) == expected[1:] * 2
 
 
-def test_a_stream_that_hides_its_tools_column_is_refused():
+def test_a_stream_that_does_not_declare_its_columns_has_its_tools_too():
     def rows():
-        yield {"messages": TALK, "tools": TOOLS}
+        yield {"messages": TALK, "tools": TOOLS, "id": 7}
 
-    with pytest.raises(HfpadError, match=r"\['tools'\]"):
-        list(real("qwen2_5").prepare(datasets.IterableDataset.from_generator(rows), tasks.Chat()))
+    tok, stored = real("qwen2_5"), datasets.Dataset.from_list(list(rows()))
+    streamed = tok.prepare(datasets.IterableDataset.from_generator(rows), tasks.Chat())
+    assert list(streamed) == tok.prepare(stored, tasks.Chat()).to_list()
+    assert "<tools>" in tok.decode(next(iter(streamed))["input_ids"])
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,8 @@ def test_the_shipped_config():
 def test_the_recommended_config_is_a_policy_and_runs():
     run("inspect", "data.csv", *BERT, "--config", ROOT / "configs/classification.yaml", "--save-config", "best.yaml")
     assert (Policy.from_file("best.yaml").max_length, Policy.from_file("best.yaml").special_text) == (16, "escape")
-    assert "nothing lost" in run("prepare", "data.csv", "--config", "best.yaml", "--out", "out").stdout
+    said = run("prepare", "data.csv", "--config", "best.yaml", "--out", "out").stdout
+    assert "no token lost; columns left out: id, stars" in said
     assert datasets.load_from_disk("out")["input_ids"][:] == stock("distilbert")([SHORT, LONG])["input_ids"]
 
 
