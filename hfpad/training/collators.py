@@ -29,7 +29,10 @@ def has_default_collator(trainer: Any, arguments: Iterable[Any]) -> bool:
 
 
 def main_input_of(model: Any) -> str:
-    return getattr(find_model(model) or model, "main_input_name", "input_ids")
+    inner = find_model(model) or model
+    name = getattr(inner, "main_input_name", "input_ids")
+    # A model that takes any encoder calls its input just "inputs", and also takes it under the encoder's name.
+    return getattr(getattr(inner, "encoder", None), "main_input_name", name) if name == "inputs" else name
 
 
 def sequence_column(row: Any, *, main_input: str) -> str:

@@ -57,7 +57,9 @@ class EvaluationMixin(TrainerBase):
         predictions, labels = evaluation.in_order((output.predictions, output.label_ids))
         return output._replace(predictions=predictions, label_ids=labels, num_samples=evaluation.rows)
 
-    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
+        if self._speech and getattr(self.args, "predict_with_generate", False) and not prediction_loss_only:
+            self._speech.check_generation(inputs)
         weight, indices = weight_of(inputs, self._head), getattr(inputs, "indices", None)
         count = None
         if self._loss_scales_itself:  # With this count it gives the batch's mean. The Trainer multiplies by the ranks.
@@ -75,7 +77,7 @@ class EvaluationMixin(TrainerBase):
             uneven_gathering(self.accelerator),
             unpadded(self._speech, inputs, self._head),
         ):
-            loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
+            loss, logits, labels = super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
         if loss is not None and self._loss_is_sum:
             loss = loss / max(weight, 1)
         logits = _without_padded_spans(logits, inputs.get("attention_mask")) if self._answers_questions else logits

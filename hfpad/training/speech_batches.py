@@ -28,6 +28,7 @@ from hfpad.modeling.speech import (
 )
 from hfpad.modeling.trial import input_device
 from hfpad.schema import IGNORE
+from hfpad.training.collators import main_input_of
 from hfpad.training.trainer_base import overriding
 
 
@@ -76,7 +77,7 @@ class Speech:
 
     def __init__(self, model: torch.nn.Module, *, may_split: bool) -> None:
         inner = unwrap(model)
-        self._model, self._may_split, self._name = model, may_split, inner.main_input_name
+        self._model, self._may_split, self._name = model, may_split, main_input_of(model)
         self._reduction = ctc_reduction(inner)
         self._count_frames = frame_counter(inner) if self._reduction else None
         self._start_token = getattr(inner.config, "decoder_start_token_id", None) if inner.can_generate() else None
@@ -85,7 +86,7 @@ class Speech:
 
     @classmethod
     def of(cls, model: Any, *, may_split: bool) -> Speech | None:
-        is_speech = getattr(find_model(model), "main_input_name", None) in SPEECH_INPUTS
+        is_speech = find_model(model) is not None and main_input_of(model) in SPEECH_INPUTS
         return cls(model, may_split=may_split) if is_speech else None
 
     def collator(self, collate: Collate, extractor: Any) -> SpeechCollator:
@@ -117,6 +118,11 @@ class Speech:
         total = max(weigh(clips.inputs), 1)
         share_of = (lambda part: 1) if self._reduction == "sum" else lambda part: weigh(part) / total
         return clips.run_by_length(forward, share_of, IGNORE if self._reduction else 0)
+
+    def check_generation(self, batch: Inputs) -> None:
+        """`generate` calls the encoder itself, on the whole batch."""
+        if PaddedClips.find(batch, self._name) is not None and normalizes_over_time(self._model):
+            raise HfpadError(f"{PADDED_FRAMES} For predict_with_generate, use batches of one row.")
 
     def cut(self, predictions: Any, batch: Inputs) -> None:
         """End each row of a CTC head's logits where its clip ends, in place."""

@@ -169,6 +169,23 @@ def test_padded_clips_are_refused_where_they_cannot_be_run_apart(tmp_path):
         Speech(model, may_split=False).unpadded(Collator(Policy())(data[:]), len)
 
 
+def test_a_speech_encoder_decoder_gets_its_loss_as_alone_and_does_not_generate_from_padding(tmp_path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    config = transformers.BertConfig(vocab_size=8, is_decoder=True, add_cross_attention=True, **sizes)
+    encoder, data = wav2vec2("CTC", "group", initializer_range=0.5).wav2vec2, clips("CTC")
+    model = transformers.SpeechEncoderDecoderModel(encoder=encoder, decoder=transformers.BertLMHeadModel(config)).eval()
+    model.config.decoder_start_token_id, model.config.pad_token_id = 7, 0
+    sums = [
+        model(torch.tensor([r["input_values"]]), labels=torch.tensor([r["labels"]])).loss * len(r["labels"])
+        for r in data
+    ]
+    args = arguments(tmp_path, transformers.Seq2SeqTrainingArguments, predict_with_generate=True)
+    trainer = hfpad.Seq2SeqTrainer(model, args, processing_class=transformers.Wav2Vec2FeatureExtractor())
+    assert_close(trainer.evaluate(data)["eval_loss"], sum(sums).item() / sum(map(len, data["labels"])), 1e-5)
+    with pytest.raises(HfpadError, match="predict_with_generate"):
+        trainer.predict(data)
+
+
 def test_a_module_and_a_collator_of_the_users_own_get_each_clip_alone(tmp_path):
     class Pooled(torch.nn.Module):
         def __init__(self):
