@@ -238,7 +238,7 @@ class AutoTokenizer(TokenizerBase):
     def _checked(self, batch: Any, call: Call) -> Any:
         """Refuse a batch of tensors in which the policy's padding would change the model's answers."""
         policy, facts = self._hfpad_policy, self._hfpad_facts
-        if policy is None or policy.padding.strategy == "free" or not facts.minds_padding(self.padding_side):
+        if policy is None or policy.padding.strategy == "free" or not facts.minds_padding(self._stock().padding_side):
             return batch
         if getattr(mask := batch.get("attention_mask"), "ndim", 0) == 2:
             is_fixed = policy.padding.strategy == "max_length" or call.get("padding") == "max_length"

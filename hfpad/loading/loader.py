@@ -73,6 +73,10 @@ def make_loader(
     # A stream would not meet a mistake until it is read.
     Budget(batch_size, None if max_tokens == "auto" else max_tokens, quadratic_length)
     collator = for_dataset(Collator(tok, task=task, pad_values=pad_values), prepared)
+    check_int("seed", seed, minimum=0)
+    for name, value, least in (("rank", rank, 0), ("world_size", world_size, 1)):
+        if value is not None:
+            check_int(name, value, least)
     group_size = _group_size()
     is_assumed, world_size = world_size is None, (group_size or 1) if world_size is None else world_size
     if rank is None:

@@ -13,6 +13,7 @@ from hfpad.arrays.padding import pad_sequences
 from hfpad.collating.columns import is_sequence
 from hfpad.data.foreign_rows import label_column
 from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
+from hfpad.errors import HfpadError
 from hfpad.modeling.facts import find_model
 from hfpad.policies import Padding, Policy
 from hfpad.schema import IGNORE
@@ -26,6 +27,14 @@ def has_default_collator(trainer: Any, arguments: Iterable[Any]) -> bool:
     if isinstance(processor, transformers.PreTrainedTokenizerBase | transformers.SequenceFeatureExtractor):
         return collator == transformers.DataCollatorWithPadding(processor)
     return collator is transformers.default_data_collator
+
+
+def stacking_collator(rows: Any) -> Any:
+    """The stock Trainer's collator where it has no tokenizer, with the fix for rows that it cannot stack."""
+    try:
+        return transformers.default_data_collator(rows)
+    except (RuntimeError, ValueError) as error:
+        raise HfpadError(f"These rows cannot be stacked: {error}. To pad them, pass processing_class=tok.") from error
 
 
 def main_input_of(model: Any) -> str:

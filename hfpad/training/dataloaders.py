@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import transformers
 from transformers.trainer_utils import has_length
 
 from hfpad.collating.collator import Collator, for_dataset, for_model, never_flat, reads
@@ -22,7 +23,14 @@ from hfpad.loading.lengths import Measure, has_pairs
 from hfpad.loading.loader import Loader, budget_schema, main_input_for
 from hfpad.policies import Policy
 from hfpad.training import internals
-from hfpad.training.collators import extractor_for, foreign_policy, lays_end_to_end, main_input_of, sequence_column
+from hfpad.training.collators import (
+    extractor_for,
+    foreign_policy,
+    lays_end_to_end,
+    main_input_of,
+    sequence_column,
+    stacking_collator,
+)
 from hfpad.training.labels import Relabelled
 from hfpad.training.resuming import EpochKeeper, check_place
 from hfpad.training.trainer_base import TrainerBase, overriding
@@ -38,6 +46,8 @@ class LoaderMixin(TrainerBase):
 
     def get_train_dataloader(self) -> Any:
         dataset, args = visible_columns(self.train_dataset), self.args
+        if dataset is None:
+            raise HfpadError("There is nothing to train on. Pass train_dataset=.")
         if isinstance(dataset, Sized) and not len(dataset):
             raise HfpadError("The training set has no rows. Check what was filtered out or skipped.")
         if is_stored(dataset) and lacks_targets(dataset):
@@ -68,7 +78,9 @@ class LoaderMixin(TrainerBase):
     ) -> Any:
         """hfpad's loader, or the `stock` one where the user asked for something that only it does."""
         args, dataset = self.args, visible_columns(dataset)
-        collate: Any = self.data_collator
+        collate: Any = (
+            stacking_collator if self.data_collator is transformers.default_data_collator else self.data_collator
+        )
         if is_own := isinstance(collate, Collator):
             collate = for_model(for_dataset(collate, dataset), self.model)
             if predicts and not args.prediction_loss_only:

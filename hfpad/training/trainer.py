@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+import torch
 import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -12,7 +13,7 @@ from hfpad.chat.stopping import add_stop_tokens
 from hfpad.collating.collator import Collator
 from hfpad.data.foreign_rows import schema_of_head
 from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
-from hfpad.errors import HfpadError
+from hfpad.errors import HfpadError, check_type, show
 from hfpad.loading.batching import checked_max_tokens
 from hfpad.modeling.ctc import CTC_LABELS, ctc_reduction
 from hfpad.modeling.facts import ModelFacts, find_model
@@ -71,6 +72,8 @@ class TrainerMixin(
     ) -> None:
         self.max_tokens, self.quadratic_length = checked_max_tokens(max_tokens), quadratic_length
         self.share_prefixes, self.head_at_targets = share_prefixes, head_at_targets
+        if type(self).__init__ is TrainerMixin.__init__ and isinstance(self, Trainer | Seq2SeqTrainer):
+            _check_stock_arguments(self, *args, **kwargs)
         super().__init__(*args, **kwargs)
         internals.check(self)
         tok, is_default = self.processing_class, has_default_collator(self, [*args, *kwargs.values()])
@@ -123,6 +126,18 @@ class TrainerMixin(
         if self.args.world_size > 1 and is_kept and self.model_wrapped is self.model and not is_sharded:
             internals.allow_wrapping(self.model)  # or each rank would keep its gradients to itself
         return super().train(resume_from_checkpoint, *args, **kwargs)
+
+
+def _check_stock_arguments(trainer: Any, /, model: Any = None, args: Any = None, *_: Any, **others: Any) -> None:
+    """Refuse the values on which the stock Trainer fails without saying why."""
+    if model is not None or others.get("model_init") is None:
+        check_type("model", model, torch.nn.Module, "a model, such as AutoModel.from_pretrained(name)")
+    if isinstance(trainer, transformers.Seq2SeqTrainer) and not hasattr(args, "generation_config"):
+        raise HfpadError(f"args must be Seq2SeqTrainingArguments, not {show(args)}.")
+    check_type("args", args, transformers.TrainingArguments | None, "TrainingArguments")
+    for name in ("train_dataset", "eval_dataset"):
+        if not hasattr(dataset := others.get(name), "__getitem__"):
+            check_type(name, dataset, Iterable | None, "a dataset")
 
 
 class _TokenAligner(transformers.TrainerCallback):
