@@ -15,18 +15,18 @@ if TYPE_CHECKING:
     from hfpad.arrays.padding import pad_sequences as pad_sequences
     from hfpad.arrays.padding import padding_waste as padding_waste
     from hfpad.auto.auto_tokenizer import AutoTokenizer as AutoTokenizer
+    from hfpad.batches.batch import Batch as Batch
     from hfpad.checking.checker import check as check
     from hfpad.checking.marking import show as show
     from hfpad.collating.collator import Collator as Collator
     from hfpad.data.record import Record as Record
-    from hfpad.encoding.batch import Batch as Batch
     from hfpad.errors import EngineError as EngineError
     from hfpad.errors import HfpadError as HfpadError
     from hfpad.errors import HfpadWarning as HfpadWarning
     from hfpad.files.sources import read_dataset as read_dataset
     from hfpad.files.squad import read_squad as read_squad
     from hfpad.inference.chunking import chunk as chunk
-    from hfpad.inference.classification import classify as classify
+    from hfpad.inference.classifying import classify as classify
     from hfpad.inference.embedding import embed as embed
     from hfpad.inference.generation import generate as generate
     from hfpad.inference.metrics import squad_metrics as squad_metrics
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from hfpad.ledger import Ledger as Ledger
     from hfpad.loading.loader import make_loader as make_loader
     from hfpad.loading.sampler import LengthBatchSampler as LengthBatchSampler
-    from hfpad.modeling.flattening import padding_free as padding_free
+    from hfpad.modeling.padding_free.flattening import padding_free as padding_free
     from hfpad.packing.counts import Packing as Packing
     from hfpad.packing.datasets import pack as pack
     from hfpad.planning.bin_packing import plan_packs as plan_packs
@@ -66,10 +66,10 @@ _EXPORTS = {
     "packing.datasets": ("pack",),
     "packing.counts": ("Packing",),
     "data.record": ("Record",),
-    "encoding.batch": ("Batch",),
+    "batches.batch": ("Batch",),
     "errors": ("EngineError", "HfpadError", "HfpadWarning"),
     "inference.chunking": ("chunk",),
-    "inference.classification": ("classify",),
+    "inference.classifying": ("classify",),
     "inference.embedding": ("embed",),
     "inference.generation": ("generate",),
     "inference.metrics": ("squad_metrics",),
@@ -82,7 +82,7 @@ _EXPORTS = {
     "collating.collator": ("Collator",),
     "loading.loader": ("make_loader",),
     "loading.sampler": ("LengthBatchSampler",),
-    "modeling.flattening": ("padding_free",),
+    "modeling.padding_free.flattening": ("padding_free",),
     "planning.buckets": ("choose_buckets",),
     "planning.bin_packing": ("plan_packs",),
     "policies": ("Padding", "PadToken", "Policy", "Truncation", "Windows"),

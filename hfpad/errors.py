@@ -81,7 +81,7 @@ _SHORT.maxstring = _SHORT.maxother = 60
 _SHORT.maxlist = _SHORT.maxtuple = 12
 
 
-def show(value: object) -> str:
+def cite(value: object) -> str:
     """A user's value as it goes into a message: short, with control characters escaped."""
     return visible(_SHORT.repr(value))
 
@@ -107,40 +107,40 @@ def suggest(word: object, options: Iterable[Any]) -> str:
     """The sentences that point from a wrong name to the right ones."""
     options = list(options)
     close = difflib.get_close_matches(str(word), [option for option in options if isinstance(option, str)], n=1)
-    listed = ", ".join(map(show, options[:20])) + (", ..." if len(options) > 20 else "")
-    return (f"Did you mean {show(close[0])}? " if close else "") + f"Choose from {listed}."
+    listed = ", ".join(map(cite, options[:20])) + (", ..." if len(options) > 20 else "")
+    return (f"Did you mean {cite(close[0])}? " if close else "") + f"Choose from {listed}."
 
 
 def check_choice(name: str, value: object, options: Sequence[str | None]) -> None:
     """Refuse a value that is not one of the options."""
     if not isinstance(value, str | None) or value not in options:
-        raise HfpadError(f"{name} cannot be {show(value)}. {suggest(value, options)}")
+        raise HfpadError(f"{name} cannot be {cite(value)}. {suggest(value, options)}")
 
 
 def check_int(name: str, value: object, minimum: int = 1) -> int:
     """Return a whole number of at least `minimum` as an `int`, and refuse anything else."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
-        raise HfpadError(f"{name} must be a whole number of at least {minimum}, not {show(value)}.")
+        raise HfpadError(f"{name} must be a whole number of at least {minimum}, not {cite(value)}.")
     return int(value)
 
 
 def check_type(name: str, value: object, kind: Any, what: str) -> None:
     """Refuse a value that is no instance of `kind`, which `what` puts in words."""
     if not isinstance(value, kind):
-        raise HfpadError(f"{name} must be {what}, not {show(value)}.")
+        raise HfpadError(f"{name} must be {what}, not {cite(value)}.")
 
 
 def check_list(name: str, values: Any, what: str) -> list[Any]:
     """Return a list, an array, a column or the like as a list. Refuse a single value, a string and a mapping."""
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
-        raise HfpadError(f"{name} must be a list of {what}, not {show(values)}.")
+        raise HfpadError(f"{name} must be a list of {what}, not {cite(values)}.")
     return list(values)
 
 
 def check_path(name: str, value: object) -> Path:
     """Return a string or a path as a `Path`. Refuse anything else: `open` would take a number for an open file."""
     if not isinstance(value, str | os.PathLike) or value == "":
-        raise HfpadError(f"{name} must be a path, not {show(value)}.")
+        raise HfpadError(f"{name} must be a path, not {cite(value)}.")
     return Path(value)
 
 
@@ -148,8 +148,8 @@ def check_path(name: str, value: object) -> Path:
 def loading(what: str, name: object) -> Iterator[None]:
     """Around a `from_pretrained`: turn its failure to find `name` into a `LoadingError`."""
     if not isinstance(name, str | os.PathLike) or name == "":
-        raise LoadingError(f"A {what} is loaded by its name on the hub, or from a folder, not from {show(name)}.")
+        raise LoadingError(f"A {what} is loaded by its name on the hub, or from a folder, not from {cite(name)}.")
     try:
         yield
     except OSError as error:
-        raise LoadingError(f"Cannot load the {what} {show(os.fspath(name))}. {error}") from error
+        raise LoadingError(f"Cannot load the {what} {cite(os.fspath(name))}. {error}") from error

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from hfpad import limits
-from hfpad.errors import HfpadError, show
+from hfpad.errors import HfpadError, cite
 from hfpad.storage import write_atomically
 
 FORMAT_VERSION = 1
@@ -24,12 +24,12 @@ def versioned(content: Mapping[str, Any]) -> dict[str, Any]:
 def unversioned(stored: object, what: str) -> dict[str, Any]:
     """The content of something stored, once its version is known to be readable. No version means 1."""
     if not isinstance(stored, Mapping):
-        raise HfpadError(f"{what} must hold a mapping of settings, not {show(stored)}.")
+        raise HfpadError(f"{what} must hold a mapping of settings, not {cite(stored)}.")
     content = dict(stored)
     version = content.pop("format_version", 1)
     if str(version) != str(FORMAT_VERSION):
         raise HfpadError(
-            f"{what} has format_version {show(version)}, and this hfpad reads {FORMAT_VERSION}. Upgrade hfpad."
+            f"{what} has format_version {cite(version)}, and this hfpad reads {FORMAT_VERSION}. Upgrade hfpad."
         )
     return content
 
@@ -54,7 +54,7 @@ class _StrictLoader(yaml.SafeLoader):
         seen = set()
         for key, value in node.value:
             if isinstance(key, yaml.ScalarNode):
-                setting = f"line {key.start_mark.line + 1} sets {show(key.value)}"
+                setting = f"line {key.start_mark.line + 1} sets {cite(key.value)}"
                 if key.value in seen:
                     raise yaml.YAMLError(f"{setting} a second time.")
                 if value.value == "" and value.tag.endswith(":null"):

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from hfpad.errors import HfpadError, check_list, count, name_rows, show, visible, warn
+from hfpad.errors import HfpadError, check_list, cite, count, name_rows, visible, warn
 from hfpad.formats import is_joined, read_records
 
 
@@ -94,7 +94,7 @@ class Ledger:
                 f"{self._by_side(self.tokens_dropped, self.target_tokens_dropped)}"
             )
         if self.tokens_unknown:
-            example = f", such as {show(self.unknown_example)}" if self.unknown_example else ""
+            example = f", such as {cite(self.unknown_example)}" if self.unknown_example else ""
             sides = self._by_side(self.tokens_unknown, self.target_tokens_unknown)
             losses.append(f"{count(self.tokens_unknown, 'unknown token')}{example}{sides}")
         if self.answers_lost:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from hfpad.errors import HfpadError, show
+from hfpad.errors import HfpadError, cite
 
 __all__ = ["additive_mask", "key_padding_mask", "last_token_pool", "mean_pool", "position_ids", "to_nested"]
 
@@ -29,7 +29,7 @@ def additive_mask(mask: Any, dtype: torch.dtype, *, causal: bool = False) -> tor
         - 0 0
     """
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
-        raise HfpadError(f"An additive mask needs a floating-point dtype, not {show(dtype)}.")
+        raise HfpadError(f"An additive mask needs a floating-point dtype, not {cite(dtype)}.")
     allowed = _real(mask)[:, None, None, :]
     if causal:
         width = allowed.shape[-1]
@@ -74,7 +74,7 @@ def _tensor(name: str, values: Any) -> torch.Tensor:
     try:
         return torch.as_tensor(values)
     except (RuntimeError, TypeError, ValueError) as error:
-        raise HfpadError(f"{name} must be a tensor, an array or lists of one length, not {show(values)}.") from error
+        raise HfpadError(f"{name} must be a tensor, an array or lists of one length, not {cite(values)}.") from error
 
 
 def _real(mask: Any) -> torch.Tensor:

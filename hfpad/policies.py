@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from hfpad.errors import HfpadError, check_choice, check_int, check_path, show, suggest
+from hfpad.errors import HfpadError, check_choice, check_int, check_path, cite, suggest
 from hfpad.formats import read_yaml, write_yaml
 from hfpad.settings import Settings
 
@@ -53,7 +53,7 @@ class Padding(Settings):
         widths = sorted({check_int("Each of Padding.buckets", width) for width in given})
         if not widths:
             raise HfpadError(
-                f"Padding('buckets') needs its widths, such as buckets=(32, 64, 128), not {show(self.buckets)}."
+                f"Padding('buckets') needs its widths, such as buckets=(32, 64, 128), not {cite(self.buckets)}."
             )
         if odd := [width for width in widths if width % (self.multiple_of or 1)]:
             raise HfpadError(
@@ -141,8 +141,8 @@ class Policy(Settings):
         for name, kind in self._nested().items():
             value = getattr(self, name)
             if not isinstance(value, kind) and not (kind is Windows and value is None):
-                argument = show(value) if type(value) in (str, int) else "..."
-                raise HfpadError(f"Policy.{name} cannot be {show(value)}. Write {name}={kind.__name__}({argument}).")
+                argument = cite(value) if type(value) in (str, int) else "..."
+                raise HfpadError(f"Policy.{name} cannot be {cite(value)}. Write {name}={kind.__name__}({argument}).")
         check_choice("Policy.special_text", self.special_text, ("parse", "escape"))
         if self.windows and (self.truncation.strategy == "error" or self.truncation.side == "middle"):
             raise HfpadError(
@@ -195,5 +195,5 @@ def split_config(content: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     others = {key: value for key, value in content.items() if key in _CONFIG_KEYS}
     known = [*_CONFIG_KEYS, "policy", *(() if "policy" in content else Policy().to_dict())]
     for key in content.keys() - set(known):
-        raise HfpadError(f"There is no setting {show(key)} at the top of a config. {suggest(key, known)}")
+        raise HfpadError(f"There is no setting {cite(key)} at the top of a config. {suggest(key, known)}")
     return content.get("policy", {key: value for key, value in content.items() if key not in others}), others

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from typing import Any, Literal
 
-from hfpad.errors import HfpadError, check_choice, show
+from hfpad.errors import HfpadError, check_choice, cite
 from hfpad.policies import Policy
 from hfpad.settings import Settings
 
@@ -37,7 +37,7 @@ class Column(Settings):
         check_choice("Column.role", self.role, ("input", "target", "position", "bookkeeping"))
         check_choice("Column.per", self.per, ("token", "target_token", "row"))
         if not isinstance(self.fill, numbers.Real):
-            raise HfpadError(f"Column.fill must be a number, not {show(self.fill)}.")
+            raise HfpadError(f"Column.fill must be a number, not {cite(self.fill)}.")
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Schema:
         for name, column in self.columns.items():
             if column.required and name not in names:
                 raise HfpadError(
-                    f"The task's schema has the column {name!r}, but these rows have only {show(list(names))}. "
+                    f"The task's schema has the column {name!r}, but these rows have only {cite(list(names))}. "
                     "Make them with tok.prepare and this task, and keep the column under that name. In the stock "
                     "Trainer, set remove_unused_columns=False."
                 )

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from hfpad import limits
-from hfpad.errors import HfpadError, check_int, show, suggest
+from hfpad.errors import HfpadError, check_int, cite, suggest
 
 S = TypeVar("S", bound="Settings")
 
@@ -33,7 +33,7 @@ class Settings:
         names = [field.name for field in dataclasses.fields(cls)]
         for key in keys:
             if key not in names:
-                raise UnknownSettingError(f"{cls.__name__} has no setting {show(key)}. {suggest(key, names)}")
+                raise UnknownSettingError(f"{cls.__name__} has no setting {cite(key)}. {suggest(key, names)}")
 
     def _set(self, name: str, value: object) -> None:
         """Normalise a field during `__post_init__`."""
@@ -53,7 +53,7 @@ class Settings:
         """The inverse of `to_dict`. Missing keys take their defaults."""
         if not isinstance(data, Mapping):
             first = dataclasses.fields(cls)[0].name
-            raise HfpadError(f"{cls.__name__} needs a mapping such as {{{first}: ...}}, not {show(data)}.")
+            raise HfpadError(f"{cls.__name__} needs a mapping such as {{{first}: ...}}, not {cite(data)}.")
         cls._check_keys(data)
         nested = {key: kind.from_dict(data[key]) for key, kind in cls._nested().items() if data.get(key) is not None}
         return cls(**{**data, **nested})

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import transformers
 
 from hfpad.arrays.convert import TENSOR_KINDS, TensorKind, convert, to_numpy
-from hfpad.encoding.batch import Batch
+from hfpad.batches.batch import Batch
+from hfpad.batches.padding import pad_rows
 from hfpad.encoding.configuring import described
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.engines.copies import copy_tokenizer
 from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
-from hfpad.encoding.layouts import pad_rows
 from hfpad.encoding.setup import Setup
 from hfpad.encoding.texts import text_columns
 from hfpad.encoding.vocabulary import Vocabulary
-from hfpad.errors import HfpadError, check_choice, check_list, check_path, show
+from hfpad.errors import HfpadError, check_choice, check_list, check_path, cite
 from hfpad.ledger import Ledger, Tally
-from hfpad.modeling.facts import ModelFacts
+from hfpad.modeling.facts.model_facts import ModelFacts
 from hfpad.policies import Policy, Side, Truncation
 from hfpad.schema import IGNORE, STANDARD, TOKEN_INPUTS
 from hfpad.settings import UnknownSettingError
@@ -152,7 +152,7 @@ class PolicyTokenizer(TokenizerBase):
         if values.ndim > 1:
             raise HfpadError(f"decode takes one row of ids, not the shape {values.shape}. Use batch_decode.")
         if values.size and values.dtype.kind not in "iu":
-            raise HfpadError(f"decode takes token ids, which are whole numbers, not {show(ids)}.")
+            raise HfpadError(f"decode takes token ids, which are whole numbers, not {cite(ids)}.")
         return self.tokenizer.decode(values[values != IGNORE].tolist(), **kwargs)
 
     def batch_decode(self, ids: Iterable[Any], **kwargs: Any) -> list[str]:
@@ -246,7 +246,7 @@ def as_hfpad_tokenizer(tok: Any) -> Any:
 def _checked_stock(tokenizer: Any) -> Any:
     if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
         raise HfpadError(
-            f"PolicyTokenizer wraps a transformers tokenizer, not {show(tokenizer)}. "
+            f"PolicyTokenizer wraps a transformers tokenizer, not {cite(tokenizer)}. "
             "For a name or a folder, use PolicyTokenizer.from_pretrained."
         )
     return tokenizer

@@ -17,9 +17,9 @@ from hfpad.data.ray_blocks import is_ray_dataset
 from hfpad.encoding.configuring import configured
 from hfpad.encoding.holder import SetupHolder
 from hfpad.encoding.setup import Setup
-from hfpad.errors import HfpadError, loading, show
+from hfpad.errors import HfpadError, cite, loading
 from hfpad.formats import read_yaml, write_yaml
-from hfpad.modeling.facts import ModelFacts, find_config, hub_options
+from hfpad.modeling.facts.model_facts import ModelFacts, find_config, hub_options
 from hfpad.policies import Policy
 from hfpad.tasks.base import Task
 
@@ -78,7 +78,7 @@ class TokenizerBase(SetupHolder):
 
 def checked_policy(policy: object) -> Policy:
     if not isinstance(policy, Policy):
-        raise HfpadError(f"policy must be a Policy, not {show(policy)}. Use Policy(...) or Policy.from_file(path).")
+        raise HfpadError(f"policy must be a Policy, not {cite(policy)}. Use Policy(...) or Policy.from_file(path).")
     return policy
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from hfpad.arrays.convert import flatten, holds, is_tensor, to_numpy, with_room_for
 from hfpad.arrays.ragged import Array, Ragged, real_cells
-from hfpad.errors import HfpadError, RowError, check_choice, check_int, show
+from hfpad.errors import HfpadError, RowError, check_choice, check_int, cite
 
 
 def pad_sequences(
@@ -43,7 +43,7 @@ def pad_sequences(
     check_choice("side", side, ("right", "left", "both"))
     check_choice("truncate", truncate, ("right", "left", "error"))
     if 0 in np.shape(pad_value):
-        raise HfpadError(f"pad_value must be a value to pad with, not {show(pad_value)}.")
+        raise HfpadError(f"pad_value must be a value to pad with, not {cite(pad_value)}.")
     rows = _checked_rows(seqs)
     lengths = np.array([len(row) for row in rows], np.int64)
     width = int(lengths.max(initial=0)) if max_len is None else check_int("max_len", max_len, minimum=0)
@@ -92,18 +92,18 @@ def as_lengths(lengths: Any) -> Array:
     except ValueError:  # rows of unequal length, not their lengths
         sizes = np.array(None)
     if sizes.ndim != 1 or (sizes.size and (sizes.dtype.kind not in "iu" or sizes.min() < 0)):
-        raise HfpadError(f"lengths must be one whole number of at least 0 for each row, not {show(lengths)}.")
+        raise HfpadError(f"lengths must be one whole number of at least 0 for each row, not {cite(lengths)}.")
     return sizes.astype(np.int64, copy=False)
 
 
 def _checked_rows(seqs: Iterable[Any]) -> list[Any]:
     if not isinstance(seqs, Iterable):
-        raise HfpadError(f"pad_sequences takes a list of sequences, not {show(seqs)}.")
+        raise HfpadError(f"pad_sequences takes a list of sequences, not {cite(seqs)}.")
     rows = list(seqs)
     first_shape = None
     for number, row in enumerate(rows):
         if isinstance(row, str | bytes | Mapping | set) or not isinstance(row, Sized) or getattr(row, "ndim", 1) == 0:
-            raise RowError([number], f"is {show(row)}, not a sequence. For a single sequence, pass [sequence].")
+            raise RowError([number], f"is {cite(row)}, not a sequence. For a single sequence, pass [sequence].")
         if len(row):
             shape = tuple(np.shape(next(iter(row))))  # type: ignore[call-overload]
             first_shape = shape if first_shape is None else first_shape
@@ -123,7 +123,7 @@ def _flat_values(rows: list[Any], pad_value: Any) -> Array:
         return values.astype(pad.dtype)
     if "O" not in (values.dtype.kind, pad.dtype.kind) and (values.dtype.kind in "US") != (pad.dtype.kind in "US"):
         raise HfpadError(
-            f"Rows that hold {show(values.ravel()[:1].tolist())} cannot be padded with {show(pad_value)}. "
+            f"Rows that hold {cite(values.ravel()[:1].tolist())} cannot be padded with {cite(pad_value)}. "
             "Pad strings with a string and numbers with a number: set pad_value."
         )
     return with_room_for(values, pad)
@@ -133,7 +133,7 @@ def _pad_tensors(rows: list[Any], cells: Array, pad_value: Any) -> tuple[Any, An
     import torch
 
     if not (isinstance(pad_value, numbers.Number | np.bool_) or is_tensor(pad_value)):
-        raise HfpadError(f"Tensors cannot be padded with {show(pad_value)}. Set pad_value to a number.")
+        raise HfpadError(f"Tensors cannot be padded with {cite(pad_value)}. Set pad_value to a number.")
     example = next(row for row in rows if is_tensor(row))
     values = torch.cat([torch.as_tensor(row, device=example.device) for row in rows if len(row)] or [example])
     pad = to_numpy(pad_value)

@@ -22,8 +22,8 @@ from hfpad.encoding.configuring import described
 from hfpad.encoding.setup import Setup
 from hfpad.errors import HfpadError, check_path
 from hfpad.ledger import Ledger, Tally
-from hfpad.modeling.batch_watch import padding_problem
-from hfpad.modeling.facts import ModelFacts
+from hfpad.modeling.facts.batch_watch import padding_problem
+from hfpad.modeling.facts.model_facts import ModelFacts
 from hfpad.policies import PadToken, Policy, Truncation
 from hfpad.tokenizer_base import TokenizerBase, checked_policy, load_stock, save_beside, stored_beside
 

@@ -15,7 +15,7 @@ from hfpad.auto.snapshots import Snapshots
 from hfpad.auto.stock_call import Outcome, call_stock, unknown_in
 from hfpad.encoding.engines.copies import copy_tokenizer
 from hfpad.encoding.vocabulary import Vocabulary
-from hfpad.errors import HfpadError, RowError, show, warn
+from hfpad.errors import HfpadError, RowError, cite, warn
 from hfpad.ledger import Ledger, Tally
 from hfpad.policies import PadToken
 
@@ -71,7 +71,7 @@ def _warn_of_escaped_eos(call: Call, eos: str | None) -> None:
     texts = (text for each in given for text in (each if isinstance(each, list | tuple) else [each]))
     if eos and any(isinstance(text, str) and text.rstrip().endswith(eos) for text in texts):
         warn(
-            f"A text ends in {show(eos)}, which special_text='escape' reads as ordinary characters. If your code or "
+            f"A text ends in {cite(eos)}, which special_text='escape' reads as ordinary characters. If your code or "
             "a trainer appended it, the model will not learn to stop: use special_text='parse'."
         )
 

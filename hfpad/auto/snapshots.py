@@ -12,7 +12,7 @@ from hfpad.encoding.engines.copies import copy_tokenizer, state_of, unshare_mode
 from hfpad.encoding.setup import Setup
 from hfpad.encoding.unknown_tokens import RARE_LETTERS
 from hfpad.encoding.vocabulary import Vocabulary
-from hfpad.modeling.facts import ModelFacts
+from hfpad.modeling.facts.model_facts import ModelFacts
 from hfpad.policies import PadToken, Policy
 
 COPY_AFTER_CHARS = 100_000

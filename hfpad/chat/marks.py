@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from hfpad.chat.parts import Message, has_parts
-from hfpad.errors import HfpadError, show
+from hfpad.errors import HfpadError, cite
 
 _FLAGS = ("weight", "train", "training", "trainable", "loss", "loss_weight", "loss_mask", "step_loss_mask")
 _DETAILS = ("train_detail", "training_detail")
@@ -108,13 +108,13 @@ def _flag(number: int, item: Mapping[str, Any]) -> bool | None:
         if key in _SINGLE_MARKS:
             if not isinstance(value, numbers.Real) or value not in (0, 1):
                 raise HfpadError(
-                    f"has {key}={show(value)} in message {number}. A message is trained or it is not: give 1 or 0."
+                    f"has {key}={cite(value)} in message {number}. A message is trained or it is not: give 1 or 0."
                 )
             if key != "loss_scale" or not value:  # A scale of 1 chooses nothing.
                 flags.append(bool(value) != (key == "masked"))
         elif isinstance(value, numbers.Real) and value in (0, 1) and _LIKE_A_MARK.search(str(key)):
             raise HfpadError(
-                f"has {show(key)}: {value} in message {number}, which may say whether to train on it. "
+                f"has {cite(key)}: {value} in message {number}, which may say whether to train on it. "
                 "If it does, give it as 'train', with 1 for yes and 0 for no. If not, take it out."
             )
     return all(flags) if flags else None
@@ -137,7 +137,7 @@ def _of_content(number: int, message: Message) -> Pieces:
             raise TypeError
     except (TypeError, KeyError):
         raise HfpadError(
-            f"has train_detail={show(details)} in message {number}. "
+            f"has train_detail={cite(details)} in message {number}. "
             "Give a list such as [{'begin_offset': 0, 'end_offset': 8, 'train': False}]."
         ) from None
     marked = ((character, is_trained) for text, is_trained in pieces for character in text)

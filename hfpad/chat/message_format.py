@@ -11,7 +11,7 @@ from hfpad.chat.fields import THINK_TAGS, Field, split_thought
 from hfpad.chat.messages import ROLES, as_tool, unknown_role
 from hfpad.chat.parts import REASONING_KEYS, Message, has_parts, is_text_part
 from hfpad.chat.rendering import Renderer
-from hfpad.errors import HfpadError, show
+from hfpad.errors import HfpadError, cite
 
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": ["key"]}
 TOOLS = [{"type": "function", "function": {"name": "probe", "description": "A tool", "parameters": _PARAMETERS}}]
@@ -92,7 +92,7 @@ class MessageFormat:
             for part in content:
                 if not is_text_part(part) and not self._takes_part(message["role"], part):
                     raise HfpadError(
-                        f"has the part {show(part)} in message {number}, which the chat template cannot express. "
+                        f"has the part {cite(part)} in message {number}, which the chat template cannot express. "
                         "Give it as text, or as tool_calls."
                     )
             if all(map(is_text_part, content)) and (len(content) == 1 or not self._takes_parts_from(message["role"])):
@@ -112,7 +112,7 @@ class MessageFormat:
             return call
         if not self._takes_json_text:
             raise HfpadError(
-                f"has the tool arguments {show(arguments)} in message {number}, "
+                f"has the tool arguments {cite(arguments)} in message {number}, "
                 "and the chat template can only express a JSON object."
             )
         text = arguments if isinstance(arguments, str) else _to_json(arguments)

@@ -20,7 +20,7 @@ from hfpad.chat.parts import (
     read_part,
     refuse_media_keys,
 )
-from hfpad.errors import HfpadError, show, suggest
+from hfpad.errors import HfpadError, cite, suggest
 
 REPLY_KEYS = (*REASONING_KEYS, "tool_plan", "refusal", "function_calls")
 """Where a reply may have text, besides its content."""
@@ -42,7 +42,7 @@ def is_conversation(value: Any) -> bool:
 def read_messages(value: Any) -> list[Message]:
     """A conversation from OpenAI's form, old or new, or from ShareGPT's `from` and `value`. It may be JSON text."""
     if not is_conversation(messages := from_json(value)):
-        raise HfpadError(f"is {show(value)}, not a list of messages such as {{'role': 'user', 'content': 'Hi'}}.")
+        raise HfpadError(f"is {cite(value)}, not a list of messages such as {{'role': 'user', 'content': 'Hi'}}.")
     return [
         _read_message(number, message) for number, item in enumerate(messages) for message in _unfolded(present(item))
     ]
@@ -64,7 +64,7 @@ def read_history(value: Any) -> list[Message]:
         return read_messages(pairs) if pairs else []
     if not isinstance(pairs, list | tuple) or not all(map(_is_pair, pairs)):
         raise HfpadError(
-            f"is {show(value)}, not a list of pairs such as [['Which city?', 'Porto.']]. "
+            f"is {cite(value)}, not a list of pairs such as [['Which city?', 'Porto.']]. "
             "If it is no part of the conversation, remove the column."
         )
     return read_messages([{"user": question, "assistant": answer} for question, answer in pairs])
@@ -120,7 +120,7 @@ def _read_message(number: int, message: Message) -> Message:
     if has_parts(message):
         calls.insert(0, _read_parts(number, message))
     elif not isinstance(content := message.get("content", ""), str) and role not in TOOL_ROLES:
-        raise HfpadError(f"has the content {show(content)} in message {number}. Give a string or a list of parts.")
+        raise HfpadError(f"has the content {cite(content)} in message {number}. Give a string or a list of parts.")
     if made := [_read_call(number, call) for listed in calls for call in _listed(from_json(listed))]:
         message["tool_calls"] = made
     if not message.keys() & {"content", "tool_calls", *REPLY_KEYS}:
@@ -154,11 +154,11 @@ def _joined_reasoning(message: Message, parts: list[Message], separator: str) ->
 
 
 def _bad_reasoning(number: int, value: Any) -> HfpadError:
-    return HfpadError(f"has the reasoning {show(value)} in message {number}. Give a string.")
+    return HfpadError(f"has the reasoning {cite(value)} in message {number}. Give a string.")
 
 
 def unknown_role(number: int, role: Any) -> HfpadError:
-    return HfpadError(f"has the unknown role {show(role)} in message {number}. {suggest(role, ROLES)}")
+    return HfpadError(f"has the unknown role {cite(role)} in message {number}. {suggest(role, ROLES)}")
 
 
 def _read_parts(number: int, message: Message) -> list[Any]:
@@ -190,7 +190,7 @@ def _read_call(number: int, call: Any) -> Message:
     function = call["function"]
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise HfpadError(
-            f"has the tool call {show(function)} in message {number}. Write {{'name': ..., 'arguments': {{...}}}}."
+            f"has the tool call {cite(function)} in message {number}. Write {{'name': ..., 'arguments': {{...}}}}."
         )
     function = present(function)
     key = next((key for key in ("arguments", "parameters", "args", "input") if key in function), "arguments")
@@ -207,7 +207,7 @@ def read_tools(value: Any) -> list[Any] | None:
         if all(isinstance(tool, Mapping) for tool in tools):
             return tools or None
     if tools:
-        raise HfpadError(f"is {show(value)}, not a list of tool schemas.")
+        raise HfpadError(f"is {cite(value)}, not a list of tool schemas.")
     return None
 
 
@@ -223,7 +223,7 @@ def read_options(value: Any) -> dict[str, Any] | None:
     """Variables for a template, from a dict or from its JSON."""
     options = from_json(value)
     if options and not isinstance(options, Mapping):
-        raise HfpadError(f"is {show(value)}, not a dict such as {{'enable_thinking': False}}.")
+        raise HfpadError(f"is {cite(value)}, not a dict such as {{'enable_thinking': False}}.")
     return present(options) if options else None
 
 

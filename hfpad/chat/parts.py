@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from hfpad.errors import HfpadError, show
+from hfpad.errors import HfpadError, cite
 
 Message = dict[str, Any]
 
@@ -39,7 +39,7 @@ def read_part(number: int, given: Mapping[str, Any]) -> Message:
     """A part with any text or reasoning under `text`, and with "text" as the type of all text. Media are refused."""
     part = {"type": "text", **present(given)}
     if _is_media(part):
-        raise media_error(f"has the part {show(present(given))} in message {number}")
+        raise media_error(f"has the part {cite(present(given))} in message {number}")
     refuse_media_keys(number, part)
     kind = part["type"]
     if kind in (*_TEXT_TYPES, *REASONING_KEYS):
@@ -60,7 +60,7 @@ def joined_text(value: Any) -> Any:
 def refuse_media_keys(number: int, item: Mapping[str, Any]) -> None:
     for key, value in item.items():
         if is_media_name(key) and holds_something(value):
-            raise media_error(f"has {key}={show(value)} in message {number}")
+            raise media_error(f"has {key}={cite(value)} in message {number}")
 
 
 def media_error(problem: str) -> HfpadError:

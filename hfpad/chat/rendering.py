@@ -20,7 +20,7 @@ import jinja2
 
 from hfpad.chat.fields import Field, with_fields
 from hfpad.chat.parts import Message
-from hfpad.errors import HfpadError, show
+from hfpad.errors import HfpadError, cite
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Renderer:
         for key in options:
             if not isinstance(key, str) or key in self._reserved - {"documents"}:
                 hint = "Pass tools as tools." if key == "tools" else "Take it out."
-                raise HfpadError(f"template_kwargs has {show(key)}, which is no variable for a template. {hint}")
+                raise HfpadError(f"template_kwargs has {cite(key)}, which is no variable for a template. {hint}")
 
     def mentions(self, word: str) -> bool:
         """Whether the template's source has a word as a string literal."""

@@ -10,7 +10,7 @@ from hfpad.chat.delimiters import Ending
 from hfpad.chat.fields import INLINE_REASONING, THINK_TAGS, Field, fields_of
 from hfpad.chat.parts import REASONING_KEYS
 from hfpad.chat.rendering import Conversation, Marked
-from hfpad.errors import HfpadError, show
+from hfpad.errors import HfpadError, cite
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ def _align_with_prompt(
     names = {field.name for field in fields_of(chat.messages[number])}
     if extra.strip() and extra.strip() in said and names & {*REASONING_KEYS, INLINE_REASONING}:
         template.warn_once(
-            f"The generation prompt ends in {show(extra)}, which leaves no room for reasoning, yet a reply has some. "
+            f"The generation prompt ends in {cite(extra)}, which leaves no room for reasoning, yet a reply has some. "
             "It is trained as the template writes it. Turn thinking on with template_kwargs, here and when you "
             "generate; for many templates that is {'enable_thinking': True}."
         )

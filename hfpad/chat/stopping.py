@@ -7,7 +7,7 @@ from typing import Any
 
 from hfpad.chat.chat_template import ChatTemplate
 from hfpad.errors import HfpadError
-from hfpad.modeling.facts import find_model
+from hfpad.modeling.facts.model_facts import find_model
 
 
 def stop_ids(tokenizer: Any, options: Mapping[str, Any] | None = None) -> list[int]:

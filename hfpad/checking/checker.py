@@ -12,14 +12,14 @@ import transformers
 from hfpad.checking import id_checks, notes, output_checks, target_checks, trainer_checks
 from hfpad.checking.drawing import draw, plain_loader
 from hfpad.checking.findings import FAILED, CheckResult, Finding, NotRun, Problem, describe
-from hfpad.checking.snapshots import state_kept
+from hfpad.checking.restoring import state_kept
 from hfpad.checking.special_ids import SpecialIds, stock_tokenizer
 from hfpad.checking.subject import Subject
-from hfpad.errors import HfpadError, check_int, count, show, warn
+from hfpad.errors import HfpadError, check_int, cite, count, warn
 from hfpad.loading.indexed import IndexedSource
-from hfpad.modeling.facts import find_model
+from hfpad.modeling.facts.model_facts import find_model
+from hfpad.modeling.model_state import on_trial, unnoticed
 from hfpad.modeling.pad_token import pad_id_in_config
-from hfpad.modeling.trial import on_trial, unnoticed
 from hfpad.training.trainer_base import overriding
 
 Check = Callable[[Subject], Problem | None]
@@ -70,9 +70,9 @@ def check(
     trainer = trainer_or_model if isinstance(trainer_or_model, transformers.Trainer) else None
     model = trainer_or_model if trainer is None else trainer.model
     if not isinstance(model, torch.nn.Module):
-        raise HfpadError(f"check takes a Trainer or a model, not {show(trainer_or_model)}.")
+        raise HfpadError(f"check takes a Trainer or a model, not {cite(trainer_or_model)}.")
     if tokenizer is not None and stock_tokenizer(tokenizer) is None:
-        raise HfpadError(f"tokenizer must be one of transformers or of hfpad, not {show(tokenizer)}.")
+        raise HfpadError(f"tokenizer must be one of transformers or of hfpad, not {cite(tokenizer)}.")
     check_int("batch_size", batch_size)
     while isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
         model = model.module
@@ -94,7 +94,7 @@ def _subject(model: Any, trainer: Any, dataset: Any, collator: Any, tokenizer: A
     if dataset is None and trainer:
         dataset = trainer.eval_dataset if trainer.train_dataset is None else trainer.train_dataset
     if isinstance(dataset, Mapping | str | None):
-        raise HfpadError(f"check needs one dataset, such as dataset=splits['train'], not {show(dataset)}.")
+        raise HfpadError(f"check needs one dataset, such as dataset=splits['train'], not {cite(dataset)}.")
 
     if is_loader:
         loader = plain_loader(dataset)
@@ -106,7 +106,7 @@ def _subject(model: Any, trainer: Any, dataset: Any, collator: Any, tokenizer: A
     else:
         is_indexed = isinstance(dataset, Sized) and not isinstance(dataset, torch.utils.data.IterableDataset)
         if not is_indexed and not isinstance(dataset, torch.utils.data.IterableDataset):
-            raise HfpadError(f"dataset must be a dataset, a list or a DataLoader, not {show(dataset)}.")
+            raise HfpadError(f"dataset must be a dataset, a list or a DataLoader, not {cite(dataset)}.")
         loader = torch.utils.data.DataLoader(
             dataset,
             batch_size,

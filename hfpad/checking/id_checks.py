@@ -12,8 +12,8 @@ from hfpad.arrays.convert import to_numpy
 from hfpad.checking.findings import NotRun, Problem, share
 from hfpad.checking.subject import Example, Subject
 from hfpad.data.record import find_record
-from hfpad.errors import show
-from hfpad.modeling.classifier import Classifier
+from hfpad.errors import cite
+from hfpad.modeling.facts.classifier import Classifier
 from hfpad.modeling.pad_token import embedding_rows
 from hfpad.schema import IGNORE
 from hfpad.training.labels import label_names_of
@@ -106,10 +106,10 @@ def _disagreements(subject: Subject, head: Classifier) -> Iterator[str]:
             yield f"The model has the classes 0 to {len(own) - 1}, and no {bad}.{_uses(subject, bad)}"
     for name, number in (config.label2id or {}).items():
         if name in own and own.index(name) != int(number):
-            yield f"The model's label2id gives {show(name)} the id {number}, and its id2label {own.index(name)}."
+            yield f"The model's label2id gives {cite(name)} the id {number}, and its id2label {own.index(name)}."
     if names and len(names) != len(own) and (any(own) or len(names) > len(own)) and not subject.has_own_loss:
-        listed = show(list(config.id2label.values()))
-        yield f"The dataset has {len(names)} labels, {show(names)}, and the model {len(own)}, {listed}."
+        listed = cite(list(config.id2label.values()))
+        yield f"The dataset has {len(names)} labels, {cite(names)}, and the model {len(own)}, {listed}."
     yield from _moved(subject, names, own, "the dataset", "the model")
     others = getattr(subject.trainer, "eval_dataset", None)
     for other in others.values() if isinstance(others, Mapping) else [others]:
@@ -117,7 +117,7 @@ def _disagreements(subject: Subject, head: Classifier) -> Iterator[str]:
     if not names and not isinstance(subject.trainer, TrainerMixin):
         raise NotRun("The dataset does not name its labels; their ids fit the model.")
     if any(own) and names and not any(_is_same(name, other) for name in names for other in own):
-        raise NotRun(f"The dataset's labels, {show(names)}, have no name in common with the model's, {show(own)}.")
+        raise NotRun(f"The dataset's labels, {cite(names)}, have no name in common with the model's, {cite(own)}.")
 
 
 def _names_in_force(subject: Subject, dataset: Any) -> Sequence[str | None]:
@@ -134,8 +134,8 @@ def _moved(
         places = [place for place, other in enumerate(others) if _is_same(name, other)]
         if places and number not in places:
             yield (
-                f"{show(name)} has the id {number} in {here}, and {places[0]} in {there}: "
-                f"{show(list(names))} against {show(list(others))}.{_uses(subject, number)}"
+                f"{cite(name)} has the id {number} in {here}, and {places[0]} in {there}: "
+                f"{cite(list(names))} against {cite(list(others))}.{_uses(subject, number)}"
             )
 
 

@@ -10,7 +10,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from hfpad import errors
 from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array
 from hfpad.checking.display import BOUNDARY, MARKS, MarkedRow, MarkedRows, Piece
@@ -18,7 +17,7 @@ from hfpad.checking.lines import Line, read_lines, rows_of_batch
 from hfpad.checking.special_ids import SpecialIds, stock_tokenizer
 from hfpad.data.foreign_rows import label_column
 from hfpad.data.record import declared_schema
-from hfpad.errors import HfpadError, check_int, count, visible
+from hfpad.errors import HfpadError, check_int, cite, count, visible
 from hfpad.schema import IGNORE, Schema
 
 LabelKind = Literal["next_tokens", "tokens", "tags"]
@@ -48,7 +47,7 @@ def show(
     """
     tokenizer = stock_tokenizer(tok)
     if tokenizer is None:
-        raise HfpadError(f"show needs a tokenizer as its second argument, not {errors.show(tok)}.")
+        raise HfpadError(f"show needs a tokenizer as its second argument, not {cite(tok)}.")
     check_int("width", width)
     found, schema, names = _rows_of(rows_or_batch, check_int("rows", rows))
     return marked_rows(found, tokenizer, schema, label_names or names, limit=rows, width=width)
@@ -188,7 +187,7 @@ class Marker:
         if isinstance(label, list) and len(label) == len(names) and set(label) <= {0, 1}:
             return ", ".join(_escaped(str(name)) for name, is_set in zip(names, label, strict=True) if is_set) or "none"
         is_named = isinstance(label, int) and 0 <= label < len(names)
-        return _escaped(str(names[label]) if is_named else errors.show(label))
+        return _escaped(str(names[label]) if is_named else cite(label))
 
 
 def _escaped(text: str) -> str:
@@ -243,6 +242,6 @@ def _rows_of(source: Any, limit: int) -> tuple[list[Any], Schema, Sequence[str] 
     if not rows or not all(isinstance(row, Mapping) and "input_ids" in row for row in rows):
         given = list(rows[0]) if rows and isinstance(rows[0], Mapping) else source
         raise HfpadError(
-            f"show needs rows with input_ids, not {errors.show(given)}. Pass tokenized rows, or a collator's batch."
+            f"show needs rows with input_ids, not {cite(given)}. Pass tokenized rows, or a collator's batch."
         )
     return rows, schema if isinstance(schema, Schema) else Schema(), names

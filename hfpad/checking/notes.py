@@ -12,8 +12,8 @@ from hfpad.arrays.ragged import Ragged
 from hfpad.checking.findings import NotRun, Problem, share
 from hfpad.checking.subject import Example, Subject
 from hfpad.data.record import find_record
-from hfpad.modeling.facts import find_model
-from hfpad.modeling.flattening import is_padding_free, shares_prefixes
+from hfpad.modeling.facts.model_facts import find_model
+from hfpad.modeling.padding_free.flattening import is_padding_free, shares_prefixes
 from hfpad.planning.prefix_trees import count_computed
 from hfpad.schema import IGNORE
 

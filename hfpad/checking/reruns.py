@@ -16,9 +16,9 @@ from hfpad.arrays.ragged import Array
 from hfpad.checking.drawing import Drawn
 from hfpad.checking.findings import NotRun
 from hfpad.checking.subject import Example, Subject, on_device
-from hfpad.modeling.comparison import answer_in, comparable, dtypes_seen, tolerance_for
-from hfpad.modeling.facts import find_model
-from hfpad.modeling.trial import TOLERANCE, input_device, magnitude, relative_error
+from hfpad.modeling.facts.model_facts import find_model
+from hfpad.modeling.model_state import TOLERANCE, input_device, magnitude, relative_error
+from hfpad.modeling.probes.comparison import answer_in, comparable, dtypes_seen, tolerance_for
 from hfpad.schema import IGNORE
 from hfpad.training.dry_run import step_losses
 

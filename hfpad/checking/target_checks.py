@@ -12,7 +12,7 @@ from hfpad.arrays.convert import to_numpy
 from hfpad.checking.findings import NotRun, Problem, share
 from hfpad.checking.lines import Line
 from hfpad.checking.subject import Example, Subject
-from hfpad.errors import count, show
+from hfpad.errors import cite, count
 from hfpad.schema import IGNORE
 
 _NEARLY_ALL = 0.9
@@ -94,7 +94,7 @@ def no_targets(subject: Subject) -> Problem | None:
         if not (subject.trainer and subject.head.loss and subject.loss_authors <= {"transformers", "peft", "hfpad"}):
             raise NotRun("The batches have no labels.")
         return Problem(
-            f"The batches have no labels, only {show(list(subject.drawn[0].batch))}, so the model gives no loss.",
+            f"The batches have no labels, only {cite(list(subject.drawn[0].batch))}, so the model gives no loss.",
             'name the column "labels"; for a language model, use DataCollatorForLanguageModeling.',
             "tok.prepare(dataset, task) makes the labels.",
         )

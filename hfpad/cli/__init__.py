@@ -116,7 +116,7 @@ def prepare_file(
     with reporting(limits):
         with importing():
             from hfpad.cli.job import Job
-            from hfpad.cli.prepare import check_out, check_ray, run_prepare
+            from hfpad.cli.prepare_command import check_out, check_ray, run_prepare
 
         check_out(out, overwrite)
         if ray is not None:

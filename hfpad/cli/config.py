@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from hfpad.data.record import TASKS
-from hfpad.errors import HfpadError, check_choice, show
+from hfpad.errors import HfpadError, check_choice, cite
 from hfpad.formats import read_yaml, write_yaml
-from hfpad.planning.placement import PackRules
+from hfpad.planning.pack_rules import PackRules
 from hfpad.policies import Policy, split_config
 from hfpad.tasks.base import Task
 
@@ -39,10 +39,10 @@ class Config:
         tokenizer, task, packing = (others.get(key) for key in ("tokenizer", "task", "packing"))
         on_invalid, kept = others.get("on_invalid", "error"), others.get("keep_columns") or []
         if not isinstance(tokenizer, str | None):
-            raise HfpadError(f"tokenizer must be a model's name or folder, not {show(tokenizer)}.")
+            raise HfpadError(f"tokenizer must be a model's name or folder, not {cite(tokenizer)}.")
         check_choice("on_invalid", on_invalid, ("error", "skip"))
         if not isinstance(kept, list) or not all(isinstance(name, str) for name in kept):
-            raise HfpadError(f"keep_columns must be a list of column names, not {show(kept)}.")
+            raise HfpadError(f"keep_columns must be a list of column names, not {cite(kept)}.")
         if isinstance(packing, Mapping) and "max_length" not in packing:
             raise HfpadError("packing needs a max_length: how many tokens a packed row holds.")
         return cls(

@@ -13,7 +13,7 @@ from typing import Any
 import typer
 
 from hfpad import limits
-from hfpad.errors import EngineError, HfpadError, HfpadWarning, show, suggest, visible
+from hfpad.errors import EngineError, HfpadError, HfpadWarning, cite, suggest, visible
 
 ERROR, CHECK_FAILED = 1, 3  # Typer gives 2 for wrong usage.
 
@@ -67,7 +67,7 @@ def _show_warning(message: object, *args: Any, **kwargs: Any) -> None:
 def _set_limit(setting: str) -> None:
     name, _, value = setting.removeprefix("hfpad.limits.").partition("=")
     if name not in limits.__annotations__:
-        raise HfpadError(f"There is no limit {show(name)}. {suggest(name, limits.__annotations__)}")
+        raise HfpadError(f"There is no limit {cite(name)}. {suggest(name, limits.__annotations__)}")
     if not value.replace("_", "").isdecimal():
-        raise HfpadError(f"--limit needs a whole number, as in {name}=1000, not {show(setting)}.")
+        raise HfpadError(f"--limit needs a whole number, as in {name}=1000, not {cite(setting)}.")
     setattr(limits, name, int(value))

@@ -16,7 +16,7 @@ from hfpad.arrays.arrow import is_list
 from hfpad.cli.config import Config, task_from
 from hfpad.cli.console import importing, say
 from hfpad.cli.options import READING
-from hfpad.errors import HfpadError, show
+from hfpad.errors import HfpadError, cite
 from hfpad.files.column_names import find_column, name_key, text_column
 from hfpad.files.sources import read_dataset
 from hfpad.policies import Policy
@@ -87,7 +87,7 @@ def _tokenizer(name: str, policy: Policy | None, task: Task, max_length: int | N
     except HfpadError:
         raise
     except (OSError, ValueError) as error:
-        raise HfpadError(f"Cannot load the tokenizer {show(name)}: {error}") from error
+        raise HfpadError(f"Cannot load the tokenizer {cite(name)}: {error}") from error
     if policy is None and not tok.policy.windows and (own := task.default_policy(max_length, tok.max_length)):
         return tok.with_policy(own)
     return tok if max_length is None else tok.with_policy(replace(tok.policy, max_length=max_length))
@@ -111,8 +111,8 @@ def _task(dataset: datasets.Dataset, given: Task | None, flags: Mapping[str, Any
     task = task.for_columns(list_columns(dataset))
     if given is None:
         unused = [column for column in dataset.column_names if column not in task.columns]
-        also = f", and leaving out {show(unused)}; see --task, --pair and --label" if unused else ""
-        say(f"using {' and '.join(map(show, task.columns))} for the task {task.name}{also}")
+        also = f", and leaving out {cite(unused)}; see --task, --pair and --label" if unused else ""
+        say(f"using {' and '.join(map(cite, task.columns))} for the task {task.name}{also}")
     return task
 
 
@@ -157,6 +157,6 @@ def _with_numbers(dataset: datasets.Dataset, task: Any) -> datasets.Dataset:
         kind, meaning = "float64", "targets for regression"
     else:
         return dataset
-    say(f"reading the labels in {show(column)} as {meaning}; to read them as names, give the task label_names")
+    say(f"reading the labels in {cite(column)} as {meaning}; to read them as names, give the task label_names")
     numbers = pc.if_else(pc.equal(cells, ""), None, cells).cast(kind).combine_chunks()
     return dataset.remove_columns(column).add_column(column, numbers)

@@ -10,6 +10,7 @@ from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 from hfpad.arrays.convert import TENSOR_KINDS, TensorKind
+from hfpad.batches.batch import Batch
 from hfpad.collating.columns import Columns
 from hfpad.collating.frames import collate_frames, setup_without_tokenizer
 from hfpad.collating.masking import MaskSeed
@@ -17,12 +18,11 @@ from hfpad.collating.steps import collate_rows
 from hfpad.collating.stock_trainer import StockRun
 from hfpad.data.foreign_rows import TARGET_MASKS, is_left_out, is_model_input, is_telling, label_column
 from hfpad.data.record import find_record
-from hfpad.encoding.batch import Batch
 from hfpad.encoding.holder import setup_of
 from hfpad.encoding.setup import Setup
-from hfpad.errors import HfpadError, check_choice, show
-from hfpad.modeling.input_names import input_names
-from hfpad.modeling.speech import PADDED_FRAMES
+from hfpad.errors import HfpadError, check_choice, cite
+from hfpad.modeling.facts.input_names import input_names
+from hfpad.modeling.probes.speech import PADDED_FRAMES
 from hfpad.policies import Padding, Policy
 from hfpad.schema import STANDARD, Schema
 from hfpad.tasks.base import LABEL_KINDS, Task
@@ -132,8 +132,8 @@ def for_dataset(collator: Collator, dataset: Any) -> Collator:
     own = collator.setup.vocabulary.identity
     if record.tokenizer["vocabulary"] != own["vocabulary"]:
         raise HfpadError(
-            f"This dataset was prepared with {show(record.tokenizer['name'])}, whose vocabulary is not that of "
-            f"{show(own['name'])} as it is now. Use that tokenizer, or prepare the data again with this one."
+            f"This dataset was prepared with {cite(record.tokenizer['name'])}, whose vocabulary is not that of "
+            f"{cite(own['name'])} as it is now. Use that tokenizer, or prepare the data again with this one."
         )
     if collator.task is None:
         other.task, other.schema = record.task, record.schema
@@ -151,7 +151,7 @@ def never_flat(collator: Collator) -> Collator:
 
 def _checked_pad_values(pad_values: Any, has_tokenizer: bool) -> dict[str, float]:
     if not isinstance(pad_values, Mapping) or not all(isinstance(v, numbers.Real) for v in pad_values.values()):
-        raise HfpadError(f"pad_values must map column names to numbers, not be {show(pad_values)}.")
+        raise HfpadError(f"pad_values must map column names to numbers, not be {cite(pad_values)}.")
     names = pad_values.keys() - (() if has_tokenizer else {"input_ids"})
     if fixed := [name for name, column in STANDARD.columns.items() if name in names and column.role != "bookkeeping"]:
         raise HfpadError(f"pad_values cannot set {fixed[0]!r}: the tokenizer and its policy decide how that is padded.")

@@ -17,7 +17,7 @@ import pyarrow as pa
 from hfpad.arrays.arrow import from_arrow
 from hfpad.arrays.convert import flatten, is_tensor, to_numpy
 from hfpad.arrays.ragged import Array, Ragged
-from hfpad.errors import HfpadError, RowError, show
+from hfpad.errors import HfpadError, RowError, cite
 
 Values = Ragged | Array | list[Any]
 """Lists of numbers, numbers, or anything else."""
@@ -70,7 +70,7 @@ class Columns:
         cell = column[bad[0]]
         if cell is None:
             raise RowError(bad, "is missing. Give every row a value, or none of them.", name)
-        raise RowError(bad, f"is {show(cell)}. This column needs a number, or a list of numbers, in every row.", name)
+        raise RowError(bad, f"is {cite(cell)}. This column needs a number, or a list of numbers, in every row.", name)
 
 
 def _cells_by_column(rows: Any) -> dict[str, list[Any]]:
@@ -78,7 +78,7 @@ def _cells_by_column(rows: Any) -> dict[str, list[Any]]:
         return _transposed(rows)
     if isinstance(rows, Mapping):
         return _checked(rows)
-    raise HfpadError(f"A collator takes a list of rows or a dict of columns, not {show(rows)}.")
+    raise HfpadError(f"A collator takes a list of rows or a dict of columns, not {cite(rows)}.")
 
 
 def _transposed(rows: Sequence[Any]) -> dict[str, list[Any]]:
@@ -88,7 +88,7 @@ def _transposed(rows: Sequence[Any]) -> dict[str, list[Any]]:
         except KeyError:
             pass
     if bad := [number for number, row in enumerate(rows) if type(row) is not dict and not isinstance(row, Mapping)]:
-        raise RowError(bad, f"is {show(rows[bad[0]])}, not a dict with input_ids. Tokenize with tok.prepare first.")
+        raise RowError(bad, f"is {cite(rows[bad[0]])}, not a dict with input_ids. Tokenize with tok.prepare first.")
     names = {name: None for row in rows for name in row} if rows else {"input_ids": None}
     return {name: [row.get(name) for row in rows] for name in names}
 

@@ -14,14 +14,14 @@ import numpy as np
 
 from hfpad.arrays.convert import TensorKind
 from hfpad.arrays.ragged import Ragged
+from hfpad.batches.batch import Batch
 from hfpad.collating.columns import Columns, as_column
 from hfpad.collating.steps import collate_rows
 from hfpad.data.foreign_rows import main_input, schema_of_frames
-from hfpad.encoding.batch import Batch
 from hfpad.encoding.setup import Setup
 from hfpad.encoding.vocabulary import Vocabulary
 from hfpad.errors import HfpadError, RowError
-from hfpad.modeling.facts import ModelFacts
+from hfpad.modeling.facts.model_facts import ModelFacts
 from hfpad.policies import Policy
 from hfpad.schema import Schema
 

@@ -18,6 +18,8 @@ import torch
 
 from hfpad.arrays.convert import TensorKind, convert
 from hfpad.arrays.ragged import Array, Ragged
+from hfpad.batches.batch import Batch
+from hfpad.batches.padding import pad_rows, stack_vectors
 from hfpad.collating.choices import has_choices, unfold_choices
 from hfpad.collating.columns import Columns
 from hfpad.collating.masking import MaskSeed, mask_tokens
@@ -31,11 +33,9 @@ from hfpad.data.foreign_rows import (
     loss_of_batch,
     schema_of_batch,
 )
-from hfpad.encoding.batch import Batch
-from hfpad.encoding.layouts import pad_rows, stack_vectors
 from hfpad.encoding.setup import Setup
-from hfpad.errors import HfpadError, RowError, show, warn
-from hfpad.modeling.flat_ids import FlatIds
+from hfpad.errors import HfpadError, RowError, cite, warn
+from hfpad.modeling.padding_free.flat_ids import FlatIds
 from hfpad.schema import IGNORE, TOKEN_INPUTS, Schema
 
 
@@ -49,7 +49,7 @@ def collate_rows(
 ) -> Batch:
     """Collate rows. `seed` settles the masks of masked language modelling, which are otherwise random."""
     if "input_ids" not in columns.values:
-        others = f", only {show(list(columns.values))}" if columns.values else ""  # A Trainer removes raw columns.
+        others = f", only {cite(list(columns.values))}" if columns.values else ""  # A Trainer removes raw columns.
         raise HfpadError(f"These rows have no input_ids{others}. Use tok.prepare first.")
     if (label := label_column(columns.values)) is not None:
         columns.rename(label, "labels", columns.numeric(label))
@@ -57,7 +57,7 @@ def collate_rows(
         declared.check_present(columns.values)
         check_spelling(pad_values, columns.values)
         for name in pad_values.keys() - {*columns.values, "labels"}:
-            warn(f"pad_values names {show(name)}, which the rows do not have.")
+            warn(f"pad_values names {cite(name)}, which the rows do not have.")
     check_left_out(columns.values, declared, setup, pad_values)
 
     owners, choices = None, 0  # for each sequence, its row

@@ -13,8 +13,8 @@ from typing import Any
 
 from hfpad.collating.columns import column_names
 from hfpad.errors import HfpadError
-from hfpad.modeling.input_names import input_names
-from hfpad.modeling.speech import normalizes_over_time
+from hfpad.modeling.facts.input_names import input_names
+from hfpad.modeling.probes.speech import normalizes_over_time
 
 _METHODS = frozenset(("train", "evaluate", "predict"))
 PACKED_PREDICTIONS = "Predictions are one to a row, and these rows are packed. Leave this set unpacked."

@@ -19,8 +19,8 @@ from hfpad.arrays.arrow import is_list
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.arrays.stored import list_lengths
 from hfpad.encoding.setup import Setup
-from hfpad.errors import HfpadError, show
-from hfpad.modeling.facts import ModelFacts
+from hfpad.errors import HfpadError, cite
+from hfpad.modeling.facts.model_facts import ModelFacts
 from hfpad.planning.widths import padded_width
 from hfpad.policies import Policy
 from hfpad.schema import IGNORE, STANDARD, Column, Schema
@@ -105,7 +105,7 @@ def check_spelling(pad_values: Iterable[str], names: Collection[str]) -> None:
     others = set(names) - {*pad_values, *STANDARD.columns, *_READ_BY_COLLATOR}
     for name in set(pad_values) - {*names, "labels"}:
         if close := difflib.get_close_matches(name, others, n=1, cutoff=0.8):
-            raise HfpadError(f"pad_values names {show(name)}, which the rows lack. Did you mean {show(close[0])}?")
+            raise HfpadError(f"pad_values names {cite(name)}, which the rows lack. Did you mean {cite(close[0])}?")
 
 
 def schema_of_table(table: pa.Table, known: Schema, order: Array | None = None) -> Schema:
@@ -166,10 +166,10 @@ def main_input(rows: Mapping[str, Any], pad_values: Mapping[str, float]) -> str:
         return found[0]
     if found:
         raise HfpadError(
-            f"The sequences could be any of {show(found)}. Name the model's inputs in pad_values, the main one first, "
-            f"as in pad_values={{{show(found[0])}: 0}}."
+            f"The sequences could be any of {cite(found)}. Name the model's inputs in pad_values, the main one first, "
+            f"as in pad_values={{{cite(found[0])}: 0}}."
         )
-    raise HfpadError(f"None of the columns {show(list(rows))} holds sequences of numbers, or of vectors of numbers.")
+    raise HfpadError(f"None of the columns {cite(list(rows))} holds sequences of numbers, or of vectors of numbers.")
 
 
 def _holds_sequences(values: Any) -> bool:

@@ -15,7 +15,7 @@ from hfpad.arrays.ragged import Array, Nested, Ragged
 from hfpad.arrays.stored import text_sizes
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.setup import Setup
-from hfpad.errors import HfpadError, RowError, check_choice, check_list, check_type, show
+from hfpad.errors import HfpadError, RowError, check_choice, check_list, check_type, cite
 from hfpad.ledger import Ledger, Tally
 from hfpad.settings import limit_in_force, under_limits
 from hfpad.tasks.base import Rows, Task
@@ -34,7 +34,7 @@ class Mapper:
         if not isinstance(task, Task):
             raise HfpadError(
                 "task must be a task, such as hfpad.tasks.Classification('text') or hfpad.tasks.CausalLM('text'), "
-                f"not {show(task)}. It names the columns to read."
+                f"not {cite(task)}. It names the columns to read."
             )
         if not task.columns:
             raise HfpadError(f"{type(task).__name__} reads no column. List the fields that name them in column_fields.")

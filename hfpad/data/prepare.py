@@ -19,7 +19,7 @@ from hfpad.data.record import write_record
 from hfpad.encoding.costs import TEXT_COSTS, Costs
 from hfpad.encoding.engines.base import Engine
 from hfpad.encoding.engines.checked import CheckedEngine
-from hfpad.errors import EngineError, HfpadError, RowError, check_int, show, warn
+from hfpad.errors import EngineError, HfpadError, RowError, check_int, cite, warn
 from hfpad.ledger import Ledger, warn_of_losses
 from hfpad.tasks.base import Task
 from hfpad.tasks.examples import check_columns, list_columns, texts_in
@@ -93,7 +93,7 @@ def check_some_kept(ledger: Ledger, task: Task) -> None:
 def _check_source(split: Any, mapper: Mapper) -> None:
     if not isinstance(split, datasets.Dataset | datasets.IterableDataset):
         raise HfpadError(
-            f"prepare takes a Dataset, a DatasetDict or a stream, not {show(split)}. "
+            f"prepare takes a Dataset, a DatasetDict or a stream, not {cite(split)}. "
             "Make one with Dataset.from_dict, from_list or from_pandas."
         )
     if isinstance(split, datasets.Dataset) and split.format["type"] == "custom":

@@ -10,13 +10,13 @@ import transformers
 from hfpad.encoding.setup import Setup
 from hfpad.encoding.vocabulary import Vocabulary
 from hfpad.errors import HfpadError
-from hfpad.modeling.facts import ModelFacts, unwrap
-from hfpad.modeling.flattening import flat_forward_of
+from hfpad.modeling.facts.model_facts import ModelFacts, unwrap
+from hfpad.modeling.facts.structure import reads_last_token
 from hfpad.modeling.last_token import read_last_token
 from hfpad.modeling.pad_token import set_pad_token
-from hfpad.modeling.probe import probed_facts, with_findings
-from hfpad.modeling.probe_rows import TEXT, ProbeTokens
-from hfpad.modeling.structure import reads_last_token
+from hfpad.modeling.padding_free.flattening import flat_forward_of
+from hfpad.modeling.probes.padding import probed_facts, with_findings
+from hfpad.modeling.probes.rows import TEXT, ProbeTokens
 from hfpad.policies import Policy
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from hfpad.encoding.template import Template
 from hfpad.encoding.vocabulary import Vocabulary
 from hfpad.errors import HfpadError, warn
-from hfpad.modeling.batch_watch import BatchWatch
-from hfpad.modeling.facts import ModelFacts, find_config
+from hfpad.modeling.facts.batch_watch import BatchWatch
+from hfpad.modeling.facts.model_facts import ModelFacts, find_config
 from hfpad.policies import Padding, Policy, Side, check_fits
 from hfpad.schema import Schema
 

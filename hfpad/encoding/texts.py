@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
-from hfpad.errors import HfpadError, RowError, show
+from hfpad.errors import HfpadError, RowError, cite
 from hfpad.settings import limit_in_force
 
 
@@ -27,7 +27,7 @@ def as_list(texts: Any, name: str) -> list[Any]:
     is_table = isinstance(texts, Mapping) or hasattr(texts, "columns") or hasattr(texts, "column_names")
     if is_table or isinstance(texts, bytes | Set) or not isinstance(texts, Iterable):
         hint = " Pass one of its columns." if is_table else ""
-        raise HfpadError(f"{name} must be a string or a list of strings, not {show(texts)}.{hint}")
+        raise HfpadError(f"{name} must be a string or a list of strings, not {cite(texts)}.{hint}")
     return texts.to_pylist() if hasattr(texts, "to_pylist") else list(texts)
 
 
@@ -37,7 +37,7 @@ def check_texts(texts: Sequence[Any], column: str) -> None:
     if bad:
         value = texts[bad[0]]
         what = "which holds a lone surrogate and so is not valid Unicode" if isinstance(value, str) else "not a string"
-        raise RowError(bad, f"is {show(value)}, {what}.", column)
+        raise RowError(bad, f"is {cite(value)}, {what}.", column)
     check_sizes(texts, column)
 
 

@@ -23,7 +23,7 @@ from hfpad.encoding.engines.python import PythonEngine
 from hfpad.encoding.engines.rust import RustEngine, ids_by_piece
 from hfpad.encoding.template import Template
 from hfpad.encoding.texts import check_sizes
-from hfpad.errors import HfpadError, RowError, check_choice, show
+from hfpad.errors import HfpadError, RowError, check_choice, cite
 from hfpad.policies import PadToken
 
 _NEW_PAD_TOKEN = "<|pad|>"
@@ -171,7 +171,7 @@ class Vocabulary:
         leaked = np.isin(tokens.ids.values, forbidden)
         if leaked.any():
             token = self.tokenizer.convert_ids_to_tokens(int(tokens.ids.values[leaked][0]))
-            problem = f"holds {show(token)}, which this tokenizer can only read as a control token. Take it out."
+            problem = f"holds {cite(token)}, which this tokenizer can only read as a control token. Take it out."
             raise RowError(np.unique(tokens.ids.row_numbers()[leaked]), problem)
 
 
@@ -194,7 +194,7 @@ def _blame(error: Exception, texts: Sequence[str], tokenize: Callable[[list[str]
         return HfpadError(f"The tokenizers library failed on a batch, but on none of its texts alone: {error}")
     text, reason = next(iter(failures.items()))
     rows = [row for row, text in enumerate(texts) if text in failures]
-    return RowError(rows, f"holds {show(text)}, on which the tokenizers library fails ({reason}). Change that text.")
+    return RowError(rows, f"holds {cite(text)}, on which the tokenizers library fails ({reason}). Change that text.")
 
 
 def _engine(tokenizer: Any, choice: str | None) -> Engine:

@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from hfpad.errors import HfpadError, show, suggest
+from hfpad.errors import HfpadError, cite, suggest
 
 _SAMPLE_ROWS = 200
 _NOT_TEXT = re.compile(r"(.*[ _.-])?(id|idx|index|uuid|url|label|class|category|tag|date|time|timestamp)s?")
@@ -25,9 +25,9 @@ def find_column(dataset: Any, name: str) -> str:
     columns = dataset.column_names
     matches = [name] if name in columns else [column for column in columns if name_key(column) == name_key(name)]
     if not matches:
-        raise HfpadError(f"There is no column {show(name)}. {suggest(name, columns)}")
+        raise HfpadError(f"There is no column {cite(name)}. {suggest(name, columns)}")
     if len(matches) > 1:
-        raise HfpadError(f"{show(name)} could mean {' or '.join(map(show, matches))}. Name one exactly.")
+        raise HfpadError(f"{cite(name)} could mean {' or '.join(map(cite, matches))}. Name one exactly.")
     return matches[0]
 
 
@@ -45,7 +45,7 @@ def text_column(dataset: Any) -> str:
         found = [name for name in names if not _NOT_TEXT.fullmatch(name.strip().lower()) and _is_text(values[name])]
         found = [name for name in found if _mean_words(values[name]) >= 2.5] or found
     if len(found) != 1:
-        cause = f"{' and '.join(map(show, found))} could each be it" if found else "none holds running text"
+        cause = f"{' and '.join(map(cite, found))} could each be it" if found else "none holds running text"
         raise HfpadError(f"No column is obviously the text: {cause}. Name one. {suggest('', dataset.column_names)}")
     return found[0]
 

@@ -8,7 +8,7 @@ from itertools import chain, islice
 
 import pyarrow as pa
 
-from hfpad.errors import HfpadError, count, show
+from hfpad.errors import HfpadError, cite, count
 from hfpad.files.data_file import EMPTY, Contents, File, in_blocks
 from hfpad.files.plain_text import Text
 
@@ -110,7 +110,7 @@ def _sentences(file: File, text: Text, sample: Sequence[list[str]]) -> Iterator[
         elif len(fields) != width:
             raise HfpadError(
                 f"{file}, line {number}, has {count(len(fields), 'field')}, and the first word has {width}: "
-                f"{show(fields)}. Give every word the same fields, with tabs between them if one holds a space."
+                f"{cite(fields)}. Give every word the same fields, with tabs between them if one holds a space."
             )
         elif not (is_numbered and fields[0].strip("0123456789") in ("-", ".")):
             words.append(fields)

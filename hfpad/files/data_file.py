@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from hfpad.errors import HfpadError, check_choice, check_int, show
+from hfpad.errors import HfpadError, check_choice, check_int, cite
 
 T = TypeVar("T")
 
@@ -49,9 +49,9 @@ class Options:
         try:
             "".encode("utf-8" if self.encoding is None else codecs.lookup(self.encoding).name)
         except (LookupError, TypeError, ValueError):
-            raise HfpadError(f"{option('encoding')} must be one such as 'cp1252', not {show(self.encoding)}.") from None
+            raise HfpadError(f"{option('encoding')} must be one such as 'cp1252', not {cite(self.encoding)}.") from None
         if self.delimiter is not None and not (isinstance(self.delimiter, str) and _ONE_CHAR.fullmatch(self.delimiter)):
-            raise HfpadError(f"{option('delimiter')} must be one character or 'tab', not {show(self.delimiter)}.")
+            raise HfpadError(f"{option('delimiter')} must be one character or 'tab', not {cite(self.delimiter)}.")
         if self.header_line is not None:
             check_int(option("header_line"), self.header_line, minimum=0)
         check_int(option("max_record_chars"), self.max_record_chars)

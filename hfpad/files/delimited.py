@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from hfpad.errors import HfpadError, show
+from hfpad.errors import HfpadError, cite
 from hfpad.files.conll import note_if_conll
 from hfpad.files.data_file import Contents, File, option
 from hfpad.files.grids import SAMPLE_ROWS, Grid
@@ -67,9 +67,9 @@ def _rows(file: File, lines: Iterable[str], skipped: int, **dialect: Any) -> Ite
             line, size = skipped + reader.line_num + 1, 0
     except csv.Error as error:
         raise HfpadError(
-            f"{file}, line {line}, starts a row whose double quotes do not enclose whole cells ({show(str(error))}). "
+            f"{file}, line {line}, starts a row whose double quotes do not enclose whole cells ({cite(str(error))}). "
             'Put the cell in quotes, and double those inside it: """Hi"" she said". '
-            f"If {show(dialect['delimiter'])} is not the delimiter, pass {option('delimiter')}."
+            f"If {cite(dialect['delimiter'])} is not the delimiter, pass {option('delimiter')}."
         ) from None
 
 
@@ -91,7 +91,7 @@ def _guess_delimiter(file: File, head: Sequence[str], skipped: int) -> str:
     rivals = [delimiter for delimiter in fits if delimiter != best and fits[delimiter][0] == fits[best][0]]
     if rivals:
         file.notes.append(
-            f"{file} was split at {show(best)}, but {show(rivals[0])} fits its first lines as well. "
+            f"{file} was split at {cite(best)}, but {cite(rivals[0])} fits its first lines as well. "
             f"To choose, pass {option('delimiter')}."
         )
     return best

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from hfpad.errors import HfpadError, count, show, suggest
+from hfpad.errors import HfpadError, cite, count, suggest
 from hfpad.files.data_file import FORMATS, option, suffix_of
 
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst")
@@ -68,7 +68,7 @@ def choose_split(source: str, names: Sequence[str], split: str | None) -> str:
         return names[0]
     if (split or "train") not in names:
         raise HfpadError(
-            f"{source} has no split {show(split or 'train')}. Pass another as {option('split')}. "
+            f"{source} has no split {cite(split or 'train')}. Pass another as {option('split')}. "
             f"{suggest(split or '', names)}"
         )
     return split or "train"
@@ -102,5 +102,5 @@ def _split_of(path: Path) -> str | None:
 
 
 def _listed(paths: Sequence[Path], which: str) -> str:
-    names = ", ".join(show(path.name) for path in paths[:5]) + (", ..." if len(paths) > 5 else "")
+    names = ", ".join(cite(path.name) for path in paths[:5]) + (", ..." if len(paths) > 5 else "")
     return f"{count(len(paths), 'file')} {which} went unread: {names}"

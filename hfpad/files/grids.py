@@ -11,7 +11,7 @@ from itertools import islice
 
 import pyarrow as pa
 
-from hfpad.errors import HfpadError, count, show
+from hfpad.errors import HfpadError, cite, count
 from hfpad.files.data_file import EMPTY, Contents, File, in_blocks, option
 from hfpad.files.headers import Row, column_names, find_header, looks_like_data, unit_cells
 
@@ -58,12 +58,12 @@ class Grid:
     def _guess_header(self, sample: Sequence[Row]) -> int:
         place = find_header(sample)
         if place:
-            skipped = f"{count(place, 'title row')} above it skipped, from {show(' '.join(sample[0].filled))} on"
+            skipped = f"{count(place, 'title row')} above it skipped, from {cite(' '.join(sample[0].filled))} on"
             self._note(sample[place].line, f"was taken as the header, and {skipped}. If not, pass {_HEADER_LINE}.")
         elif looks_like_data(sample[0], sample[1:]):
             self._note(
                 sample[0].line,
-                f"was taken as the header, but looks like data: {show(sample[0].cells)}. If there is no header, pass "
+                f"was taken as the header, but looks like data: {cite(sample[0].cells)}. If there is no header, pass "
                 "header_line=0 (--header-line 0), and otherwise the header's number.",
             )
         return place
@@ -72,10 +72,10 @@ class Grid:
         """Whether the row below the header holds only units. One that may hold more is kept. Both get a note."""
         units = unit_cells(row, below) if len(row.cells) > 1 else []
         if len(units) == len(row.filled) and self.file.options.header_line is None:
-            self._note(row.line, f"is a row of units, and was skipped: {show(units)}. To keep it, pass {_HEADER_LINE}.")
+            self._note(row.line, f"is a row of units, and was skipped: {cite(units)}. To keep it, pass {_HEADER_LINE}.")
             return True
         if units:
-            self._note(row.line, f"was read as data, but {show(units)} may be units. If so, delete that row.")
+            self._note(row.line, f"was read as data, but {cite(units)} may be units. If so, delete that row.")
         return False
 
     def _columns(self, header: Row, body: Sequence[Row]) -> dict[int, str]:
@@ -85,12 +85,12 @@ class Grid:
         unnamed = sorted(place for place in used if not names.get(place) and (place in names or not self.is_delimited))
         names |= {place: f"column_{place + 1}" for place in unnamed}
         if header.line and any(unnamed):  # A first column with no name is an index, as pandas and R write it.
-            missing = " and no ".join(show(names[place]) for place in unnamed[:5])
+            missing = " and no ".join(cite(names[place]) for place in unnamed[:5])
             self._note(header.line, f"names no {missing}, above values. If it is not the header, pass {_HEADER_LINE}.")
         columns = {place: name for place, name in sorted(names.items()) if name}
         if repeated := [name for name, uses in Counter(columns.values()).items() if uses > 1]:
             raise HfpadError(
-                f"{self.where} {header.line}, names two columns {show(repeated[0])}. "
+                f"{self.where} {header.line}, names two columns {cite(repeated[0])}. "
                 f"Rename one, or pass {_HEADER_LINE} if that is not the header."
             )
         return columns
@@ -142,13 +142,13 @@ class Grid:
         if not self.is_delimited or len(row.cells) == len(header.cells):
             place = min({place for place, cell in enumerate(row.cells) if cell.strip()} - set(places))
             raise HfpadError(
-                f"{self.where} {row.line}, has {show(row.cells[place])} in column {place + 1}, which has no name. "
+                f"{self.where} {row.line}, has {cite(row.cells[place])} in column {place + 1}, which has no name. "
                 "Name that column in the header, or clear the cell."
             )
         reference = f"the header on line {header.line}" if header.line else "the first row"
         raise HfpadError(
             f"{self.where} {row.line}, has {count(len(row.cells), 'cell')}, and {reference} has {len(header.cells)}: "
-            f"{show(row.cells)}. A cell that holds the delimiter or a line break needs double quotes around it. "
+            f"{cite(row.cells)}. A cell that holds the delimiter or a line break needs double quotes around it. "
             f"If the table was misjudged, pass {option('delimiter')} or {_HEADER_LINE}."
         )
 

@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from typing import Any
 
-from hfpad.errors import HfpadError, show
+from hfpad.errors import HfpadError, cite
 from hfpad.files.data_file import File
 
 
@@ -17,7 +17,7 @@ def parse_json(file: File, text: str, line: int = 1) -> Any:
     except json.JSONDecodeError as error:
         raise HfpadError(
             f"{file}, line {line + error.lineno - 1}, cannot be read as JSON: {error.msg.removesuffix(' at')} at "
-            f"character {error.colno}, near {show(text[max(error.pos - 20, 0) : error.pos + 20].strip())}. Mend it."
+            f"character {error.colno}, near {cite(text[max(error.pos - 20, 0) : error.pos + 20].strip())}. Mend it."
         ) from None
     except (ValueError, RecursionError) as error:
         cause = "it is nested hundreds of levels deep" if isinstance(error, RecursionError) else error
@@ -28,7 +28,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     content = dict(pairs)
     if len(content) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"an object has the key {show(key)} twice")
+        raise ValueError(f"an object has the key {cite(key)} twice")
     return content
 
 

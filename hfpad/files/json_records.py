@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from hfpad.errors import HfpadError, show
+from hfpad.errors import HfpadError, cite
 from hfpad.files.data_file import BLOCK_SIZE, EMPTY, Contents, File, in_blocks
 from hfpad.files.json_parser import parse_json
 from hfpad.files.json_types import InferredType, nested_array
@@ -71,14 +71,14 @@ def _records_in(file: File, document: Any) -> list[Any]:
     parts = list(document.values())
     wrapped = [key for key, part in document.items() if isinstance(part, list) and part and isinstance(part[0], dict)]
     if len(wrapped) > 1:
-        raise HfpadError(f"{file} holds several lists of records, {show(wrapped)}. Save each as a file of its own.")
+        raise HfpadError(f"{file} holds several lists of records, {cite(wrapped)}. Save each as a file of its own.")
     if wrapped and wrapped != ["messages"]:
         if others := [key for key in document if key not in wrapped]:
-            file.notes.append(f"Of {file}, the records in {show(wrapped[0])} were read, and not {show(others)}.")
+            file.notes.append(f"Of {file}, the records in {cite(wrapped[0])} were read, and not {cite(others)}.")
         return document[wrapped[0]]
     if parts and all(isinstance(part, dict) and list(part) == list(parts[0]) for part in parts):
         if not all(key.isdigit() for key in parts[0]):
-            file.notes.append(f"{file} was read as one row a key, without the keys: {show(list(document))}.")
+            file.notes.append(f"{file} was read as one row a key, without the keys: {cite(list(document))}.")
             return parts
         parts = [list(part.values()) for part in parts]  # pandas' columns, each from row number to value
     is_record = wrapped or any(_is_list_of(document.get(key), kind) for key, kind in _TOKEN_KEYS.items())
@@ -125,5 +125,5 @@ def _row(record: _Record, where: str) -> dict[str, Any]:
     if isinstance(record.value, str):
         return {"text": record.value}
     if not isinstance(record.value, dict):
-        raise HfpadError(f'{where} {record.number}, is {show(record.value)}. Make it an object: {{"text": "..."}}.')
+        raise HfpadError(f'{where} {record.number}, is {cite(record.value)}. Make it an object: {{"text": "..."}}.')
     return record.value

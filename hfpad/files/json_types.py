@@ -10,7 +10,7 @@ from typing import Any
 import datasets
 import pyarrow as pa
 
-from hfpad.errors import HfpadError, show
+from hfpad.errors import HfpadError, cite
 from hfpad.files.data_file import option
 
 _MAX_KEYS = 1000  # Each key costs every row a slot, so an object that is a lookup table takes quadratic room.
@@ -114,7 +114,7 @@ class InferredType:
     def _add_kind(self, kind: Any, described: str, number: int) -> None:
         if kind in (list, dict) and not self._levels:
             raise HfpadError(
-                f"{self._where} {number}, is nested too deeply at {show(self._path)}. "
+                f"{self._where} {number}, is nested too deeply at {cite(self._path)}. "
                 f"Flatten it, or raise {option('max_depth')}."
             )
         self._types.add(kind)
@@ -124,10 +124,10 @@ class InferredType:
 
     def _new_field(self, key: str, number: int) -> InferredType:
         if re.search("[\0\ud800-\udfff]", key):
-            raise HfpadError(f"{self._where} {number}, has the key {show(key)}, which cannot be stored. Rename it.")
+            raise HfpadError(f"{self._where} {number}, has the key {cite(key)}, which cannot be stored. Rename it.")
         if len(self._fields) == _MAX_KEYS:
             raise HfpadError(
-                f"{self._where} {number}, brings {show(self._path) if self._path else 'the records'} to more than "
+                f"{self._where} {number}, brings {cite(self._path) if self._path else 'the records'} to more than "
                 f"{_MAX_KEYS:,} different keys, and each would be a column. Store such data as a list."
             )
         self._fields[key] = InferredType(self._where, self._levels - 1, f"{self._path}.{key}" if self._path else key)
@@ -136,7 +136,7 @@ class InferredType:
     def _clash(self) -> str:
         *earlier, (kind, number) = self._kinds.items()
         contrast = f", where {self._where.split()[-1]} {earlier[0][1]} has {earlier[0][0]}" if earlier else ""
-        return f"{self._where} {number}, has {kind} in {show(self._path)}{contrast}"
+        return f"{self._where} {number}, has {kind} in {cite(self._path)}{contrast}"
 
 
 def nested_array(values: list[Any], kind: pa.DataType) -> pa.Array:

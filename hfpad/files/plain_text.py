@@ -13,7 +13,7 @@ from functools import partial
 from itertools import islice, zip_longest
 from pathlib import Path
 
-from hfpad.errors import HfpadError, show, warn
+from hfpad.errors import HfpadError, cite, warn
 from hfpad.files.data_file import BLOCK_SIZE, File, Options, option
 
 _WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
@@ -95,7 +95,7 @@ class Text:
             return "utf-8"
         (encoding, is_sure), remedy = _detected(file), f"If that is wrong, pass {option('encoding')}."
         if encoding.startswith(("utf-16", "utf-32", "iso2022")):
-            start = show(head.decode(encoding, "replace")[:40])
+            start = cite(head.decode(encoding, "replace")[:40])
             file.notes.append(f"{file} has no byte-order mark, and was read as {encoding}: it begins {start}. {remedy}")
             return encoding
         if head.count(0) > len(head) / 8:
@@ -162,4 +162,4 @@ def _detected(file: File) -> tuple[str, bool]:
 
 def _excerpt(line: str, pattern: re.Pattern[str]) -> str:
     found = pattern.search(line)
-    return show((found[0] if found else line).strip())
+    return cite((found[0] if found else line).strip())

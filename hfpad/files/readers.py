@@ -11,7 +11,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hfpad.errors import HfpadError, show
+from hfpad.errors import HfpadError, cite
 from hfpad.files.column_names import name_key
 from hfpad.files.conll import note_if_conll, read_conll
 from hfpad.files.data_file import BLOCK_SIZE, EMPTY, FORMATS, Contents, File, in_blocks, option, suffix_of
@@ -99,7 +99,7 @@ def _open_parquet(file: File) -> Iterator[pq.ParquetFile]:
         try:
             yield pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)  # or a row group is read whole
         except pa.ArrowException as error:
-            raise HfpadError(f"Cannot read {file} as Parquet: {show(str(error))}.") from error
+            raise HfpadError(f"Cannot read {file} as Parquet: {cite(str(error))}.") from error
 
 
 def _parquet_blocks(file: File) -> Iterator[pa.Table]:
@@ -117,7 +117,7 @@ def _features(file: File, schema: pa.Schema) -> datasets.Features:
     except (TypeError, ValueError) as error:
         raise HfpadError(f"{file} has a column of a type that a dataset cannot hold: {error}") from None
     if len(features) < len(schema):
-        raise HfpadError(f"{file} has two columns of one name: {show(schema.names)}. Rename one.")
+        raise HfpadError(f"{file} has two columns of one name: {cite(schema.names)}. Rename one.")
     return features
 
 
@@ -126,7 +126,7 @@ def _spellings(file: File, names: Sequence[str], wanted: Sequence[str]) -> list[
     exact, by_key = set(names), {name_key(name): name for name in names}
     found = [name if name in exact else by_key[name_key(name)] for name in wanted]
     if set(found) != exact:
-        raise HfpadError(f"{file} has columns that differ only in case or spaces: {show(names)}. {_REMEDY}")
+        raise HfpadError(f"{file} has columns that differ only in case or spaces: {cite(names)}. {_REMEDY}")
     return found
 
 
@@ -134,13 +134,13 @@ def _merged(first: File, features: datasets.Features, file: File, others: datase
     """Features that also hold another file's rows."""
     names, other_names = list(features), list(others)
     if sorted(map(name_key, names)) != sorted(map(name_key, other_names)):
-        raise HfpadError(f"{file} has the columns {show(other_names)}, and {first} has {show(names)}. {_REMEDY}")
+        raise HfpadError(f"{file} has the columns {cite(other_names)}, and {first} has {cite(names)}. {_REMEDY}")
     merged = {}
     for name, other_name in zip(names, _spellings(file, other_names, names), strict=True):
         ours, theirs = features[name], others[other_name]
         merged[name] = ours if ours == theirs else _widened(ours, theirs)
         if merged[name] is None:
-            raise HfpadError(f"Column {show(name)} is {theirs} in {file}, and {ours} in {first}. {_REMEDY}")
+            raise HfpadError(f"Column {cite(name)} is {theirs} in {file}, and {ours} in {first}. {_REMEDY}")
     return datasets.Features(merged)
 
 

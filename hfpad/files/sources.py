@@ -10,7 +10,7 @@ from typing import Any
 
 import datasets
 
-from hfpad.errors import HfpadError, count, show, warn
+from hfpad.errors import HfpadError, cite, count, warn
 from hfpad.files.cache import read_cached
 from hfpad.files.data_file import FORMATS, MAX_DEPTH, MAX_RECORD_CHARS, File, Options, option, suffix_of
 from hfpad.files.folders import choose_split, data_files
@@ -52,7 +52,7 @@ def read_dataset(
         max_depth: How many lists and objects may be nested in a JSON record, itself included.
     """
     if not isinstance(source, str | os.PathLike) or not str(source).strip():
-        raise HfpadError(f"The source must be a file, a folder, a glob or a hub dataset's name, not {show(source)}.")
+        raise HfpadError(f"The source must be a file, a folder, a glob or a hub dataset's name, not {cite(source)}.")
     delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
     options = Options(format, encoding, delimiter, header_line, sheet, max_record_chars, max_depth)
     path = Path(os.path.expanduser(source))
@@ -87,7 +87,7 @@ def _read(source: Path, paths: list[Path], options: Options, notes: list[str]) -
     if len(notes) > _MAX_NOTES:
         notes[_MAX_NOTES:] = [f"To see {count(len(notes) - _MAX_NOTES, 'more note')}, read fewer files at once."]
     if not len(dataset):
-        header = f", only the header {show(dataset.column_names)}" if dataset.column_names else ""
+        header = f", only the header {cite(dataset.column_names)}" if dataset.column_names else ""
         raise HfpadError(" ".join([f"{source} has no rows{header}.", *notes]))
     if notes:
         warn(" ".join(notes))
@@ -107,7 +107,7 @@ def _load_from_hub(name: str, config: str | None, split: str | None) -> datasets
         loaded = datasets.load_dataset(name, config, split=split)
     except Exception as error:  # The hub's client, its HTTP library and each builder have errors of their own.
         raise HfpadError(
-            f"{show(name)} is no file or folder, and it failed to load as a hub dataset: {error} "
+            f"{cite(name)} is no file or folder, and it failed to load as a hub dataset: {error} "
             f"(A config is given as name:config, and a split with {option('split')}.)"
         ) from error
     return _one_split(name, loaded, None)

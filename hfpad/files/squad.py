@@ -13,7 +13,7 @@ import datasets
 import pyarrow as pa
 
 from hfpad import __version__
-from hfpad.errors import HfpadError, check_path, show, warn
+from hfpad.errors import HfpadError, check_path, cite, warn
 from hfpad.files.data_file import Contents, File, Options, in_blocks
 from hfpad.files.json_parser import parse_json
 from hfpad.files.plain_text import Text
@@ -117,7 +117,7 @@ def _questions(content: Any, file: File) -> Iterator[dict[str, Any]]:
         look_at("article", article)
     look_at("file", content)
     if unknown:
-        file.notes.append(f"Of {file}, the keys that SQuAD does not have were left out: {show(sorted(unknown))}.")
+        file.notes.append(f"Of {file}, the keys that SQuAD does not have were left out: {cite(sorted(unknown))}.")
 
 
 def _answers(entry: dict[str, Any], where: str) -> list[Any]:
@@ -129,7 +129,7 @@ def _answers(entry: dict[str, Any], where: str) -> list[Any]:
     for key in sorted(entry.keys() - _KNOWN_KEYS["question"]):
         if re.fullmatch(r"(.*_)?answers?(_?text|_?start)?", key.strip().lower()) and entry[key]:
             raise HfpadError(
-                f"{where} has {show(key)} and no 'answers', so it would count as unanswerable. "
+                f"{where} has {cite(key)} and no 'answers', so it would count as unanswerable. "
                 'Write its answers as "answers": [{"text": ..., "answer_start": ...}], or remove that key.'
             )
     return []
@@ -140,6 +140,6 @@ def _field(holder: Any, key: str, kind: type, where: str) -> Any:
     if kind is int and (whole := re.fullmatch(r"(-?\d{1,9})(\.0)?", str(value))):  # Exports also write "3" and 3.0.
         return int(whole[1])
     if type(value) is not kind:
-        found = show(value) if isinstance(holder, dict) and key in holder else "nothing"
+        found = cite(value) if isinstance(holder, dict) and key in holder else "nothing"
         raise HfpadError(f"{where} needs {key!r} of type {kind.__name__} to be SQuAD format, and has {found}.")
     return value

@@ -18,7 +18,7 @@ from typing import Any
 import openpyxl
 from openpyxl.utils.escape import unescape
 
-from hfpad.errors import HfpadError, show, suggest
+from hfpad.errors import HfpadError, cite, suggest
 from hfpad.files.column_names import name_key
 from hfpad.files.data_file import EMPTY, Contents, File, option
 from hfpad.files.grids import SAMPLE_ROWS, Grid
@@ -29,7 +29,7 @@ def read_workbook(file: File) -> Contents:
     sheet = _choose_sheet(file)
     if sheet is None:
         return EMPTY
-    return Grid(file, partial(_rows, file, sheet), f"{file}, sheet {show(sheet)}, row", is_delimited=False).read()
+    return Grid(file, partial(_rows, file, sheet), f"{file}, sheet {cite(sheet)}, row", is_delimited=False).read()
 
 
 def _choose_sheet(file: File) -> str | None:
@@ -40,7 +40,7 @@ def _choose_sheet(file: File) -> str | None:
             for name in sorted(names, key=lambda name: name != wanted):
                 if name_key(name) == name_key(str(wanted)):
                     return name
-            raise HfpadError(f"{file} has no sheet {show(wanted)}. {suggest(wanted, names)}")
+            raise HfpadError(f"{file} has no sheet {cite(wanted)}. {suggest(wanted, names)}")
         samples = {name: list(islice(_nonblank_rows(book[name]), SAMPLE_ROWS)) for name in names}
     used = [name for name in names if samples[name]]
     if len(used) <= 1:
@@ -48,9 +48,9 @@ def _choose_sheet(file: File) -> str | None:
     tables = [name for name in used if _is_table(samples[name])]
     if len(tables) != 1:
         raise HfpadError(f"{file} has several sheets. Name one with {option('sheet')}. {suggest('', used)}")
-    others = ", ".join(show(name) for name in used if name not in tables)
+    others = ", ".join(cite(name) for name in used if name not in tables)
     file.notes.append(
-        f"Of {file}, sheet {show(tables[0])} was read, and not {others}. To choose, pass {option('sheet')}."
+        f"Of {file}, sheet {cite(tables[0])} was read, and not {others}. To choose, pass {option('sheet')}."
     )
     return tables[0]
 
@@ -74,7 +74,7 @@ def _open(file: File, *, results: bool) -> Iterator[Any]:
         except HfpadError:
             raise
         except Exception as error:  # Damage shows as whatever the zip or XML code happens to raise.
-            raise HfpadError(f"Cannot read {file} as an xlsx workbook: {show(str(error))}.") from error
+            raise HfpadError(f"Cannot read {file} as an xlsx workbook: {cite(str(error))}.") from error
 
 
 def _nonblank_rows(sheet: Any) -> Iterator[Row]:
@@ -92,7 +92,7 @@ def _rows(file: File, sheet: str) -> Iterator[Row]:
             for cell in (cells[place] for place in formulas):
                 if cell.value is None and cell.data_type == "n":
                     raise HfpadError(
-                        f"{file}, sheet {show(sheet)}, has a formula with no saved result in cell {cell.coordinate}. "
+                        f"{file}, sheet {cite(sheet)}, has a formula with no saved result in cell {cell.coordinate}. "
                         "Open the workbook in a spreadsheet program, and save it."
                     )
             row = Row(line, [_text(cell) for cell in cells])

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from hfpad.errors import HfpadError, show, warn
+from hfpad.errors import HfpadError, cite, warn
 from hfpad.inference.checkpoint_folder import UnreachableError, folders_of
 from hfpad.inference.layers import Layer
 from hfpad.inference.saved_modules import Module, SavedModel, is_library_object, reading, unknown_error
-from hfpad.modeling.facts import unwrap
+from hfpad.modeling.facts.model_facts import unwrap
 
 # The flags that older checkpoints have in place of `pooling_mode`, in the order in which the vectors are joined.
 _POOLING_FLAGS = {
@@ -117,7 +117,7 @@ def window_of(tokenizer: Any, model_limit: int | None) -> int | None:
                 Checkpoint(max_length=_max_length(saved.modules[0]) if saved.modules else None).window(model_limit)
             )
     if len(windows) > 1:
-        raise HfpadError(f"{show(tokenizer.name_or_path)} holds checkpoints with different windows. Pass max_length.")
+        raise HfpadError(f"{cite(tokenizer.name_or_path)} holds checkpoints with different windows. Pass max_length.")
     return next(iter(windows), model_limit)
 
 
@@ -137,9 +137,9 @@ def _saved_with(model: Any, tokenizer: Any) -> SavedModel:
 def _understood(saved: SavedModel, config: Any, tokenizer: Any) -> Checkpoint:
     transformer, *modules = saved.modules
     if transformer.kind != "Transformer":
-        raise unknown_error(f"first module is {show(transformer.kind)}")
+        raise unknown_error(f"first module is {cite(transformer.kind)}")
     if unknown := saved.settings.keys() - _SETTINGS:  # sentence-transformers passes over them too.
-        warn(f"Left out of config_sentence_transformers.json, as hfpad does not know them: {show(sorted(unknown))}.")
+        warn(f"Left out of config_sentence_transformers.json, as hfpad does not know them: {cite(sorted(unknown))}.")
     prompts = {key: prompt or "" for key, prompt in (saved.settings.get("prompts") or {}).items()}
     checkpoint = replace(
         _read_transformer(transformer, config, tokenizer),
@@ -164,13 +164,13 @@ def _read_transformer(module: Module, config: Any, tokenizer: Any) -> Checkpoint
     module.check_keys(*_TRANSFORMER_KEYS)
     task = module.config.get("transformer_task", "feature-extraction")
     if task not in _OUTPUTS:
-        raise unknown_error(f"task is {show(task)}")
+        raise unknown_error(f"task is {cite(task)}")
     modalities = module.config.get("modality_config") or {}
     call = modalities.get("message") or modalities.get("text") or {}
     if modalities and (call["method"], call["method_output_name"]) != ("forward", _OUTPUTS[task]):
-        raise unknown_error(f"model is called as {show(call)}")
+        raise unknown_error(f"model is called as {cite(call)}")
     if unknown := _options(module.config.get("processing_kwargs") or {}, "common", "text").keys() - _BATCH_OPTIONS:
-        raise unknown_error(f"texts are tokenized with {show(min(unknown))}")
+        raise unknown_error(f"texts are tokenized with {cite(min(unknown))}")
     _check_loaded_with(_options(module.config, *_CONFIG_ARGUMENTS), config, "model")
     _check_loaded_with(_options(module.config, *_TOKENIZER_ARGUMENTS), tokenizer, "tokenizer")
     lowercases, is_chat = bool(module.config.get("do_lower_case")), "message" in modalities
@@ -217,4 +217,4 @@ def _check_loaded_with(arguments: Mapping[str, Any], loaded: Any, name: str) -> 
     """sentence-transformers passes these to `from_pretrained`, so the user must have done the same."""
     for key, value in arguments.items():
         if key not in _BATCH_OPTIONS and getattr(loaded, key, getattr(loaded, "init_kwargs", {}).get(key)) != value:
-            raise HfpadError(f"The checkpoint's {name} is to be loaded with {key}={show(value)}. Pass that too.")
+            raise HfpadError(f"The checkpoint's {name} is to be loaded with {key}={cite(value)}. Pass that too.")

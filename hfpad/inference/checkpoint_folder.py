@@ -21,7 +21,7 @@ import safetensors
 import torch
 import transformers
 
-from hfpad.errors import HfpadError, show
+from hfpad.errors import HfpadError, cite
 
 _DEPTHS = ("", "*/", "*/*/")
 _MATRICES_COMPARED = 8
@@ -32,7 +32,7 @@ class UnreachableError(HfpadError):
     """A file may exist but could not be fetched, as when the hub is out of reach."""
 
     def __init__(self, name: str, file: str) -> None:
-        super().__init__(f"{show(file)} of {show(name)} could not be fetched, if it exists.")
+        super().__init__(f"{cite(file)} of {cite(name)} could not be fetched, if it exists.")
         self.may_have_none = file.endswith("modules.json")  # and so be a plain transformers model
 
 

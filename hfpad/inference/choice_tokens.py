@@ -9,7 +9,7 @@ import numpy as np
 
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.encoding.encoder import Encoder
-from hfpad.errors import RowError, show
+from hfpad.errors import RowError, cite
 from hfpad.tasks.causal_lm import without_bos
 from hfpad.tasks.completion import split_at_completions
 
@@ -27,7 +27,7 @@ def tokenize_choices(texts: list[str], choices: list[str], owners: Array, encode
     endings = [text[len(context) :] + choice for text, context, choice in zip(texts, contexts, choices, strict=True)]
     before, after = _split(contexts, endings, encoder)
     if rows := [row for row, ids in enumerate(after) if not len(ids)]:
-        raise RowError(rows, f"is {show(choices[rows[0]])}, which makes no token. Leave it out.", "continuations")
+        raise RowError(rows, f"is {cite(choices[rows[0]])}, which makes no token. Leave it out.", "continuations")
     firsts = np.searchsorted(owners, owners)
     shared = np.array([common_length(ids, before[first]) for ids, first in zip(before, firsts, strict=True)])
     whole = [np.concatenate(pair) for pair in zip(before, after, strict=True)]

@@ -13,7 +13,7 @@ from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.holder import setup_of
 from hfpad.encoding.texts import text_columns
 from hfpad.encoding.words import Words
-from hfpad.errors import HfpadError, RowError, check_int, show
+from hfpad.errors import HfpadError, RowError, check_int, cite
 from hfpad.inference.checkpoint import window_of
 from hfpad.planning.breaks import Breaks
 from hfpad.tokenizer import as_hfpad_tokenizer
@@ -143,7 +143,7 @@ class _Cutter:
                 return end, count
             limit = end - 1
         raise RowError(
-            [self._row], f"has {show(text[start])}, which alone makes more tokens than a chunk holds. Raise max_length."
+            [self._row], f"has {cite(text[start])}, which alone makes more tokens than a chunk holds. Raise max_length."
         )
 
     def _inner_break(self, start: int, limit: int) -> int:

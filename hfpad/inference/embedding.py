@@ -21,7 +21,7 @@ from hfpad.inference.framing import Frame, with_prompt
 from hfpad.inference.layers import TOKENS, VECTOR, run_layers
 from hfpad.inference.pooling import pooled_texts
 from hfpad.inference.runner import Runner, numbered_by, setup_for, whole_texts
-from hfpad.modeling.facts import unwrap
+from hfpad.modeling.facts.model_facts import unwrap
 from hfpad.planning.cuts import plan_cuts
 from hfpad.policies import Policy
 from hfpad.tokenizer import as_hfpad_tokenizer

@@ -15,7 +15,7 @@ from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.engines.base import Tokens
 from hfpad.encoding.template import Slot, Template
 from hfpad.encoding.texts import is_text
-from hfpad.errors import HfpadError, RowError, show, suggest
+from hfpad.errors import HfpadError, RowError, cite, suggest
 from hfpad.inference.checkpoint import Checkpoint
 
 Turns = Sequence[tuple[str, str]]
@@ -109,12 +109,12 @@ def with_prompt(checkpoint: Checkpoint, prompt: str | None) -> Checkpoint:
     if prompt is None:
         return checkpoint
     if not is_text(prompt):
-        raise HfpadError(f"prompt must be a text or the name of one, not {show(prompt)}.")
+        raise HfpadError(f"prompt must be a text or the name of one, not {cite(prompt)}.")
     if prompt not in checkpoint.prompts and _NAME.fullmatch(prompt):
         known = suggest(prompt, checkpoint.prompts) if checkpoint.prompts else "It has none."
         raise HfpadError(
-            f"The checkpoint has no prompt named {show(prompt)}. {known} "
-            f"A text of your own needs its separator, as in {show(prompt + ': ')}."
+            f"The checkpoint has no prompt named {cite(prompt)}. {known} "
+            f"A text of your own needs its separator, as in {cite(prompt + ': ')}."
         )
     task = {"task": prompt} if prompt in ("query", "document") else {}  # as `encode_query` tells a chat template
     options = {**task, **checkpoint.template_kwargs}

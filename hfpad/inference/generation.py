@@ -13,9 +13,9 @@ from hfpad.encoding.setup import Setup, model_limit
 from hfpad.encoding.texts import as_list
 from hfpad.errors import HfpadError, check_int
 from hfpad.inference.runner import Runner
-from hfpad.modeling.continuations import Continuations
-from hfpad.modeling.facts import ModelFacts, unwrap
-from hfpad.modeling.generation_options import GenerationOptions
+from hfpad.modeling.facts.model_facts import ModelFacts, unwrap
+from hfpad.modeling.generation.continuations import Continuations
+from hfpad.modeling.generation.options import GenerationOptions
 from hfpad.policies import Policy
 from hfpad.tasks.generation_prompts import prompt_rows, template_arguments
 from hfpad.tokenizer import as_hfpad_tokenizer

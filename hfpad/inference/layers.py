@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hfpad.errors import HfpadError, show
+from hfpad.errors import HfpadError, cite
 from hfpad.inference.saved_modules import Module, unknown_error
 
 # The library's names for what its modules read and write.
@@ -55,7 +55,7 @@ class Layer:
                 module.check_keys("embedding_dimension", "word_embedding_dimension", "layer_start", "num_hidden_layers")
                 mean = partial(_weighted_mean, module.weights()["layer_weights"], config.get("layer_start", 4))
                 return cls(ALL_LAYERS, TOKENS, mean, is_optional=True)
-        raise unknown_error(f"modules include {show(module.kind)}")
+        raise unknown_error(f"modules include {cite(module.kind)}")
 
 
 def run_layers(layers: Sequence[Layer], features: dict[str, Tensor], result: str) -> Tensor:
@@ -70,7 +70,7 @@ def run_layers(layers: Sequence[Layer], features: dict[str, Tensor], result: str
                 raise
             except RuntimeError as error:
                 raise HfpadError(
-                    f"The checkpoint's modules cannot take vectors of {given.shape[-1]} values ({show(str(error))}). "
+                    f"The checkpoint's modules cannot take vectors of {given.shape[-1]} values ({cite(str(error))}). "
                     "Use its own model and pooling."
                 ) from error
     return _feature(features, result)
@@ -82,7 +82,7 @@ def activation(name: Any) -> Function:
         return name
     found = getattr(nn, name.rpartition(".")[2], None) if name.startswith("torch.nn.") else None
     if not (isinstance(found, type) and issubclass(found, nn.Module)):
-        raise unknown_error(f"activation is {show(name)}")
+        raise unknown_error(f"activation is {cite(name)}")
     return found().eval()
 
 
@@ -114,7 +114,7 @@ def _weighted_mean(weights: Tensor, first: int, states: Tensor) -> Tensor:
 def _feature(features: dict[str, Tensor], name: str) -> Tensor:
     if name not in features:
         raise HfpadError(
-            f"The checkpoint's modules make no {show(name)} where it is needed. "
+            f"The checkpoint's modules make no {cite(name)} where it is needed. "
             "Use embed for an embedding model, rerank for a cross-encoder, and sentence-transformers for any other."
         )
     return features[name]

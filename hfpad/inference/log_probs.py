@@ -12,15 +12,15 @@ import torch
 
 from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array, Ragged, ranges
-from hfpad.encoding.layouts import pad_rows
+from hfpad.batches.padding import pad_rows
 from hfpad.inference.runner import ACCELERATOR_TOKENS, Inputs, Runner
-from hfpad.modeling.facts import unwrap
-from hfpad.modeling.flattening import shares_prefixes
-from hfpad.modeling.head import Head
-from hfpad.modeling.head_at_targets import head_input
-from hfpad.modeling.head_probe import read_head
-from hfpad.modeling.prefix_sharing import sharing_prefixes
-from hfpad.modeling.trial import input_device
+from hfpad.modeling.facts.model_facts import unwrap
+from hfpad.modeling.head.at_targets import head_input
+from hfpad.modeling.head.output_layer import Head
+from hfpad.modeling.head.reading import read_head
+from hfpad.modeling.model_state import input_device
+from hfpad.modeling.padding_free.flattening import shares_prefixes
+from hfpad.modeling.padding_free.prefix_sharing import sharing_prefixes
 from hfpad.planning.batches import Budget
 from hfpad.planning.prefix_trees import batch_by_prefix, plan_prefixes
 from hfpad.schema import STANDARD

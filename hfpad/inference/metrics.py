@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from hfpad.encoding.texts import as_list
-from hfpad.errors import HfpadError, RowError, show
+from hfpad.errors import HfpadError, RowError, cite
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
@@ -37,7 +37,7 @@ def squad_metrics(predictions: Iterable[Any], references: Iterable[Any]) -> dict
             else prediction
         )
         if not isinstance(text, str):
-            raise RowError([row], f"is {show(prediction)}, not one answer.", "predictions")
+            raise RowError([row], f"is {cite(prediction)}, not one answer.", "predictions")
         found = _words(text)
         right = [words for words in map(_words, _texts(reference, row)) if words] or [[]]
         exact += found in right
@@ -57,7 +57,7 @@ def _matched(predictions: Any, references: Any) -> tuple[list[Any], list[Any]]:
         by_id = dict(zip(right_ids, right, strict=True))
         for row, name in enumerate(given_ids):
             if name not in by_id:
-                problem = f"has the id {show(name)}, for which no reference is left. Give one prediction for each id."
+                problem = f"has the id {cite(name)}, for which no reference is left. Give one prediction for each id."
                 raise RowError([row], problem, "predictions")
             right[row] = by_id.pop(name)
     return given, right
@@ -78,7 +78,7 @@ def _texts(reference: Any, row: int) -> list[str]:
     if isinstance(reference, Mapping) and (key := "answers" if "answers" in reference else "text") in reference:
         return _texts(reference[key], row)
     if isinstance(reference, Mapping) or not isinstance(reference, Iterable):
-        raise RowError([row], f"is {show(reference)}, not a list of answers.", "references")
+        raise RowError([row], f"is {cite(reference)}, not a list of answers.", "references")
     return [text for part in reference for text in _texts(part, row)]
 
 

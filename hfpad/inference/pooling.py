@@ -14,7 +14,7 @@ from hfpad.inference.checkpoint import Checkpoint
 from hfpad.inference.framing import unpooled_tokens
 from hfpad.inference.layers import ALL_LAYERS, TOKENS, run_layers
 from hfpad.inference.runner import Runner, require_output
-from hfpad.modeling.backbone import run_backbone
+from hfpad.modeling.facts.backbone import run_backbone
 from hfpad.tasks.base import Rows
 
 

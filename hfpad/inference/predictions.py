@@ -12,7 +12,7 @@ from hfpad.arrays.arrow import from_arrow
 from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.data.record import Record, find_record
-from hfpad.errors import HfpadError, RowError, check_choice, check_list, show
+from hfpad.errors import HfpadError, RowError, check_choice, check_list, cite
 from hfpad.formats import is_joined
 from hfpad.inference.answers import Decoder, Scored, empty_answer
 from hfpad.policies import Side
@@ -116,7 +116,7 @@ def decode_tags(
 def _read_columns(prepared: Any, names: Sequence[str], task: str) -> dict[str, Any]:
     """Some columns of a dataset that was prepared with a task, as arrays."""
     if not isinstance(prepared, datasets.Dataset) or not set(names) <= set(prepared.column_names):
-        raise HfpadError(f"prepared must be a Dataset from tasks.{task}, with {list(names)}, not {show(prepared)}.")
+        raise HfpadError(f"prepared must be a Dataset from tasks.{task}, with {list(names)}, not {cite(prepared)}.")
     if is_joined(prepared):
         raise _joined_error()
     table = prepared.with_format("arrow", columns=list(names))[:]
@@ -144,7 +144,7 @@ def _at_real_tokens(predictions: Any, lengths: Array, record: Record | None, sid
     rows = []
     for number, (row, length) in enumerate(zip(map(to_numpy, predictions), lengths.tolist(), strict=True)):
         if not row.ndim or row.dtype.kind not in "iuf":
-            raise RowError([number], f"is {show(predictions[number])}, not a logit or an id for each token.")
+            raise RowError([number], f"is {cite(predictions[number])}, not a logit or an id for each token.")
         width = len(row)
         if row.dtype.kind == "f":
             width -= int(np.argmax((row[::-1] != _TRAINER_FILL).reshape(width, -1).any(1)))

@@ -15,7 +15,7 @@ import transformers
 
 from hfpad.arrays.ragged import Ragged
 from hfpad.encoding.holder import setup_of
-from hfpad.errors import HfpadError, RowError, check_int, count, loading, show, suggest, warn
+from hfpad.errors import HfpadError, RowError, check_int, cite, count, loading, suggest, warn
 from hfpad.inference.answers import Candidates, Decoder, Scored
 from hfpad.inference.questions import Question, questions_of
 from hfpad.inference.runner import Runner, numbered_by, require_output, setup_for
@@ -49,7 +49,7 @@ def pipeline(task: str = TASK, model: Any = None, *, tokenizer: Any = None, **kw
         **kwargs: For `transformers.pipeline`, such as `device`; and defaults for the options of a call.
     """
     if task != TASK:
-        raise HfpadError(f"hfpad.pipeline makes only {TASK!r}. For {show(task)}, use transformers.pipeline.")
+        raise HfpadError(f"hfpad.pipeline makes only {TASK!r}. For {cite(task)}, use transformers.pipeline.")
     register_pipelines()
     if isinstance(model, torch.nn.Module) and tokenizer is None:
         tokenizer = getattr(model, "name_or_path", None)
@@ -87,7 +87,7 @@ class QuestionAnsweringPipeline(transformers.Pipeline):
 
     def _sanitize_parameters(self, **options: Any) -> tuple[dict[str, Any], ...]:
         if unknown := options.keys() - {*_OPTIONS, *_NEEDLESS_OPTIONS}:
-            raise HfpadError(f"The pipeline has no option {show(min(unknown))}. {suggest(min(unknown), _OPTIONS)}")
+            raise HfpadError(f"The pipeline has no option {cite(min(unknown))}. {suggest(min(unknown), _OPTIONS)}")
         groups = (_WINDOW_OPTIONS, _RUN_OPTIONS, _DECODER_OPTIONS)
         return tuple({name: options[name] for name in group if options.get(name) is not None} for group in groups)
 
@@ -146,7 +146,7 @@ class QuestionAnsweringPipeline(transformers.Pipeline):
             if blank:
                 warn(f"{count(blank, 'blank document')} of {documents:,} skipped. The others keep their numbers.")
             if unread:
-                warn(f"Keys left out: {show(sorted(unread))}. The model reads only a question and its context.")
+                warn(f"Keys left out: {cite(sorted(unread))}. The model reads only a question and its context.")
 
     def preprocess(self, questions: list[Any], contexts: list[Any], task: QuestionAnswering, runner: Runner) -> Rows:
         return task.rows(Examples({"question": questions, "context": contexts}), runner.encoder)

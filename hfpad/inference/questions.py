@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from hfpad.encoding.texts import as_list, check_texts
-from hfpad.errors import HfpadError, RowError, show
+from hfpad.errors import HfpadError, RowError, cite
 
 # The inputs, and the other keys of a row of SQuAD, which name it or are its answer.
 _KNOWN_KEYS = {"question", "context", "documents", "id", "title", "answers", "is_impossible"}
@@ -34,7 +34,7 @@ class Question:
         try:
             documents = as_list(documents, "documents")
         except HfpadError:
-            raise RowError([row], f"is {show(documents)}, not a list of strings.", "documents") from None
+            raise RowError([row], f"is {cite(documents)}, not a list of strings.", "documents") from None
         try:
             check_texts(documents, "documents")
         except RowError as error:
@@ -103,7 +103,7 @@ class _SizedQuestions:
 
 def _question(sample: Any, row: int) -> Question:
     if not isinstance(sample, Mapping) or "question" not in sample or not {"context", "documents"} & sample.keys():
-        raise RowError([row], f"is {show(sample)}, not a dict with 'question', and 'context' or 'documents'.")
+        raise RowError([row], f"is {cite(sample)}, not a dict with 'question', and 'context' or 'documents'.")
     context, documents = sample.get("context"), sample.get("documents")  # A dataset has None for what a row lacks.
     if context is not None and documents is not None:
         raise RowError([row], "has both 'context' and 'documents'. Keep the one in which to look for the answer.")

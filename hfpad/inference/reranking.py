@@ -15,17 +15,17 @@ from hfpad.encoding.encoder import Encoded, Encoder
 from hfpad.encoding.engines.base import Tokens
 from hfpad.encoding.holder import setup_of
 from hfpad.encoding.texts import as_list, check_texts, is_text
-from hfpad.errors import HfpadError, check_int, show, warn
+from hfpad.errors import HfpadError, check_int, cite, warn
 from hfpad.inference.checkpoint import Checkpoint, transformer_of
 from hfpad.inference.checkpoint_folder import UnreachableError, forget_failures
-from hfpad.inference.classification import sequence_logits
+from hfpad.inference.classifying import sequence_logits
 from hfpad.inference.framing import CANNOT_ESCAPE, Frame, cannot_escape, has_pair_template, with_prompt
 from hfpad.inference.layers import SCORES, VECTOR, Function, activation, run_layers
 from hfpad.inference.log_probs import LogProbs
 from hfpad.inference.pooling import pooled_rows
 from hfpad.inference.runner import Runner, check_finite, numbered_by, setup_for
-from hfpad.modeling.facts import unwrap
-from hfpad.modeling.structure import has_head
+from hfpad.modeling.facts.model_facts import unwrap
+from hfpad.modeling.facts.structure import has_head
 from hfpad.planning.cuts import plan_cuts
 from hfpad.policies import Policy, Truncation, Windows
 from hfpad.tasks.base import Rows
@@ -61,7 +61,7 @@ def rerank(
         prompt: The name of one of the checkpoint's prompts, or a text. By default the checkpoint's default.
     """
     if not is_text(query) or not query.strip():
-        raise HfpadError(f"query must be one string with some text, not {show(query)}.")
+        raise HfpadError(f"query must be one string with some text, not {cite(query)}.")
     top_k = None if top_k is None else check_int("top_k", top_k)
     documents = as_list(documents, "documents")
     check_texts(documents, "documents")

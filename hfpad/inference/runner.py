@@ -13,20 +13,20 @@ from tqdm.auto import tqdm
 
 from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array, Ragged, ranges
+from hfpad.batches.padding import pad_rows
 from hfpad.encoding.configuring import probe_tokens
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.holder import setup_of
-from hfpad.encoding.layouts import pad_rows
 from hfpad.encoding.setup import Setup, model_limit
 from hfpad.errors import HfpadError, RowError
 from hfpad.inference.saved_modules import is_library_object
 from hfpad.ledger import Ledger, warn_of_losses
-from hfpad.modeling.batch_watch import counting_problem, times_held
-from hfpad.modeling.facts import other_side, unwrap
+from hfpad.modeling.facts.batch_parts import Sharing, sharing_at_width, split_batch, strictest
+from hfpad.modeling.facts.batch_watch import counting_problem, times_held
+from hfpad.modeling.facts.model_facts import other_side, unwrap
+from hfpad.modeling.model_state import input_device
 from hfpad.modeling.pad_token import embedding_rows, own_pad_id, with_pad_token
-from hfpad.modeling.probe import probed_facts
-from hfpad.modeling.sharing import Sharing, sharing_at_width, split_batch, strictest
-from hfpad.modeling.trial import input_device
+from hfpad.modeling.probes.padding import probed_facts
 from hfpad.planning.batches import BatchPlanner, Budget
 from hfpad.policies import Policy, Truncation, Windows
 from hfpad.schema import STANDARD, TOKEN_INPUTS

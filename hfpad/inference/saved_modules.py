@@ -13,7 +13,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from hfpad.errors import HfpadError, show
+from hfpad.errors import HfpadError, cite
 from hfpad.inference.checkpoint_folder import Folder, UnreachableError
 
 Weights = Mapping[str, torch.Tensor]
@@ -42,7 +42,7 @@ class Module:
 
     def check_keys(self, *known: str) -> None:
         if unknown := [key for key, value in self.config.items() if key not in known and value is not None]:
-            raise unknown_error(f"{self.kind} module has the setting {show(unknown[0])}")
+            raise unknown_error(f"{self.kind} module has the setting {cite(unknown[0])}")
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def reading(name: str) -> Iterator[None]:
         raise
     except (AttributeError, LookupError, TypeError, ValueError, *damage) as error:
         raise HfpadError(
-            f"The sentence-transformers files of {show(name)} cannot be read ({show(error)}). Mend or remove them."
+            f"The sentence-transformers files of {cite(name)} cannot be read ({cite(error)}). Mend or remove them."
         ) from error
 
 

@@ -12,12 +12,12 @@ import numpy as np
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.texts import as_list, check_texts
-from hfpad.errors import HfpadError, RowError, show
+from hfpad.errors import HfpadError, RowError, cite
 from hfpad.inference.choice_tokens import least_by_owner, tokenize_choices
 from hfpad.inference.log_probs import LogProbs
 from hfpad.inference.runner import Runner, numbered_by, setup_for, whole_texts
-from hfpad.modeling.causality import looks_ahead
-from hfpad.modeling.facts import ModelFacts
+from hfpad.modeling.facts.model_facts import ModelFacts
+from hfpad.modeling.probes.causality import looks_ahead
 from hfpad.planning.cuts import plan_cuts
 from hfpad.policies import Truncation, Windows
 from hfpad.schema import IGNORE, Schema
@@ -106,7 +106,7 @@ def _for_each_text(continuations: Any, count: int, is_one: bool) -> list[str | l
         try:
             check_texts(choices := as_list(each, "continuations"), "continuations")
         except HfpadError as error:
-            problem = error.problem if isinstance(error, RowError) else f"is {show(each)}, not a string or a list."
+            problem = error.problem if isinstance(error, RowError) else f"is {cite(each)}, not a string or a list."
             raise RowError([row], problem, "continuations") from None
         if "" in choices:
             raise RowError([row], "is empty, so there is nothing to score. Leave it out.", "continuations")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hfpad.arrays.ragged import Array
-from hfpad.errors import HfpadError, show
+from hfpad.errors import HfpadError, cite
 
 OUTSIDE = "O"
 
@@ -34,7 +34,7 @@ class Scheme:
         unknown = [name for name, (mark, _) in parsed.items() if mark and mark not in _MARKS]
         if unknown := unknown or _spelt_out([name for name, (mark, _) in parsed.items() if not mark]):
             raise HfpadError(
-                f"The labels {show(unknown)} are of no scheme that hfpad knows, so entities cannot be told apart. "
+                f"The labels {cite(unknown)} are of no scheme that hfpad knows, so entities cannot be told apart. "
                 "In config.id2label, begin each with B-, I-, M-, E-, L-, S-, U- or W-, or name only its kind."
             )
         marks, kinds = np.array([parsed.get(name, ("", OUTSIDE)) for name in names]).T

@@ -15,10 +15,10 @@ from hfpad.encoding.encoder import Encoded, Encoder
 from hfpad.encoding.holder import setup_of
 from hfpad.encoding.texts import text_columns
 from hfpad.encoding.words import Words, is_unspaced
-from hfpad.errors import HfpadError, RowError, show
+from hfpad.errors import HfpadError, RowError, cite
 from hfpad.inference.runner import Runner, check_finite, require_output, setup_for, whole_texts
 from hfpad.inference.tag_schemes import OUTSIDE, Scheme
-from hfpad.modeling.facts import unwrap
+from hfpad.modeling.facts.model_facts import unwrap
 from hfpad.planning.cuts import plan_short_windows
 from hfpad.policies import Policy
 from hfpad.tasks.base import Rows
@@ -76,7 +76,7 @@ def tag(
     needs_spaces = rule and not rule.all_pieces and rule.joins_syllables
     if needs_spaces and (rows := [row for row, text in enumerate(column) if hides_its_words(text)]):
         problem = (
-            f"is {show(column[rows[0]])}, with no spaces to show where its words begin, and the model learned only the "
+            f"is {cite(column[rows[0]])}, with no spaces to show where its words begin, and the model learned only the "
             "first piece of each word. Put spaces between the words, or train with all_pieces=True."
         )
         raise RowError(rows, problem, "texts")
@@ -86,7 +86,7 @@ def tag(
 
 def _word_rule(config: Any, all_pieces: bool | None) -> WordRule | None:
     if not isinstance(all_pieces, bool | None):
-        raise HfpadError(f"all_pieces must be True, False or None, not {show(all_pieces)}.")
+        raise HfpadError(f"all_pieces must be True, False or None, not {cite(all_pieces)}.")
     saved = WordRule.saved_in(config)
     return saved if all_pieces is None else replace(saved or WordRule(), all_pieces=all_pieces)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from hfpad.arrays.ragged import Array
 from hfpad.collating.columns import is_sequence
-from hfpad.errors import HfpadError, check_int, show, warn
+from hfpad.errors import HfpadError, check_int, cite, warn
 from hfpad.loading.gather import is_list_column, is_stored
 from hfpad.loading.lengths import Measure, lengths_in
 from hfpad.loading.row_groups import example_groups, rows_may_share
@@ -28,7 +28,7 @@ def checked_max_tokens(max_tokens: Any) -> MaxTokens:
     if not isinstance(max_tokens, str):
         return None if max_tokens is None else check_int("max_tokens", max_tokens)
     if max_tokens != "auto":
-        raise HfpadError(f"max_tokens must be a whole number or 'auto', not {show(max_tokens)}.")
+        raise HfpadError(f"max_tokens must be a whole number or 'auto', not {cite(max_tokens)}.")
     return "auto"
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hfpad.arrays.ragged import Array, offsets_of
-from hfpad.encoding.batch import Batch
+from hfpad.batches.batch import Batch
 from hfpad.loading.sampler import Indices
 
 _TOKENS_AHEAD = 250_000

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from hfpad.arrays.stored import row_order
+from hfpad.batches.batch import Batch
 from hfpad.collating.collator import Collator, reads
 from hfpad.collating.frames import main_input_of_row
 from hfpad.collating.masking import MaskSeed
 from hfpad.data.foreign_rows import check_spelling, is_telling, schema_of_table
-from hfpad.encoding.batch import Batch
-from hfpad.errors import HfpadError, RowError, show
+from hfpad.errors import HfpadError, RowError, cite
 from hfpad.loading.bulk import in_bulk
 from hfpad.loading.gather import Gatherer, first_row, has_nested_lists, is_list_column, is_stored, stored_lengths
 from hfpad.loading.sampler import EpochSampler
@@ -30,7 +30,7 @@ def collate_batch(collate: Collate, rows: Any, seed: MaskSeed, *, is_filler: boo
     except RowError as error:
         raise error.renumbered(seed.rows) from None
     if type(made) is not Batch and not isinstance(made, Mapping):
-        raise HfpadError(f"The collator must return a dict of tensors, not {show(made)}.")
+        raise HfpadError(f"The collator must return a dict of tensors, not {cite(made)}.")
     batch = made if type(made) is Batch else Batch(made)
     batch.indices = [] if is_filler else list(seed.rows)
     if type(made) is not Batch and "cu_seq_lens_q" in batch:  # TRL's collator lists its padding as one more sequence.

@@ -12,7 +12,7 @@ import numpy as np
 from hfpad.arrays.ragged import Array
 from hfpad.collating.choices import choice_count
 from hfpad.collating.columns import column_names, is_sequence
-from hfpad.errors import RowError, show
+from hfpad.errors import RowError, cite
 from hfpad.loading.gather import first_row, has_nested_lists, is_list_column, is_stored, stored_lengths
 
 _PAIR = ("chosen_ids", "rejected_ids")
@@ -93,5 +93,5 @@ def _cell(rows: Any, number: int, column: str) -> Any:
     row = rows[number]
     if not isinstance(row, Mapping) or row.get(column) is None:
         fix = "Tokenize with tok.prepare" if column == "input_ids" else "Make that column"
-        raise RowError([number], f"is {show(row)}, not a dict with {column}. {fix} first.")
+        raise RowError([number], f"is {cite(row)}, not a dict with {column}. {fix} first.")
     return row[column]

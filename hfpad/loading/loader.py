@@ -11,12 +11,12 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import DistributedSampler
 
+from hfpad.batches.batch import Batch
 from hfpad.collating.collator import Collator, for_dataset
 from hfpad.collating.frames import main_input_of_row
 from hfpad.data.foreign_rows import schema_of_head
 from hfpad.data.ray_blocks import is_ray_dataset
-from hfpad.encoding.batch import Batch
-from hfpad.errors import HfpadError, check_int, show
+from hfpad.errors import HfpadError, check_int, cite
 from hfpad.formats import versioned
 from hfpad.loading.batching import Batching, checked_max_tokens
 from hfpad.loading.gather import visible_columns
@@ -143,7 +143,7 @@ class Loader(torch.utils.data.DataLoader[Any]):
             )
         is_indexed = isinstance(dataset, Sized) and not isinstance(dataset, torch.utils.data.IterableDataset)
         if isinstance(dataset, Mapping | str) or not (is_indexed or isinstance(dataset, Iterable)):
-            raise HfpadError(f"A loader takes one dataset, such as prepared['train'], not {show(dataset)}.")
+            raise HfpadError(f"A loader takes one dataset, such as prepared['train'], not {cite(dataset)}.")
         # DataLoader would otherwise draw from the global generator, and a resumed run's dropout would differ.
         options.setdefault("generator", torch.Generator().manual_seed(batching.seed + batching.rank))
         options.update(batching=batching, collate_fn=unchanged)

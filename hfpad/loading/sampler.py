@@ -12,7 +12,7 @@ import numpy as np
 
 from hfpad.arrays.padding import as_lengths
 from hfpad.arrays.ragged import Array
-from hfpad.errors import HfpadError, check_int, show
+from hfpad.errors import HfpadError, check_int, cite
 from hfpad.formats import unversioned, versioned
 from hfpad.planning.batches import BatchPlanner, Budget, FlatPlanner, Planner
 from hfpad.policies import Policy
@@ -37,7 +37,7 @@ class Position(NamedTuple):
         stored = unversioned(state, "The sampler's state")
         for name, value in identity.items():
             if stored.get(name) != value:
-                change = "other data" if name == "lengths" else f"{name}={show(stored.get(name))}, not {show(value)}"
+                change = "other data" if name == "lengths" else f"{name}={cite(stored.get(name))}, not {cite(value)}"
                 raise changed_run(change)
         return cls(*(check_int(name, stored.get(name), minimum=0) for name in cls._fields))
 
@@ -187,7 +187,7 @@ class LengthBatchSampler(EpochSampler):
         world_size: int = 1,
     ) -> None:
         if not isinstance(policy, Policy | None):
-            raise HfpadError(f"policy must be a Policy, such as tok.policy, not {show(policy)}.")
+            raise HfpadError(f"policy must be a Policy, such as tok.policy, not {cite(policy)}.")
         policy = policy or Policy()
         if policy.padding.strategy == "max_length" and policy.max_length is None:
             raise HfpadError("The sampler cannot see the model's limit. Give the policy a max_length.")

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from hfpad.batches.batch import Batch
 from hfpad.collating.masking import MaskSeed
 from hfpad.data.record import find_record
-from hfpad.encoding.batch import Batch
 from hfpad.errors import HfpadError, RowError, warn
 from hfpad.loading.batching import Batching
 from hfpad.loading.indexed import Collate, collate_batch

@@ -27,9 +27,9 @@ import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 
-from hfpad.modeling import structure
 from hfpad.modeling.compiling import uncompiled
-from hfpad.modeling.facts import unwrap
+from hfpad.modeling.facts import structure
+from hfpad.modeling.facts.model_facts import unwrap
 from hfpad.modeling.pad_token import pad_id_in_config
 
 _NO_TOKEN = -1

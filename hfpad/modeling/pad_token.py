@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from hfpad.errors import HfpadError, warn
-from hfpad.modeling.facts import unwrap
-from hfpad.modeling.trial import Switches, evaluating, input_device, random_state_kept
+from hfpad.modeling.facts.model_facts import unwrap
+from hfpad.modeling.model_state import Switches, evaluating, input_device, random_state_kept
 
 
 def embedding_rows(model: Any) -> int | None:

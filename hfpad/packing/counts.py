@@ -12,7 +12,7 @@ from hfpad.arrays.ragged import Array
 from hfpad.errors import HfpadError, check_int, count
 from hfpad.formats import attach_record, is_joined, read_records
 from hfpad.ledger import Ledger
-from hfpad.planning.placement import Pieces
+from hfpad.planning.pack_rules import Pieces
 
 REMEDY = "To keep every token, raise pack's max_length or pass too_long='split'."
 

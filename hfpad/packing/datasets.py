@@ -13,12 +13,12 @@ from hfpad import __version__
 from hfpad.arrays.stored import row_order
 from hfpad.data.ray_blocks import is_ray_dataset
 from hfpad.data.record import declared_schema
-from hfpad.errors import HfpadError, RowError, check_int, count, show, warn
+from hfpad.errors import HfpadError, RowError, check_int, cite, count, warn
 from hfpad.ledger import Tally
 from hfpad.packing.counts import REMEDY, Packing, attach, counted, ledger_of
 from hfpad.packing.ray_shards import pack_on_ray
 from hfpad.packing.tables import Packer
-from hfpad.planning.placement import PackRules, TooLong
+from hfpad.planning.pack_rules import PackRules, TooLong
 from hfpad.schema import Schema
 from hfpad.storage import cached_rows, write_rows
 
@@ -79,7 +79,7 @@ def _pack(rows: Any, rules: PackRules, buffer_size: int, split: str = "") -> Any
     if is_ray_dataset(rows):
         return pack_on_ray(rows, rules)
     if not isinstance(rows, datasets.Dataset):
-        raise HfpadError(f"pack takes a Dataset, a DatasetDict or a stream, not {show(rows)}. See also plan_packs.")
+        raise HfpadError(f"pack takes a Dataset, a DatasetDict or a stream, not {cite(rows)}. See also plan_packs.")
     if rows.format["type"] == "custom":
         raise HfpadError("pack reads the stored rows, and would miss this dataset's transform. Apply it with map.")
     try:

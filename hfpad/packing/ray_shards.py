@@ -17,7 +17,7 @@ from hfpad.data.record import declared_schema
 from hfpad.errors import RowError
 from hfpad.packing.counts import attach, counted
 from hfpad.packing.tables import Packer
-from hfpad.planning.placement import PackRules, Pieces
+from hfpad.planning.pack_rules import PackRules, Pieces
 from hfpad.schema import Schema
 
 _SHARD_TOKENS = 16_000_000

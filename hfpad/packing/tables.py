@@ -13,8 +13,8 @@ from hfpad.arrays.arrow import is_list, to_arrow
 from hfpad.arrays.ragged import Array, Ragged, offsets_of, ranges
 from hfpad.arrays.stored import NumberLists, list_lengths, reader_of
 from hfpad.data.foreign_rows import schema_of_table
-from hfpad.errors import HfpadError, RowError, show
-from hfpad.planning.placement import Pieces
+from hfpad.errors import HfpadError, RowError, cite
+from hfpad.planning.pack_rules import Pieces
 from hfpad.schema import Schema
 
 _BLOCK_TOKENS = 4_000_000
@@ -109,7 +109,7 @@ class Packer:
 
 def _check_columns(schema: pa.Schema) -> None:
     if "input_ids" not in schema.names:
-        raise HfpadError(f"These rows have no input_ids, only {show(schema.names)}. Use tok.prepare first.")
+        raise HfpadError(f"These rows have no input_ids, only {cite(schema.names)}. Use tok.prepare first.")
     kind = schema.field("input_ids").type
     if not is_list(kind) or not (pa.types.is_integer(kind.value_type) or pa.types.is_null(kind.value_type)):
         raise HfpadError(f"pack needs one flat list of ids for each row, and input_ids is {kind}.")

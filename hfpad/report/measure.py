@@ -15,9 +15,9 @@ from hfpad.arrays.ragged import Array
 from hfpad.data.mapper import Mapper
 from hfpad.encoding.holder import setup_of
 from hfpad.encoding.setup import Setup
-from hfpad.errors import HfpadError, RowError, check_int, show
+from hfpad.errors import HfpadError, RowError, check_int, cite
 from hfpad.packing.counts import Packing, counted
-from hfpad.planning.placement import PackRules
+from hfpad.planning.pack_rules import PackRules
 from hfpad.policies import Padding, Policy, Windows
 from hfpad.report import outcomes, waste
 from hfpad.report.excerpts import excerpts, labelled_row
@@ -125,7 +125,7 @@ def _source(dataset: Any, mapper: Mapper) -> datasets.Dataset:
     for split in splits:
         if not isinstance(split, datasets.Dataset) or split.format["type"] == "custom":
             raise HfpadError(
-                f"length_report takes a Dataset or a DatasetDict with no transform, not {show(split)}. "
+                f"length_report takes a Dataset or a DatasetDict with no transform, not {cite(split)}. "
                 "For a stream, take a sample: Dataset.from_list(list(stream.take(10_000)))."
             )
         check_columns(mapper.columns, split.column_names)

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from hfpad.arrays.ragged import Array, Nested, Ragged
 from hfpad.encoding.costs import Costs
 from hfpad.encoding.encoder import Encoded, Encoder
-from hfpad.errors import HfpadError, check_choice, show
+from hfpad.errors import HfpadError, check_choice, cite
 from hfpad.policies import Policy, Truncation, Windows
 from hfpad.schema import IGNORE, Column, Masking, Schema, standard
 from hfpad.settings import Settings
@@ -82,7 +82,7 @@ class Task(Settings, ABC):
             if field.name in self.column_fields and not isinstance(
                 value, str | None if "None" in str(field.type) else str
             ):
-                raise HfpadError(f"{type(self).__name__}.{field.name} must name a column, not be {show(value)}.")
+                raise HfpadError(f"{type(self).__name__}.{field.name} must name a column, not be {cite(value)}.")
 
     @property
     def columns(self) -> list[str]:

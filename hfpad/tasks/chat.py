@@ -14,7 +14,7 @@ from hfpad.chat.messages import from_json, read_history, read_messages, read_opt
 from hfpad.chat.parts import Message, joined_text
 from hfpad.chat.turns import as_one, turns
 from hfpad.encoding.encoder import Encoder
-from hfpad.errors import HfpadError, check_choice, show
+from hfpad.errors import HfpadError, check_choice, cite
 from hfpad.schema import Schema
 from hfpad.tasks.base import Rows, Task
 from hfpad.tasks.causal_lm import with_own_labels
@@ -99,7 +99,7 @@ class Chat(Task):
             except (TypeError, ValueError):
                 raise HfpadError(
                     "Chat.template_kwargs must name a column, or be a dict of plain data such as "
-                    f"{{'enable_thinking': False}}, not {show(self.template_kwargs)}."
+                    f"{{'enable_thinking': False}}, not {cite(self.template_kwargs)}."
                 ) from None
 
     @property
@@ -195,7 +195,7 @@ class Chat(Task):
         """The prompt and the completion, which is empty where the first is a whole conversation."""
         if more:
             if not isinstance(value, str):
-                raise HfpadError(f"is {show(value)}, but must be text for column {self.input!r} to follow it.")
+                raise HfpadError(f"is {cite(value)}, but must be text for column {self.input!r} to follow it.")
             value = f"{value}\n\n{more}"
         prompt = read_messages(value) if completion is None else read_turns(value, "user")
         if completion is None:
@@ -213,7 +213,7 @@ class Chat(Task):
             return messages
         if not isinstance(flags, list | tuple) or len(flags) != len(messages):
             raise HfpadError(
-                f"has {len(messages)} messages, and column {self.loss_mask!r} has {show(flags)}. "
+                f"has {len(messages)} messages, and column {self.loss_mask!r} has {cite(flags)}. "
                 "Give a flag for each message, or remove that column."
             )
         pairs = zip(messages, flags, strict=True)
@@ -222,5 +222,5 @@ class Chat(Task):
 
 def _optional_text(value: Any) -> str | None:
     if not isinstance(value := joined_text(value), str | None):
-        raise HfpadError(f"is {show(value)}, not a string.")
+        raise HfpadError(f"is {cite(value)}, not a string.")
     return value if value and value.strip() else None

@@ -13,7 +13,7 @@ import numpy as np
 
 from hfpad.arrays.ragged import Array
 from hfpad.encoding.encoder import Encoder
-from hfpad.errors import HfpadError, check_choice, show
+from hfpad.errors import HfpadError, check_choice, cite
 from hfpad.policies import Policy, Windows
 from hfpad.tasks.base import Rows, Task
 from hfpad.tasks.chat_rows import holds_conversations, rows_to_classify
@@ -153,13 +153,13 @@ def _is_whole(value: Any) -> bool:
 
 def _number(value: Any) -> float:
     if not isinstance(value, numbers.Real) or not math.isfinite(value):
-        raise HfpadError(f"is {show(value)}, not a finite number.")
+        raise HfpadError(f"is {cite(value)}, not a finite number.")
     return float(value)
 
 
 def _vector(labels: Any, ids: LabelIds, size: int) -> list[float]:
     if not isinstance(labels, list | tuple):
-        raise HfpadError(f"is {show(labels)}, where other rows have a list of labels.")
+        raise HfpadError(f"is {cite(labels)}, where other rows have a list of labels.")
     # From three classes up, a full row of 0s and 1s repeats a value, so it cannot be a list of ids.
     is_multi_hot = len(labels) == size and all(label in (0, 1) for label in labels) and (size > 2 or not ids.names)
     if is_multi_hot or any(isinstance(label, float | bool) for label in labels):
@@ -167,10 +167,10 @@ def _vector(labels: Any, ids: LabelIds, size: int) -> list[float]:
             raise HfpadError(f"has {len(labels)} values, where a label vector has {size}.")
         return [_number(label) for label in labels]
     if ids.names is None:
-        raise HfpadError(f"is {show(labels)}, not a vector of {size} zeros and ones. For ids, pass label_names.")
+        raise HfpadError(f"is {cite(labels)}, not a vector of {size} zeros and ones. For ids, pass label_names.")
     chosen = {ids(label) for label in labels}
     if len(chosen) < len(labels) and not isinstance(labels[0], str):
-        raise HfpadError(f"is {show(labels)}, which repeats an id. For multi-hot vectors, cast the column to floats.")
+        raise HfpadError(f"is {cite(labels)}, which repeats an id. For multi-hot vectors, cast the column to floats.")
     return [float(number in chosen) for number in range(size)]
 
 

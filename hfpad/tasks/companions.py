@@ -12,7 +12,7 @@ import datasets
 
 from hfpad.chat.messages import as_tool, from_json, read_options, read_tools
 from hfpad.chat.parts import Message, holds_something, is_media_name, media_error
-from hfpad.errors import HfpadError, show
+from hfpad.errors import HfpadError, cite
 from hfpad.tasks.examples import Examples, texts_in
 from hfpad.tasks.label_names import distinct_values
 
@@ -31,10 +31,10 @@ _IS_GOOD = {1: True, "true": True, "True": True, 0: False, "false": False, "Fals
 def checked_companions(names: Any) -> tuple[str, ...]:
     """The `companions` that a user or a record gave, as a tuple."""
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-        raise HfpadError(f"companions must be a list of column names, not {show(names)}.")
+        raise HfpadError(f"companions must be a list of column names, not {cite(names)}.")
     known = (*SETTING, *CONTEXT, *REPLIES, *RATINGS, *WEIGHTS, "loss_mask")
     if unknown := [name for name in names if name not in known and not is_media_name(name)]:
-        raise HfpadError(f"companions has {show(unknown[0])}, which no task knows by that name. Take it out.")
+        raise HfpadError(f"companions has {cite(unknown[0])}, which no task knows by that name. Take it out.")
     return tuple(names)
 
 
@@ -117,17 +117,17 @@ def _read(name: str, cell: Any) -> Any:
     if not holds_something(cell):
         return None
     if is_media_name(name) and cell is not False:
-        raise media_error(f"is {show(cell)}")
+        raise media_error(f"is {cite(cell)}")
     if name in RATINGS and isinstance(cell, str | numbers.Real) and cell in _IS_GOOD:
         if _IS_GOOD[cell]:
             return None
         if name != "label" or isinstance(cell, bool | str):
-            raise HfpadError(f"is {show(cell)}, {_bad_reply(name, cell)}")
+            raise HfpadError(f"is {cite(cell)}, {_bad_reply(name, cell)}")
     if name in WEIGHTS and isinstance(weight := from_json(cell), numbers.Real):
         if weight == 1:
             return None
         raise HfpadError(
-            f"is {show(cell)}, and every row is trained with a weight of 1. Filter out the rows that are not to be "
+            f"is {cite(cell)}, and every row is trained with a weight of 1. Filter out the rows that are not to be "
             "trained, and remove the column."
         )
     readers = {"tools": read_tools, "functions": read_tools, "chat_template_kwargs": read_options}

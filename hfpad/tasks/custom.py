@@ -14,7 +14,7 @@ import numpy as np
 from hfpad.arrays.ragged import offsets_of
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.texts import is_text
-from hfpad.errors import HfpadError, check_choice, show
+from hfpad.errors import HfpadError, check_choice, cite
 from hfpad.policies import Truncation
 from hfpad.schema import IGNORE, Schema
 from hfpad.tasks.alignment import touched_ranges
@@ -54,7 +54,7 @@ class Custom(Task):
         check_choice("kind", self.kind, ("causal_lm", "token_classification"))
         reads = (self.reads,) if isinstance(self.reads, str) else self.reads
         if not isinstance(reads, Sequence) or not reads or not all(isinstance(name, str) for name in reads):
-            raise HfpadError(f"reads must be a list of column names, not {show(self.reads)}.")
+            raise HfpadError(f"reads must be a list of column names, not {cite(self.reads)}.")
         self._set("reads", tuple(dict.fromkeys(reads)))
         self._set("label_kind", self.kind)
 
@@ -86,7 +86,7 @@ class Custom(Task):
 
     def rows(self, examples: Examples, encoder: Encoder) -> Rows:
         if not callable(self.pieces):
-            raise HfpadError(f"Custom needs a function, not {show(self.pieces)}. A record keeps only its name.")
+            raise HfpadError(f"Custom needs a function, not {cite(self.pieces)}. A record keeps only its name.")
         parsed = examples.parse(self.reads[0], self._read, *(examples[name] for name in self.reads[1:]))
         texts, ranges, labels = [], [], []
         for pieces in parsed:
@@ -114,6 +114,6 @@ class Custom(Task):
         for piece in pieces:
             is_pair = isinstance(piece, tuple | list) and len(piece) == 2
             if not is_pair or not is_text(piece[0]) or not isinstance(piece[1], numbers.Integral | np.bool_ | None):
-                raise HfpadError(f"gave the piece {show(piece)}, not a (text, label) pair.")
+                raise HfpadError(f"gave the piece {cite(piece)}, not a (text, label) pair.")
         is_causal = self.kind == "causal_lm"
         return [(text, IGNORE if label is None or (is_causal and not label) else int(label)) for text, label in pieces]

@@ -13,7 +13,7 @@ import pyarrow as pa
 from hfpad.arrays.arrow import is_list
 from hfpad.arrays.ragged import Array
 from hfpad.encoding.texts import check_texts
-from hfpad.errors import HfpadError, RowError, show, suggest
+from hfpad.errors import HfpadError, RowError, cite, suggest
 
 T = TypeVar("T")
 
@@ -100,7 +100,7 @@ def check_columns(needed: Iterable[str], present: Iterable[str]) -> None:
     present = list(present)
     for column in needed:
         if column not in present:
-            raise HfpadError(f"There is no column {show(column)}. {suggest(column, present)}")
+            raise HfpadError(f"There is no column {cite(column)}. {suggest(column, present)}")
 
 
 def list_columns(source: Any) -> dict[str, bool]:

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hfpad.arrays.arrow import is_list
-from hfpad.errors import HfpadError, show, suggest, warn
+from hfpad.errors import HfpadError, cite, suggest, warn
 
 Integers = Literal["ids", "names"] | None
 INTEGERS = ("ids", "names", None)
@@ -29,7 +29,7 @@ def checked_names(names: Any) -> tuple[str, ...] | None:
     listed = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str | set | frozenset) else ()
     if not listed or not all(isinstance(name, str) for name in listed) or len(set(listed)) < len(listed):
         raise HfpadError(
-            f"label_names must be a list of distinct strings, in the order of their ids, not {show(names)}."
+            f"label_names must be a list of distinct strings, in the order of their ids, not {cite(names)}."
         )
     return tuple(map(str, listed))
 
@@ -80,7 +80,7 @@ def _check_lookalikes(column: str, names: Sequence[str]) -> None:
     groups = _grouped(names, lambda name: re.sub(r"\.0*$", "", unicodedata.normalize("NFKC", _tidy(name)).casefold()))
     if alike := [group for group in groups.values() if len(group) > 1]:
         problem = (
-            f"Column {column!r} has labels that differ only in case or spelling: {show(alike)}. "
+            f"Column {column!r} has labels that differ only in case or spelling: {cite(alike)}. "
             "If they mean the same, clean the column; if each is a class of its own, pass label_names."
         )
         if any(len(name) > 1 for group in alike for name in group):
@@ -100,7 +100,7 @@ def _check_single_labels(column: str, names: Sequence[str]) -> None:
     is_numeric = all(re.fullmatch(r"-?\d*\.?\d+([eE][-+]?\d+)?", name.strip()) for name in names)
     if is_numeric and (scores := [name for name in names if float(name) % 1]):
         warn(
-            f"Column {column!r} holds numbers as strings, such as {show(scores[0])}, and each is taken as a class. "
+            f"Column {column!r} holds numbers as strings, such as {cite(scores[0])}, and each is taken as a class. "
             f"For regression, use dataset.cast_column({column!r}, datasets.Value('float32')); else pass label_names."
         )
 
@@ -129,7 +129,7 @@ def _splitting(column: str, separator: str) -> str:
 
 def _several_labels(column: str, label: str, as_list: str) -> HfpadError:
     return HfpadError(
-        f"Column {column!r} has {show(label)}, which looks like several labels in one string. For multi-label "
+        f"Column {column!r} has {cite(label)}, which looks like several labels in one string. For multi-label "
         f"classification, make it a list: dataset.map(lambda row: {{{column!r}: {as_list}}}). "
         "If it is one class, list it in label_names."
     )
@@ -184,7 +184,7 @@ def declared_names(given: Sequence[str] | None, column: str, features: Iterable[
     lists |= {tuple(given)} if given else set()
     if len(lists) > 1:
         raise HfpadError(
-            f"Column {column!r} is given different label names, {' and '.join(map(show, sorted(lists)))}, so an id "
+            f"Column {column!r} is given different label names, {' and '.join(map(cite, sorted(lists)))}, so an id "
             "would have two meanings. Cast every split to one ClassLabel, and leave out label_names."
         )
     return next(iter(lists), None)
@@ -237,10 +237,10 @@ class LabelIds:
             if label not in self._ids:
                 # Only the first bad row is shown, and a suggestion takes long among many names.
                 advice, self._has_suggested = "" if self._has_suggested else suggest(label, self._ids), True
-                raise HfpadError(f"is {show(label)}, which is not in label_names. {advice}")
+                raise HfpadError(f"is {cite(label)}, which is not in label_names. {advice}")
             return self._ids[label]
         if not isinstance(label, numbers.Integral):
-            raise HfpadError(f"is {show(label)}, not a label.")
+            raise HfpadError(f"is {cite(label)}, not a label.")
         if int(label) < 0 or (self.names and int(label) >= len(self.names)):
             allowed = f"from 0 to {len(self.names) - 1}. For more, pass label_names" if self.names else "from 0 up"
             raise HfpadError(f"is {label}, and label ids run {allowed}.")

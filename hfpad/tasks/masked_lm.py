@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 import numpy as np
 
 from hfpad.encoding.encoder import Encoder
-from hfpad.errors import HfpadError, RowError, show
+from hfpad.errors import HfpadError, RowError, cite
 from hfpad.schema import Masking, Schema
 from hfpad.tasks.base import Rows, Task
 from hfpad.tasks.examples import Examples
@@ -37,7 +37,7 @@ class MaskedLM(Task):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not isinstance(self.probability, numbers.Real) or not 0 < self.probability <= 1:
-            raise HfpadError(f"probability must be above 0 and at most 1, not {show(self.probability)}.")
+            raise HfpadError(f"probability must be above 0 and at most 1, not {cite(self.probability)}.")
         self._set("probability", float(self.probability))
 
     def schema(self) -> Schema:

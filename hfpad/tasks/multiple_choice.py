@@ -15,7 +15,7 @@ from hfpad.arrays.arrow import is_list
 from hfpad.arrays.ragged import Nested
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.texts import is_text
-from hfpad.errors import HfpadError, RowError, check_int, show
+from hfpad.errors import HfpadError, RowError, check_int, cite
 from hfpad.schema import Schema
 from hfpad.tasks.base import Rows, Task
 from hfpad.tasks.examples import Examples
@@ -76,7 +76,7 @@ class MultipleChoice(Task):
 
     def _checked_choices(self, choices: Any) -> Sequence[str]:
         if not isinstance(choices, list | tuple) or len(choices) < 2 or not all(map(is_text, choices)):
-            raise HfpadError(f"is {show(choices)}, not a list of two or more strings.")
+            raise HfpadError(f"is {cite(choices)}, not a list of two or more strings.")
         if len(choices) != (self.choice_count or len(choices)):
             raise HfpadError(f"has {len(choices)} choices, where choice_count is {self.choice_count}.")
         return choices
@@ -84,5 +84,5 @@ class MultipleChoice(Task):
 
 def _label(label: Any, choices: Sequence[str]) -> int:
     if not isinstance(label, numbers.Integral) or not 0 <= int(label) < len(choices):
-        raise HfpadError(f"is {show(label)}, not the number of a choice, from 0 to {len(choices) - 1}.")
+        raise HfpadError(f"is {cite(label)}, not the number of a choice, from 0 to {len(choices) - 1}.")
     return int(label)

@@ -11,7 +11,7 @@ import numpy as np
 
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.encoding.encoder import Encoded, Encoder
-from hfpad.errors import HfpadError, check_int, show
+from hfpad.errors import HfpadError, check_int, cite
 from hfpad.policies import Policy, Truncation, Windows
 from hfpad.schema import Schema, standard
 from hfpad.tasks.base import Rows, Task
@@ -107,14 +107,14 @@ def _answer_characters(answers: Any, context: str) -> tuple[int, int]:
     spans = []
     for text, start in _listed(answers):
         if not isinstance(text, str) or not text.strip() or not isinstance(start, numbers.Integral):
-            raise HfpadError(f"has the answer {show(text)} at {show(start)}. It needs some text and a whole number.")
+            raise HfpadError(f"has the answer {cite(text)} at {cite(start)}. It needs some text and a whole number.")
         start = int(start)
         if start < 0 or not context.startswith(text, start):
             found = context.find(text)
             where = f"It is at {found}." if found >= 0 else "It is nowhere in the context."
             raise HfpadError(
-                f"has the answer {show(text)} with answer_start {start}, "
-                f"where the context has {show(context[max(start, 0) : start + len(text)])}. {where}"
+                f"has the answer {cite(text)} with answer_start {start}, "
+                f"where the context has {cite(context[max(start, 0) : start + len(text)])}. {where}"
             )
         spans.append((start + len(text) - len(text.lstrip()), start + len(text.rstrip())))
     return spans[0] if spans else (0, 0)
@@ -131,7 +131,7 @@ def _listed(answers: Any) -> list[tuple[Any, Any]]:
         if isinstance(starts, Sequence) and len(starts) == len(texts):
             return list(zip(texts, starts, strict=True))
     raise HfpadError(
-        f"is {show(answers)}. Answers look like {{'text': [...], 'answer_start': [...]}}, "
+        f"is {cite(answers)}. Answers look like {{'text': [...], 'answer_start': [...]}}, "
         "with two empty lists if the question has none."
     )
 

@@ -15,8 +15,8 @@ from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
 from hfpad.encoding.setup import Setup
 from hfpad.encoding.vocabulary import Vocabulary
-from hfpad.errors import HfpadError, show
-from hfpad.modeling.facts import ModelFacts
+from hfpad.errors import HfpadError, cite
+from hfpad.modeling.facts.model_facts import ModelFacts
 from hfpad.policies import PadToken, Policy
 from hfpad.schema import Schema
 from hfpad.settings import Settings
@@ -55,7 +55,7 @@ class Seq2Seq(Task):
             self._set("target_policy", self.target_policy or self.target_tokenizer.policy)
             self._set("target_tokenizer", setup_of(self.target_tokenizer, "Seq2Seq").vocabulary.tokenizer)
         if not isinstance(self.target_tokenizer, str | transformers.PreTrainedTokenizerBase | None):
-            raise HfpadError(f"target_tokenizer must be a tokenizer or its name, not {show(self.target_tokenizer)}.")
+            raise HfpadError(f"target_tokenizer must be a tokenizer or its name, not {cite(self.target_tokenizer)}.")
         policy = self.target_policy
         if policy is not None and (not isinstance(policy, Policy) or policy.windows or policy.padding.side == "left"):
             raise HfpadError(

@@ -13,7 +13,7 @@ from hfpad.arrays.ragged import Array, Ragged, offsets_of
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.engines.base import Tokens
 from hfpad.encoding.texts import is_text
-from hfpad.errors import HfpadError, RowError, check_choice, count, show
+from hfpad.errors import HfpadError, RowError, check_choice, cite, count
 from hfpad.planning.cuts import plan_word_windows
 from hfpad.schema import IGNORE, Column, Schema, standard
 from hfpad.tasks.base import Rows, Task
@@ -121,7 +121,7 @@ class TokenClassification(Task):
 
         def read(tags: Any, sentence: Sequence[str]) -> list[int]:
             if not isinstance(tags, list | tuple):
-                raise HfpadError(f"is {show(tags)}, not a list of tags.")
+                raise HfpadError(f"is {cite(tags)}, not a list of tags.")
             if len(tags) != len(sentence):
                 raise HfpadError(f"has {count(len(tags), 'tag')} for {count(len(sentence), 'word')}.")
             return [IGNORE if tag == IGNORE else ids(tag) for tag in tags]
@@ -141,7 +141,7 @@ def _inside(name: str) -> str:
 
 def _checked_words(words: Any) -> Sequence[str]:
     if not isinstance(words, list | tuple) or not words or not all(map(is_text, words)):
-        raise HfpadError(f"is {show(words)}, not a list of one or more words.")
+        raise HfpadError(f"is {cite(words)}, not a list of one or more words.")
     return words
 
 

@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any
 
 from hfpad.encoding.words import Words, is_hangul, is_unspaced
-from hfpad.errors import HfpadError, show
+from hfpad.errors import HfpadError, cite
 
 CONFIG_KEY = "hfpad_words"
 
@@ -73,7 +73,7 @@ class WordRule:
         try:
             return None if saved is None else cls(**saved)
         except TypeError:
-            raise HfpadError(f"config.{CONFIG_KEY} cannot be {show(saved)}. Upgrade hfpad, or delete it.") from None
+            raise HfpadError(f"config.{CONFIG_KEY} cannot be {cite(saved)}. Upgrade hfpad, or delete it.") from None
 
     def save_in(self, config: Any) -> None:
         setattr(config, CONFIG_KEY, {"all_pieces": True} if self.all_pieces else asdict(self))

@@ -14,7 +14,7 @@ from hfpad.collating.columns import is_sequence
 from hfpad.data.foreign_rows import label_column
 from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
 from hfpad.errors import HfpadError
-from hfpad.modeling.facts import find_model
+from hfpad.modeling.facts.model_facts import find_model
 from hfpad.policies import Padding, Policy
 from hfpad.schema import IGNORE
 

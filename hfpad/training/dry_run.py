@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from hfpad.modeling.trial import random_state_kept
+from hfpad.modeling.model_state import random_state_kept
 from hfpad.training import internals
 from hfpad.training.trainer_base import overriding
 

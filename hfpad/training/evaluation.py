@@ -11,7 +11,7 @@ import torch
 from accelerate.utils import gather_object, recursively_apply
 
 from hfpad.loading.loader import Loader
-from hfpad.modeling.ctc import end_in_blanks
+from hfpad.modeling.facts.ctc import end_in_blanks
 from hfpad.schema import IGNORE
 from hfpad.training import internals
 from hfpad.training.labels import NamedPredictions

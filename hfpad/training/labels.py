@@ -15,10 +15,10 @@ import torch
 from hfpad.arrays.convert import flatten
 from hfpad.data.foreign_rows import label_column
 from hfpad.data.record import find_record
-from hfpad.errors import HfpadError, count, show, warn
+from hfpad.errors import HfpadError, cite, count, warn
 from hfpad.loading.gather import is_stored
 from hfpad.loading.indexed import Collate
-from hfpad.modeling.classifier import Classifier
+from hfpad.modeling.facts.classifier import Classifier
 from hfpad.schema import IGNORE
 from hfpad.tasks.label_names import distinct_values
 
@@ -80,7 +80,7 @@ class LabelContract:
         if len(missing) > len(free):
             if len(names) != len(self.names) or (not is_training and max(ids) >= 0):
                 raise self._mismatch(names)
-            both = f"The dataset's labels are {show(names)}, and the model's {show(self.names)}."
+            both = f"The dataset's labels are {cite(names)}, and the model's {cite(self.names)}."
             if not is_training:
                 if (spelt_out := _places_by_prefix(self.names, names)) is None:
                     raise HfpadError(f"{both} Say which is which: put the dataset's names in model.config.id2label.")
@@ -100,16 +100,16 @@ class LabelContract:
         if find_record(dataset) is None and "example_index" not in dataset.features:
             column = label_column(dataset.features)
             raise HfpadError(
-                f"The dataset's ClassLabel lists {show(names)}, and the model {show(self.names)}. If the ids are the "
+                f"The dataset's ClassLabel lists {cite(names)}, and the model {cite(self.names)}. If the ids are the "
                 f"dataset's, call dataset.align_labels_with_mapping(model.config.label2id, {column!r}). If they are "
                 "the model's already, cast the column to plain integers."
             )
-        _log_once(f"hfpad: labels and predictions have the model's ids, {show(self.names)}")
+        _log_once(f"hfpad: labels and predictions have the model's ids, {cite(self.names)}")
 
     def _mismatch(self, names: Sequence[str]) -> HfpadError:
-        own = show(self.names) if any(self.names) else f"num_labels={len(self.names)}"
+        own = cite(self.names) if any(self.names) else f"num_labels={len(self.names)}"
         return HfpadError(
-            f"A dataset has {count(len(names), 'label')}, {show(names)}, which do not fit the model's {own}. "
+            f"A dataset has {count(len(names), 'label')}, {cite(names)}, which do not fit the model's {own}. "
             "Prepare all splits in one call, and load the model with num_labels=len(Record.of(prepared).label_names), "
             "and with ignore_mismatched_sizes=True if it has another head."
         )

@@ -11,11 +11,11 @@ import torch
 import transformers
 
 from hfpad.errors import HfpadError
-from hfpad.modeling.ctc import CTC_LABELS
-from hfpad.modeling.decoder_inputs import decoder_inputs_for
-from hfpad.modeling.facts import find_model
-from hfpad.modeling.flattening import shares_prefixes
-from hfpad.modeling.prefix_sharing import borrowed_tokens
+from hfpad.modeling.facts.ctc import CTC_LABELS
+from hfpad.modeling.facts.decoder_inputs import decoder_inputs_for
+from hfpad.modeling.facts.model_facts import find_model
+from hfpad.modeling.padding_free.flattening import shares_prefixes
+from hfpad.modeling.padding_free.prefix_sharing import borrowed_tokens
 from hfpad.schema import IGNORE, Schema
 from hfpad.training import internals
 from hfpad.training.progress import Meter, size_of

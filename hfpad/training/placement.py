@@ -13,11 +13,11 @@ from hfpad.collating.collator import Collator
 from hfpad.encoding.configuring import as_run, probe_tokens
 from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
 from hfpad.errors import HfpadError, warn
-from hfpad.modeling.batch_watch import padding_problem
-from hfpad.modeling.facts import ModelFacts
-from hfpad.modeling.flattening import padding_free_for_training, shares_prefixes
+from hfpad.modeling.facts.batch_watch import padding_problem
+from hfpad.modeling.facts.model_facts import ModelFacts
 from hfpad.modeling.last_token import read_last_token
-from hfpad.modeling.probe import probed_facts
+from hfpad.modeling.padding_free.flattening import padding_free_for_training, shares_prefixes
+from hfpad.modeling.probes.padding import probed_facts
 from hfpad.policies import Policy
 from hfpad.tokenizer import as_hfpad_tokenizer
 from hfpad.training.collators import foreign_policy

@@ -10,9 +10,9 @@ import transformers
 
 from hfpad.collating.collator import Collator
 from hfpad.encoding.configuring import probe_tokens
-from hfpad.modeling.continuations import Continuations
-from hfpad.modeling.facts import unwrap
-from hfpad.modeling.generation_options import GenerationOptions
+from hfpad.modeling.facts.model_facts import unwrap
+from hfpad.modeling.generation.continuations import Continuations
+from hfpad.modeling.generation.options import GenerationOptions
 from hfpad.schema import IGNORE
 from hfpad.training import internals
 from hfpad.training.placement import root_gathered

@@ -14,10 +14,11 @@ import torch
 from hfpad.collating.columns import is_sequence
 from hfpad.errors import HfpadError
 from hfpad.loading.indexed import Collate
-from hfpad.modeling.ctc import ctc_reduction, end_in_blanks, frame_counter
-from hfpad.modeling.decoder_inputs import without_start_token
-from hfpad.modeling.facts import find_model, unwrap
-from hfpad.modeling.speech import (
+from hfpad.modeling.facts.ctc import ctc_reduction, end_in_blanks, frame_counter
+from hfpad.modeling.facts.decoder_inputs import without_start_token
+from hfpad.modeling.facts.model_facts import find_model, unwrap
+from hfpad.modeling.model_state import input_device
+from hfpad.modeling.probes.speech import (
     PADDED_FRAMES,
     SPEECH_INPUTS,
     Forward,
@@ -26,7 +27,6 @@ from hfpad.modeling.speech import (
     first_output,
     normalizes_over_time,
 )
-from hfpad.modeling.trial import input_device
 from hfpad.schema import IGNORE
 from hfpad.training.collators import main_input_of
 from hfpad.training.trainer_base import overriding

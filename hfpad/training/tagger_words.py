@@ -10,8 +10,8 @@ from typing import Any
 from hfpad.data.record import find_record
 from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
 from hfpad.loading.gather import is_stored
-from hfpad.modeling.classifier import Classifier
-from hfpad.modeling.facts import find_model
+from hfpad.modeling.facts.classifier import Classifier
+from hfpad.modeling.facts.model_facts import find_model
 from hfpad.tasks.word_rule import WordRule
 
 _SAMPLE_TOKENS = 200_000

@@ -9,11 +9,11 @@ from typing import Any
 
 from accelerate.utils import extract_model_from_parallel, is_peft_model
 
-from hfpad.modeling.facts import find_model
-from hfpad.modeling.head import Head
-from hfpad.modeling.head_at_targets import loss_only
-from hfpad.modeling.head_probe import has_output_hooks, read_head
-from hfpad.modeling.trial import state_of_model
+from hfpad.modeling.facts.model_facts import find_model
+from hfpad.modeling.head.at_targets import loss_only
+from hfpad.modeling.head.output_layer import Head
+from hfpad.modeling.head.reading import has_output_hooks, read_head
+from hfpad.modeling.model_state import state_of_model
 from hfpad.training.trainer_base import TrainerBase
 
 _STEPS = ("training_step", "prediction_step")

@@ -13,10 +13,10 @@ from hfpad.chat.stopping import add_stop_tokens
 from hfpad.collating.collator import Collator
 from hfpad.data.foreign_rows import schema_of_head
 from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
-from hfpad.errors import HfpadError, check_type, show
+from hfpad.errors import HfpadError, check_type, cite
 from hfpad.loading.batching import checked_max_tokens
-from hfpad.modeling.ctc import CTC_LABELS, ctc_reduction
-from hfpad.modeling.facts import ModelFacts, find_model
+from hfpad.modeling.facts.ctc import CTC_LABELS, ctc_reduction
+from hfpad.modeling.facts.model_facts import ModelFacts, find_model
 from hfpad.modeling.pad_token import own_pad_id, set_pad_token
 from hfpad.schema import Schema
 from hfpad.tasks.base import Task
@@ -133,7 +133,7 @@ def _check_stock_arguments(trainer: Any, /, model: Any = None, args: Any = None,
     if model is not None or others.get("model_init") is None:
         check_type("model", model, torch.nn.Module, "a model, such as AutoModel.from_pretrained(name)")
     if isinstance(trainer, transformers.Seq2SeqTrainer) and not hasattr(args, "generation_config"):
-        raise HfpadError(f"args must be Seq2SeqTrainingArguments, not {show(args)}.")
+        raise HfpadError(f"args must be Seq2SeqTrainingArguments, not {cite(args)}.")
     check_type("args", args, transformers.TrainingArguments | None, "TrainingArguments")
     for name in ("train_dataset", "eval_dataset"):
         if not hasattr(dataset := others.get(name), "__getitem__"):

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import transformers
 
+from hfpad.batches.batch import Batch
 from hfpad.collating.collator import Collator
-from hfpad.encoding.batch import Batch
 from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
-from hfpad.modeling.ctc import CTC_LABELS, ctc_reduction
+from hfpad.modeling.facts.ctc import CTC_LABELS, ctc_reduction
 from hfpad.schema import Schema
 from hfpad.training.labels import LabelContract
 from hfpad.training.progress import Meter

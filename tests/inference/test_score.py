@@ -16,7 +16,7 @@ from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.holder import setup_of
 from hfpad.inference import log_probs
 from hfpad.inference.choice_tokens import tokenize_choices
-from hfpad.modeling.flattening import is_padding_free, shares_prefixes
+from hfpad.modeling.padding_free.flattening import is_padding_free, shares_prefixes
 from tests.modeling.families import START, build, word_tokenizer
 from tests.support import LONG, any_text, plain_ids, stock, texts, tiny
 from tests.support import tok as real_tok

@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from hfpad.modeling import head as head_module
-from hfpad.modeling.head_at_targets import loss_only
-from hfpad.modeling.head_probe import read_head
+from hfpad.modeling.head.at_targets import loss_only
+from hfpad.modeling.head.reading import read_head
 from tests.modeling.families import WORDS, build
 
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import hfpad
-from hfpad.modeling.flattening import shares_prefixes
+from hfpad.modeling.padding_free.flattening import shares_prefixes
 from tests.modeling.families import build
 from tests.modeling.flat_support import TREE, alone, gradients, padded
 

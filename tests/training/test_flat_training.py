@@ -5,7 +5,7 @@ import pytest
 
 import hfpad
 from hfpad import Padding, Policy, PolicyTokenizer, padding_free
-from hfpad.modeling.flattening import shares_prefixes
+from hfpad.modeling.padding_free.flattening import shares_prefixes
 from tests.modeling.families import WORDS, build, word_tokenizer
 from tests.modeling.flat_support import TREE, distinct_tokens, embedded_shapes, examples
 from tests.training.jobs import arguments

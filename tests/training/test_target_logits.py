@@ -10,7 +10,7 @@ import transformers
 import hfpad
 from hfpad import Padding, Policy
 from hfpad.modeling import head as head_module
-from hfpad.modeling.head import Head
+from hfpad.modeling.head.output_layer import Head
 from tests.support import assert_close
 from tests.training.jobs import arguments, job, weights
 from tests.training.test_trainer import check_step

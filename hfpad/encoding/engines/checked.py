@@ -15,7 +15,7 @@ from hfpad.encoding.engines.fast import FAST_ENGINES, FastEngine, ToIds
 from hfpad.encoding.engines.rust import RustEngine
 from hfpad.encoding.engines.unsafe_text import unsafe_rows
 from hfpad.encoding.engines.verdicts import Verdict
-from hfpad.errors import EngineError, HfpadError, show, warn
+from hfpad.errors import EngineError, HfpadError, cite, warn
 
 LOAD_AFTER_CHARS = 500_000
 """`"auto"` loads a fast engine after this many characters, since a smaller job would not repay the loading."""
@@ -93,7 +93,7 @@ class CheckedEngine:
             with catching_panics():
                 ids = to_ids(_with_blanks(texts, for_backend))
         except RustPanicError as error:
-            warn(f"{self.name} panicked with {show(str(error))}. The tokenizers backend does the rest of the work.")
+            warn(f"{self.name} panicked with {cite(str(error))}. The tokenizers backend does the rest of the work.")
             self.retire()
             return self._backend.tokenize(texts, escape=escape)
         except ValueError:  # It refused the batch, as at a limit of its regex library. Earlier rows are not affected.
@@ -161,14 +161,14 @@ class CheckedEngine:
         wrong = [probes[row] for row in compared if not np.array_equal(ids[row], expected[row])]
         verdict.write(passed=not wrong)
         if wrong:
-            raise HfpadError(f"{fast.name} gives wrong ids for {show(wrong[0])}. Use engine='auto'.")
+            raise HfpadError(f"{fast.name} gives wrong ids for {cite(wrong[0])}. Use engine='auto'.")
         return to_ids
 
     def _mismatch_error(self, text: str) -> EngineError:
         name = self.name
         self.retire()
         return EngineError(
-            f"{name} gave wrong ids for {show(text)}, and only a sample of its rows was checked. "
+            f"{name} gave wrong ids for {cite(text)}, and only a sample of its rows was checked. "
             "Discard what it made, and make it again with engine='tokenizers'."
         )
 

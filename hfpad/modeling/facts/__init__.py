@@ -1,0 +1,1 @@
+"""What a model's structure and config say. Nothing is run."""

@@ -1,0 +1,1 @@
+"""Continuing a batch of prompts as each is continued alone."""

@@ -1,0 +1,1 @@
+"""A language model's logits, at the targets only."""

@@ -1,0 +1,1 @@
+"""Running sequences end to end in one row, each seeing only itself."""

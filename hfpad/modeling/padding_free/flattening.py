@@ -1,0 +1,240 @@
+"""`padding_free`: changing a model so that it spends nothing on padding, and checking that its answers stay."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import transformers
+
+from hfpad.errors import HfpadError
+from hfpad.modeling.facts.adapters import virtual_tokens
+from hfpad.modeling.facts.backbone import module_under_head
+from hfpad.modeling.facts.model_facts import ModelFacts, unwrap
+from hfpad.modeling.model_state import input_device, is_half_precision, on_trial, unnoticed
+from hfpad.modeling.padding_free.attention import BASES, PREFIX, has_kernel
+from hfpad.modeling.padding_free.flat_forward import FlatForward
+from hfpad.modeling.padding_free.flat_probe import FlatProbe
+
+M = TypeVar("M")
+
+_RANDOM = re.compile("drop|jitter")
+_UNSEEN = {  # Settings whose effect a short probe may not show.
+    "attn_temperature_tuning": "it scales attention by a token's column",
+    "token_dropout": "it scales embeddings by the share of mask tokens in the whole row",
+}
+
+
+def padding_free(model: M, *, enabled: bool = True, share_prefixes: bool = False) -> M:
+    """Make a model run sequences end to end, each seeing only itself. It is changed in place, and returned.
+
+    A decoder then takes the flat batches of `Padding("free")`. An encoder takes ordinary padded batches, and skips
+    the padding. The model is checked as it is, so first move it to its device and dtype.
+
+    Args:
+        model: A transformers model, or a wrapper around one, such as PEFT's.
+        enabled: False undoes it.
+        share_prefixes: Compute the tokens that rows of a batch begin with alike only once, in padded batches too. A
+            model that cannot, such as an encoder or a hybrid, only skips the padding. A decoder then returns a cache
+            only for `use_cache=True`, and under dropout a shared token has the same noise in all its rows.
+
+    Raises:
+        HfpadError: If its answers would change. The model is then as it was.
+    """
+    inner, restore = unwrap(model), restorer_of(model)
+    _undo(inner)
+    try:
+        if enabled and (fault := _fault_in_design(model) or _install(model, share_prefixes)):
+            raise HfpadError(
+                f"{type(inner).__name__} cannot run without padding: {fault}. Use length grouping instead, "
+                "with max_tokens or train_sampling_strategy='group_by_length', and a policy without Padding('free')."
+            )
+    except BaseException:
+        restore()
+        raise
+    return model
+
+
+def restorer_of(model: Any) -> Callable[[], None]:
+    """A function that takes back every later call to `padding_free`."""
+    inner, forward = unwrap(model), flat_forward_of(model)
+    configs = [module.config for module in inner.modules() if isinstance(module, transformers.PreTrainedModel)]
+    attentions = [config._attn_implementation for config in configs]
+
+    def restore() -> None:
+        _undo(inner)
+        if forward:
+            forward.attach(model)
+        for config, attention in zip(configs, attentions, strict=True):  # Each sets those inside it, which follow it.
+            config._attn_implementation = attention
+
+    return restore
+
+
+def padding_free_for_training(model: Any, share_prefixes: bool | None, *, neftune: bool, own_loss: bool) -> None:
+    """`padding_free`, as a Trainer calls it.
+
+    With `share_prefixes=None`, a model that the user has set to share goes on doing so. Any other shares where the
+    expected gradient stays the same. That rules out NEFTune, whose scale is a row's own, and dropout under a loss of
+    the user's, which may compare two noisy copies of a row, as SimCSE and R-Drop do.
+    """
+    backbone = module_under_head(model)
+    before = FlatForward.on(backbone)
+    if share_prefixes is None and before and before.shares_prefixes and not before.keeps_padding:
+        share_prefixes = True
+    is_unasked = share_prefixes is None and not neftune and not (own_loss and _has_dropout(model))
+    padding_free(model, share_prefixes=share_prefixes or is_unasked)
+    if is_unasked and (forward := FlatForward.on(backbone)):  # The user may yet want a padded batch's cache.
+        forward.keeps_padding = unwrap(model).can_generate() and not virtual_tokens(model)
+
+
+def _has_dropout(model: Any) -> bool:
+    """In a layer, or as a rate that a module or the config keeps, as for attention."""
+    rates = (
+        value
+        for holder in (*model.modules(), unwrap(model).config.get_text_config())
+        for name, value in vars(holder).items()
+        if _RANDOM.search(type(holder).__name__.lower() if name == "p" else name)
+    )
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+
+def flat_forward_of(model: Any) -> FlatForward | None:
+    return FlatForward.on(module_under_head(model))
+
+
+def is_padding_free(model: Any) -> bool:
+    return flat_forward_of(model) is not None
+
+
+def shares_prefixes(model: Any) -> bool:
+    """Whether `padding_free` was asked to share prefixes, and found that this model can."""
+    forward = flat_forward_of(model)
+    return forward is not None and forward.shares_prefixes
+
+
+def _attention_of(backbone: Any) -> str:
+    return (backbone.config._attn_implementation or "eager").removeprefix(PREFIX)
+
+
+def _install(wrapper: Any, share_prefixes: bool) -> str | None:
+    """Change a model and probe it. Returns what is wrong with it, if anything."""
+    model = unwrap(wrapper)
+    backbone = module_under_head(model)
+    try:
+        with unnoticed():
+            with on_trial(model):
+                probe = FlatProbe(model, backbone)
+            forward = FlatForward(model, backbone, _attention_of(backbone), probe.mixers)
+            attach(forward, wrapper)
+            with on_trial(model):
+                fault = _fault_in_use(model, forward, probe)
+                forward.takes_token_types = not fault and _passes(probe.can_take_token_types)
+                if share_prefixes and not fault:
+                    # A mixer's state cannot be gathered as keys are, and FlashAttention's calls are the model's own.
+                    may_share = forward.attention in BASES and not forward.mixers and not virtual_tokens(wrapper)
+                    forward.shares_prefixes = may_share and _passes(probe.can_share)
+                    forward.keeps_padding = False
+                fault = fault or _choose_kernels(model, forward, probe)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:
+        batch = "a flat batch" if is_padding_free(model) else "a short row of ordinary tokens"
+        fault = f"{batch} fails in it ({type(failure).__name__}: {failure})"
+    return "its attention cannot be replaced" if fault and not model._can_set_attn_implementation() else fault
+
+
+def _fault_in_use(model: Any, forward: FlatForward, probe: FlatProbe) -> str | None:
+    if probe.leaks() and (forward.attention in BASES or not _only_tiles_leak(model, forward, probe)):
+        return "a layer other than attention mixes neighbouring tokens, so examples would see each other"
+    error = probe.error()
+    return f"its outputs differ from those of each example alone, by {error:.0%}" if error else None
+
+
+def _only_tiles_leak(model: Any, forward: FlatForward, probe: FlatProbe) -> bool:
+    """FlashAttention 3 and 4 load whole tiles of values, so NaN crosses over where no number would."""
+    flash, forward.attention = forward.attention, "eager"
+    model.config._attn_implementation = PREFIX + "eager"
+    try:
+        leaks = probe.leaks()
+    finally:
+        model.config._attn_implementation = forward.attention = flash
+    return not leaks and probe.kernels_hold()
+
+
+def _choose_kernels(model: Any, forward: FlatForward, probe: FlatProbe) -> str | None:
+    """Turn on each kernel that proves to keep sequences apart. Returns a fault if one cannot be done without."""
+    has_kernels = not forward.mixers or all(_try_mixers(model, forward, probe, mode) for mode in (False, True))
+    if not has_kernels and transformers.integrations.is_deepspeed_zero3_enabled():
+        return "without their own kernels its mixers run more often on one rank than on another, and ZeRO-3 would hang"
+
+    forward.may_fuse, device = True, input_device(model)
+    if forward.attention == "sdpa" and has_kernel(device):
+        # A model in float32 comes to the kernel too, once it is trained in mixed precision.
+        mixed = contextlib.nullcontext() if is_half_precision(model) else torch.autocast(device.type, torch.bfloat16)
+        with mixed:
+            forward.may_fuse = _passes(probe.kernels_hold) and (not forward.shares_prefixes or _passes(probe.can_share))
+    return None
+
+
+def _try_mixers(model: Any, forward: FlatForward, probe: FlatProbe, is_training: bool) -> bool:
+    """Whether the mixers' kernels keep sequences apart in this mode. Mamba's layers take other ones in training."""
+    model.train(is_training)
+    forward.renew()
+    for module in model.modules():  # The kernels stay, and dropout goes.
+        module.training = False
+    for mixer in forward.mixers:
+        mixer.module.training = is_training
+        mixer.trust_kernels(True)
+    if not (holds := _passes(probe.kernels_hold)):
+        for mixer in forward.mixers:
+            mixer.trust_kernels(False)
+    model.eval()
+    return holds
+
+
+def _passes(check: Callable[[], bool]) -> bool:
+    """For what the model can do without, a failure only means no."""
+    try:
+        return check()
+    except Exception:
+        return False
+
+
+def attach(forward: FlatForward, wrapper: Any) -> None:
+    forward.attach(wrapper)
+    if forward.attention in BASES:
+        _set_attention(unwrap(wrapper), PREFIX + forward.attention)
+
+
+def _undo(model: Any) -> None:
+    backbone = module_under_head(model)
+    if forward := FlatForward.on(backbone):
+        forward.detach()
+        _set_attention(model, _attention_of(backbone))
+
+
+def _set_attention(model: Any, name: str) -> None:
+    if model._can_set_attn_implementation():
+        model.set_attn_implementation(name)
+    else:  # That is a guess from its source text, and can be wrong. The probe will tell.
+        model.config._attn_implementation = name
+
+
+def _fault_in_design(wrapper: Any) -> str | None:
+    model = unwrap(wrapper)
+    backbone = module_under_head(model)
+    attention = _attention_of(backbone)
+    if model.config.is_encoder_decoder:
+        return "it is an encoder-decoder"
+    if ModelFacts.of(backbone).positions != "supplied":
+        return "it takes no position ids, so it cannot be told where a sequence begins"
+    if attention not in BASES and "flash" not in attention:
+        return f"it runs on {attention}, not on sdpa, eager or FlashAttention"
+    if any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values()):
+        return "its activated LoRA counts columns from the end of each row"
+    config = model.config.get_text_config()
+    return next((fault for setting, fault in _UNSEEN.items() if getattr(config, setting, False)), None)

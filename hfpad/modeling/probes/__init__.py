@@ -1,0 +1,1 @@
+"""Trying a model on a few made-up rows."""
