@@ -1,0 +1,180 @@
+"""Where the sequences of a batch lie. `layout_of` is the one function that works it out from a batch's keys."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from hfpad.arrays.convert import to_numpy
+from hfpad.arrays.ragged import Array, Ragged, offsets_of, ranges, real_cells
+from hfpad.errors import HfpadError
+from hfpad.planning.prefix_trees import PrefixTree, plan_prefixes
+
+SEQ_LENGTHS = "seq_lengths"
+"""The column of a packed row that lists the lengths of its sequences."""
+
+BOUNDARY_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", SEQ_LENGTHS)
+"""The keys that do nothing but say where sequences begin."""
+
+
+@dataclass(frozen=True, eq=False)
+class BatchLayout:
+    """Which cells of a batch belong to which sequence, and which sequence to which example. NumPy, on the host.
+
+        padded   a a a    lengths 3 2      flat   a a a b b    lengths 3 2
+                 b b .    rows    0 1                          rows    0 0
+
+    Attributes:
+        is_real: Rows by width, and False at padding. Each choice of a multiple-choice example is a row.
+        lengths: The real tokens of each sequence, in reading order. A row with none holds one sequence of length 0.
+        rows: Each sequence's row.
+        examples: Each sequence's example, from 0. An example is one sequence, or its choices, or its windows.
+        is_flat: Whether a row holds several sequences, or the batch has `cu_seq_lens_q`.
+        choices: How many an example has, or 0 if the batch has no such axis.
+        has_own_mask: The attention mask is not one value a token, but 4D or over a cache. It was not read.
+        sizes: For each column that runs over target tokens, frames or media items, how many each sequence has.
+        shared_prefixes: Set by `sharing_prefixes`. Read `tree`.
+    """
+
+    is_real: Array
+    lengths: Array
+    rows: Array
+    examples: Array
+    is_flat: bool = False
+    choices: int = 0
+    has_own_mask: bool = False
+    sizes: Mapping[str, Array] = field(default_factory=dict)
+    shared_prefixes: PrefixTree | None = None
+
+    @classmethod
+    def padded(cls, lengths: Array | Sequence[int], *, width: int | None = None, side: str = "right") -> BatchLayout:
+        """A sequence to a row. By default the batch is as wide as the longest."""
+        lengths, rows = np.asarray(lengths, np.int64), np.arange(len(lengths))
+        return cls(
+            real_cells(lengths, int(lengths.max(initial=0)) if width is None else width, side), lengths, rows, rows
+        )
+
+    @classmethod
+    def flat(cls, lengths: Array | Sequence[int]) -> BatchLayout:
+        """Sequences end to end in one row, with no padding."""
+        lengths = np.asarray(lengths, np.int64)
+        return cls(np.ones((1, lengths.sum()), bool), lengths, np.zeros_like(lengths), np.arange(len(lengths)), True)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether some row holds several sequences."""
+        return len(self.lengths) > len(self.is_real)
+
+    @property
+    def has_holes(self) -> bool:
+        """Whether some row has padding between its tokens."""
+        return bool((np.diff(self.is_real, axis=1, prepend=False, append=False).sum(1) > 2).any())
+
+    @property
+    def columns(self) -> Ragged:
+        """For each sequence, the columns that its tokens have in its row."""
+        return Ragged.from_lengths(self.is_real.nonzero()[1], self.lengths)
+
+    @property
+    def tree(self) -> PrefixTree:
+        """Which tokens each sequence borrows from others: none, unless prefixes are shared."""
+        return self.shared_prefixes or PrefixTree.unshared(self.lengths)
+
+    def sharing_prefixes(self, ids: Array, *, hidden_size: int | None = None) -> BatchLayout:
+        """This layout for a causal model that computes once what these ids, rows by width, begin with alike."""
+        sequences = Ragged.from_lengths(ids[self.is_real], self.lengths)
+        return replace(self, shared_prefixes=plan_prefixes(sequences, hidden_size))
+
+    def model_inputs(self) -> dict[str, Any]:
+        """The stock keys that tell a model this layout: a mask, or for sequences of 3 and 2 tokens in a flat row
+
+        position_ids 0 1 2 0 1, cu_seq_lens_q and _k 0 3 5, max_length_q and _k 3.
+        """
+        if not self.is_flat:
+            return {"attention_mask": self.is_real.astype(np.int64)}
+        inputs: dict[str, Any] = {"position_ids": ranges(np.zeros_like(self.lengths), self.lengths)[None]}
+        for side in "qk":
+            inputs[f"cu_seq_lens_{side}"] = offsets_of(self.lengths).astype(np.int32)
+            inputs[f"max_length_{side}"] = int(self.lengths.max(initial=0))
+        return inputs
+
+
+def layout_of(batch: Mapping[str, Any]) -> BatchLayout:
+    """The layout of a batch, of the keywords of a model call, or of one row. Keys that are None count as absent.
+
+    Anyone may change a batch's tensors, so the keys are always read. The layout that a `Batch` was made with knows
+    more than they say, such as which windows are one example, and is returned as long as they agree with it.
+    A batch with no ids, embeddings or mask has rows of width 0.
+    """
+    given = {name: value for name, value in batch.items() if value is not None}
+    shape, mask = _token_shape(given), given.get("attention_mask")
+    has_own_mask = mask is not None and tuple(np.shape(mask)) != shape
+    mask = np.ones(shape, bool) if mask is None or has_own_mask else to_numpy(mask)
+    mask = mask.reshape(int(np.prod(shape[:-1])), shape[-1])
+    is_real = mask != 0
+
+    lengths, rows = is_real.sum(1), np.arange(len(mask))
+    if len(inner := _inner_starts(given, shape, mask, offsets := offsets_of(lengths))):
+        rows = np.sort(np.append(rows, offsets.searchsorted(inner, "right") - 1))
+        lengths = np.diff(np.sort(np.append(offsets, inner)))
+    choices, is_flat = shape[1] if len(shape) == 3 else 0, len(inner) > 0 or "cu_seq_lens_q" in given
+    examples = rows // choices if choices else np.arange(len(rows))
+    made = getattr(batch, "made_layout", None)
+    is_same_kind = made and (made.is_flat, made.choices, made.has_own_mask) == (is_flat, choices, has_own_mask)
+    if made and is_same_kind and np.array_equal(made.lengths, lengths) and np.array_equal(made.is_real, is_real):
+        return made
+    return BatchLayout(is_real, lengths, rows, examples, is_flat, choices, has_own_mask)
+
+
+def _token_shape(given: Mapping[str, Any]) -> tuple[int, ...]:
+    """The shape of a value for each token: (width,), (rows, width) or (examples, choices, width)."""
+    try:
+        for name, axes in (("input_ids", None), ("inputs_embeds", -1), ("attention_mask", None)):
+            if name in given and (shape := tuple(np.shape(given[name]))[:axes]):
+                return shape
+    except ValueError:
+        raise HfpadError(f"The rows of {name!r} differ in length, so this is no batch. Collate them first.") from None
+    return next((len(value) for value in given.values() if getattr(value, "ndim", 0)), 0), 0
+
+
+def _inner_starts(given: Mapping[str, Any], shape: tuple[int, ...], mask: Array, offsets: Array) -> Array:
+    """Where the second and later sequences of rows begin, counted in real tokens, as the rows' `offsets` are.
+
+    The first of these that the batch has decides:
+    1. `cu_seq_lens_q`.
+    2. `seq_lengths`, a list for each row.
+    3. A number for each token's sequence, in `seq_idx` or in the mask.
+    4. Position ids that fall back to their row's first, or below it, on every axis that they have.
+    """
+    is_real, counts = mask != 0, np.diff(offsets)
+    if "cu_seq_lens_q" in given:
+        return np.setdiff1d(_declared_bounds(to_numpy(given["cu_seq_lens_q"]).ravel(), is_real), offsets)
+    if SEQ_LENGTHS in given:
+        lists = given[SEQ_LENGTHS] if len(shape) > 1 else [given[SEQ_LENGTHS]]
+        cuts = [to_numpy(sizes).cumsum()[:-1].clip(0, counts[row]) + offsets[row] for row, sizes in enumerate(lists)]
+        return np.setdiff1d(np.concatenate([offsets, *cuts]).astype(np.int64), offsets)
+    numbers = to_numpy(given["seq_idx"]).reshape(mask.shape) if np.shape(given.get("seq_idx")) == shape else mask
+    are_numbered = numbers.dtype.kind in "iu" and (numbers is not mask or mask.max(initial=0) > 1)
+    if are_numbered and len(starts := np.setdiff1d(np.flatnonzero(np.diff(numbers[is_real])) + 1, offsets)):
+        return starts
+    positions = to_numpy(given.get("position_ids", ()))
+    if not offsets[-1] or positions.shape[-len(shape) :] not in (shape, (1, *shape[1:]), shape[-1:]):
+        return offsets[:0]
+    axes = np.broadcast_to(positions, np.broadcast_shapes(positions.shape, shape)).reshape(-1, *mask.shape)[:, is_real]
+    firsts = np.repeat(axes[:, offsets[:-1][counts > 0]], counts[counts > 0], 1)
+    return np.setdiff1d(np.flatnonzero((axes[:, 1:] <= np.minimum(firsts[:, 1:], axes[:, :-1])).all(0)) + 1, offsets)
+
+
+def _declared_bounds(bounds: Array, is_real: Array) -> Array:
+    """`cu_seq_lens_q`, counted in real tokens. Some collators count the padding too."""
+    total = is_real.sum()
+    if len(bounds) < 2 or bounds[0] or bounds[-1] not in (total, is_real.size) or np.diff(bounds).min() < 0:
+        raise HfpadError(
+            f"cu_seq_lens_q does not describe this batch of {total:,} tokens. "
+            "Nothing may add tokens to a flat batch or split it, as prompt tuning and DataParallel do."
+        )
+    bounds = bounds.astype(np.int64)
+    return bounds if bounds[-1] == total else offsets_of(is_real.ravel())[bounds]
