@@ -69,7 +69,8 @@ def test_the_choices_of_an_example_are_its_sequences():
 @pytest.mark.parametrize("shape", [(1, 1, 5, 5), (1, 9)])
 def test_a_mask_that_is_not_one_value_a_token_is_not_read(shape):
     layout = layout_of({"input_ids": ROW, "attention_mask": np.zeros(shape)})
-    assert layout.has_own_mask and layout.is_real.all()
+    assert layout.has_own_mask
+    assert layout.is_real.all()
 
 
 @pytest.mark.parametrize("bounds", [[0, 4], [1, 5], [0, 4, 3, 5], [5]])
