@@ -6,6 +6,8 @@ Names load on first use, so `import hfpad` imports neither torch nor transformer
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from hfpad import moved  # noqa: F401  It lets pickles of earlier releases open.
+
 __version__ = "0.3.0"
 
 if TYPE_CHECKING:

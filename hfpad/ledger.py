@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 from hfpad.errors import HfpadError, check_list, cite, count, name_rows, visible, warn
@@ -56,7 +56,7 @@ class Ledger:
             object.__setattr__(self, name, tuple(sorted(set(check_list(name, getattr(self, name), "names")))))
 
     def __add__(self, other: Ledger) -> Ledger:
-        sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
+        sums = {each.name: getattr(self, each.name) + getattr(other, each.name) for each in fields(self)}
         return Ledger(**{**sums, "unknown_example": self.unknown_example or other.unknown_example})
 
     def __str__(self) -> str:

@@ -15,8 +15,9 @@ from hfpad.tasks.base import LABEL_KINDS
 from tests.support import ROOT
 
 ROOMS = """
-errors limits settings storage formats policies schema ledger arrays masks planning batches modeling encoding files chat
-tasks data packing tokenizer_base tokenizer auto collating loading training inference checking report cli __main__
+moved errors limits settings storage formats policies schema ledger arrays masks planning batches modeling encoding
+files chat tasks data packing tokenizer_base tokenizer auto collating loading training inference checking
+report cli __main__
 """.split()  # noqa: SIM905
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NoReturn
 
 from hfpad import tasks
@@ -19,6 +19,8 @@ from hfpad.tasks.causal_lm import with_own_labels
 
 TASKS: dict[str, type[Task]] = {kind.name: kind for kind in vars(tasks).values() if kind in Task.__subclasses__()}
 """Each of hfpad's tasks, by its name in records and configs."""
+
+_NO_SCHEMA = Schema()
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Record:
     task: Task
     tokenizer: Mapping[str, str]
     ledger: Ledger | None
-    schema: Schema = field(default_factory=Schema)
+    schema: Schema = _NO_SCHEMA
 
     @property
     def label_names(self) -> Sequence[str] | None:

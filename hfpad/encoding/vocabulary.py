@@ -55,6 +55,9 @@ class Vocabulary:
         cached = {name for name, member in vars(Vocabulary).items() if isinstance(member, cached_property)}
         return {name: value for name, value in vars(self).items() if name not in cached}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_added_count": len(added_tokens_of(state["tokenizer"])), **state})  # 0.2.0 pickled none.
+
     def _learn(self, texts: int) -> Template | HfpadError:
         try:
             return Template.learn(self.tokenizer, texts)
