@@ -52,7 +52,7 @@ if TYPE_CHECKING:
     from hfpad.policies import Policy as Policy
     from hfpad.policies import Truncation as Truncation
     from hfpad.policies import Windows as Windows
-    from hfpad.report.figures import LengthReport as LengthReport
+    from hfpad.report.length_report import LengthReport as LengthReport
     from hfpad.report.measure import length_report as length_report
     from hfpad.tokenizer import PolicyTokenizer as PolicyTokenizer
     from hfpad.training.trainer import Seq2SeqTrainer as Seq2SeqTrainer
@@ -90,7 +90,7 @@ _EXPORTS = {
     "policies": ("Padding", "PadToken", "Policy", "Truncation", "Windows"),
     "files.sources": ("read_dataset",),
     "files.squad": ("read_squad",),
-    "report.figures": ("LengthReport",),
+    "report.length_report": ("LengthReport",),
     "report.measure": ("length_report",),
     "tokenizer": ("PolicyTokenizer",),
     "training.trainer": ("Seq2SeqTrainer", "Trainer", "TrainerMixin"),

@@ -18,6 +18,7 @@ MOVED = {  # For each module that is gone, the module that now holds each class.
     "hfpad.modeling.rotary": {"FlatRotary": "hfpad.modeling.padding_free.rotary"},
     "hfpad.modeling.scatter": {"_scatter_pending": "hfpad.modeling.padding_free.scatter"},
     "hfpad.modeling.thresholds": {"Threshold": "hfpad.modeling.facts.thresholds"},
+    "hfpad.report.figures": {"LengthReport": "hfpad.report.length_report", "Loss": "hfpad.report.statistics"},
 }
 
 

@@ -8,7 +8,7 @@ from tests import reference
 from tests.support import ROOT
 from tests.training.test_trl import HAS_TRL
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def code_of(page):

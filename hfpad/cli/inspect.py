@@ -11,7 +11,7 @@ from rich.console import Console
 
 from hfpad.cli.console import CHECK_FAILED, say
 from hfpad.cli.job import Job
-from hfpad.report.figures import LengthReport
+from hfpad.report.length_report import LengthReport
 from hfpad.report.measure import length_report
 
 

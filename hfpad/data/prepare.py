@@ -106,23 +106,28 @@ def _map_stream(stream: datasets.IterableDataset, mapper: Mapper) -> datasets.It
     # Not in Arrow format: there, `datasets` numbers a stream's rows by what the function returns, which windows
     # and skipped rows throw off.
     features = stream.features and mapper.features(stream.features)
-    source = stream.with_format(None)
-    if stream.column_names is not None:  # Otherwise the task finds its columns in each block.
-        source = source.select_columns(mapper.columns)
+    source, options = stream.with_format(None), {"batched": True, "fn_kwargs": {"mapper": mapper}}
     # `map` counts only rows. So each block is first made one row, and the mapper gets those one at a time.
-    options = {"batched": True, "fn_kwargs": {"mapper": mapper}}
-    blocks = source.map(_into_blocks, batch_size=_STREAM_ROWS, with_indices=True, **options).select_columns(_BLOCK)
+    grouping = {"batch_size": _STREAM_ROWS, "with_indices": True, **options}
+    if stream.column_names is None:  # The task finds its columns in each block.
+        blocks = source.map(_into_blocks_of_any_columns, **grouping).select_columns(_BLOCK)
+    else:
+        blocks = source.select_columns(mapper.columns).map(_into_blocks, remove_columns=mapper.columns, **grouping)
     return blocks.map(_map_block, batch_size=1, remove_columns=_BLOCK, features=features, **options)
 
 
 def _into_blocks(rows: dict[str, Any], indices: Sequence[int], mapper: Mapper) -> dict[str, list[Any]]:
-    """The rows as blocks of a bounded size. Their own columns, which `map` would keep, are blanked to that length."""
     check_columns(read := mapper.for_source(rows).task.columns, rows)
     sizes = np.sum([[sum(map(len, texts_in(cell))) for cell in rows[name]] for name in read], axis=0)
     step = rows_per_block(sizes, STREAM_BLOCK_CHARS)
     parts = [slice(start, start + step) for start in range(0, len(indices), step)]
-    blocks = [({name: cells[part] for name, cells in rows.items()}, indices[part]) for part in parts]
-    return {**{name: [None] * len(blocks) for name in rows}, _BLOCK: blocks}
+    return {_BLOCK: [({name: cells[part] for name, cells in rows.items()}, indices[part]) for part in parts]}
+
+
+def _into_blocks_of_any_columns(rows: dict[str, Any], indices: Sequence[int], mapper: Mapper) -> dict[str, list[Any]]:
+    """`map` removes only columns that it is told of, so the others are blanked to the length of the result."""
+    blocks = _into_blocks(rows, indices, mapper)
+    return {name: [None] * len(blocks[_BLOCK]) for name in rows} | blocks
 
 
 def _map_block(blocks: dict[str, Any], mapper: Mapper) -> Any:

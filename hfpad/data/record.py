@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NoReturn
 
 from hfpad import tasks
@@ -19,8 +19,6 @@ from hfpad.tasks.causal_lm import with_own_labels
 
 TASKS: dict[str, type[Task]] = {kind.name: kind for kind in vars(tasks).values() if kind in Task.__subclasses__()}
 """Each of hfpad's tasks, by its name in records and configs."""
-
-_NO_SCHEMA = Schema()
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,10 @@ class Record:
     task: Task
     tokenizer: Mapping[str, str]
     ledger: Ledger | None
-    schema: Schema = _NO_SCHEMA
+    schema: Schema = field(default_factory=Schema)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"schema": state["task"].schema(), **state})  # 0.1.0 pickled none.
 
     @property
     def label_names(self) -> Sequence[str] | None:

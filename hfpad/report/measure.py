@@ -21,9 +21,10 @@ from hfpad.planning.pack_rules import PackRules
 from hfpad.policies import Padding, Policy, Windows
 from hfpad.report import outcomes, waste
 from hfpad.report.excerpts import excerpts, labelled_row
-from hfpad.report.figures import LengthReport, Loss
+from hfpad.report.length_report import LengthReport
 from hfpad.report.outcomes import Outcome
 from hfpad.report.prefixes import shared_share
+from hfpad.report.statistics import Loss
 from hfpad.schema import Schema
 from hfpad.tasks.base import Task
 from hfpad.tasks.examples import check_columns

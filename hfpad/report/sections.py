@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from hfpad.checking.display import MarkedRows
 from hfpad.errors import count, visible
 from hfpad.planning.budgets import round_budget
+from hfpad.report.statistics import LengthStatistics, Loss
 from hfpad.settings import as_code
-
-if TYPE_CHECKING:
-    from hfpad.report.figures import LengthReport, Loss
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ class Section:
     marked: MarkedRows | None = None
 
 
-def sections(report: LengthReport) -> list[Section]:
+def sections(report: LengthStatistics) -> list[Section]:
     quotes = [
         (
             f"Row {each.row} loses {count(each.tokens_dropped, 'token')}",
@@ -52,7 +49,7 @@ def sections(report: LengthReport) -> list[Section]:
     return [_summary(report), _lengths(report), _limits(report), *fallen, row, _batching(report), _advice(report)]
 
 
-def _summary(report: LengthReport) -> Section:
+def _summary(report: LengthStatistics) -> Section:
     limit = report.policy.max_length
     sentences = [
         f"{count(report.rows, 'row')} and {count(report.tokens, 'token')} with the special ones, "
@@ -70,7 +67,7 @@ def _lost(loss: Loss) -> str:
     return f"{loss.ledger}{targets}"
 
 
-def _lengths(report: LengthReport) -> Section:
+def _lengths(report: LengthStatistics) -> Section:
     bins, limit = report.histogram, report.policy.max_length or float("inf")
     fullest = max(each["rows"] for each in bins)
     rows = [
@@ -81,7 +78,7 @@ def _lengths(report: LengthReport) -> Section:
     return Section("Lengths", [quantiles], ("tokens", "rows"), rows, is_histogram=True)
 
 
-def _limits(report: LengthReport) -> Section:
+def _limits(report: LengthStatistics) -> Section:
     def share(number: int, total: int) -> str:
         return f"{number:,} ({number / total:.1%})" if number else "0"
 
@@ -111,7 +108,7 @@ def _limits(report: LengthReport) -> Section:
     return Section("What each limit loses", header=header, rows=rows)
 
 
-def _batching(report: LengthReport) -> Section:
+def _batching(report: LengthStatistics) -> Section:
     rows = [
         Row(
             (f"{way.name}: {way.how}", f"{way.steps:,}", f"{way.attention:,.2f}×", f"{way.padding:.1%}"),
@@ -128,7 +125,7 @@ def _batching(report: LengthReport) -> Section:
     return Section("What each way of batching wastes", sentences, ("batches", "steps", "attention", "padding"), rows)
 
 
-def _advice(report: LengthReport) -> Section:
+def _advice(report: LengthStatistics) -> Section:
     policy = report.recommended
     budget = round_budget(report.max_tokens, (policy.max_length or 1) * (report.task.get("choice_count") or 1))
     sentences = [f"{_lost(report.recommended_loss)}. Batch with max_tokens={budget}."]

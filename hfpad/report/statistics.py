@@ -1,4 +1,4 @@
-"""The length report itself."""
+"""The figures in a length report."""
 
 from __future__ import annotations
 
@@ -10,9 +10,7 @@ from hfpad.checking.display import MarkedRow
 from hfpad.ledger import Ledger
 from hfpad.packing.counts import Packing
 from hfpad.policies import Policy
-from hfpad.report import page, terminal
 from hfpad.report.excerpts import Excerpt
-from hfpad.report.sections import Section, sections
 from hfpad.report.waste import Waste
 
 
@@ -32,8 +30,8 @@ class Loss:
 
 
 @dataclass(frozen=True, repr=False)
-class LengthReport:
-    """Lengths, loss and waste. It shows itself in a terminal and in a notebook; docs/report.md has the fields."""
+class LengthStatistics:
+    """All that `length_report` measures. docs/report.md describes the fields."""
 
     tokenizer: str
     task: Mapping[str, Any]
@@ -69,20 +67,3 @@ class LengthReport:
         """The report as plain data, fit for JSON."""
         policies = {"policy": self.policy.to_dict(), "recommended": self.recommended.to_dict()}
         return {**asdict(self), **policies, "dropped": self.dropped}
-
-    def to_html(self) -> str:
-        """One page that needs no other file."""
-        return page.whole(self._sections)
-
-    @property
-    def _sections(self) -> list[Section]:
-        return sections(self)
-
-    def _repr_html_(self) -> str:
-        return page.fragment(self._sections)
-
-    def __rich__(self) -> Any:
-        return terminal.renderable(self._sections)
-
-    def __repr__(self) -> str:
-        return terminal.plain(self._sections)
