@@ -50,6 +50,8 @@ def read_messages(value: Any) -> list[Message]:
 
 def read_turns(value: Any, role: str) -> list[Message]:
     """Messages, from a list of them, from one, or from text that `role` says."""
+    if type(value) is int:  # as in {"instruction": "2 + 2?", "output": 4}
+        value = str(value)
     if isinstance(value, str):
         if not value.strip():
             raise HfpadError("is empty.")
@@ -86,6 +88,9 @@ def _unfolded(item: Message) -> list[Message]:
         asker, replier = (
             next((key for key in item if _OTHER_ROLES.get(key, key) == role), None) for role in ("user", "assistant")
         )
+        if {"input", "output"} <= item.keys() and not (asker or replier):  # XTuner's and Capybara's
+            system = [{"role": "system", "content": text} for text in [item.pop("system", "")] if text]
+            return system + _unfolded({"user": item.pop("input"), "assistant": item.pop("output"), **item})
         if asker and replier:
             return [
                 {"role": asker, "content": item.pop(asker)},

@@ -19,7 +19,8 @@ from hfpad.errors import HfpadError, RowError, check_choice, check_list, check_t
 from hfpad.ledger import Ledger, Tally
 from hfpad.settings import limit_in_force, under_limits
 from hfpad.tasks.base import Rows, Task
-from hfpad.tasks.examples import Examples, as_python, check_columns, list_columns
+from hfpad.tasks.companions import offered_columns
+from hfpad.tasks.examples import Examples, as_python, check_columns
 
 OnInvalid = Literal["error", "skip"]
 
@@ -67,7 +68,7 @@ class Mapper:
 
     def for_source(self, source: Any) -> Mapper:
         """This mapper, with the columns that its task finds in a dataset or a block."""
-        task = self.task.for_columns(list_columns(source))
+        task = self.task.for_columns(offered_columns(source, self.keep_columns))
         if task is self.task:
             return self
         mapper = self.for_task(task)

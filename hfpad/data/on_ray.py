@@ -17,7 +17,9 @@ from hfpad.data.ray_blocks import dataset_of, ordered_blocks, results_of, run
 from hfpad.data.record import write_record
 from hfpad.ledger import Ledger, warn_of_losses
 from hfpad.tasks.base import Task
-from hfpad.tasks.examples import check_columns, list_columns
+from hfpad.tasks.companions import offered_columns
+from hfpad.tasks.examples import check_columns
+from hfpad.tasks.label_names import merged_spellings
 
 
 def prepare_on_ray(source: Any, mapper: Mapper) -> Any:
@@ -41,7 +43,7 @@ def _agreed(tasks: Sequence[Task]) -> Task:
     task: Any = tasks[0]
     if lists := {tuple(names) for other in tasks if (names := getattr(other, "label_names", None))}:
         are_numbers = all(names == tuple(map(str, range(len(names)))) for names in lists)
-        names = max(lists, key=len) if are_numbers or len(lists) == 1 else sorted(set().union(*lists))
+        names = max(lists, key=len) if are_numbers or len(lists) == 1 else merged_spellings(set().union(*lists))
         task = replace(task, label_names=names)
     if any(getattr(other, "integers", None) == "ids" for other in tasks):
         task = replace(task, integers="ids")
@@ -51,7 +53,7 @@ def _agreed(tasks: Sequence[Task]) -> Task:
 
 
 def _settle(block: pa.Table, task: Task, kept: Sequence[str]) -> Task:
-    task = task.for_columns(list_columns(block))
+    task = task.for_columns(offered_columns(block, kept))
     check_columns([*task.columns, *kept], block.column_names)
     return task.settled([datasets.Dataset(block, fingerprint="block")])
 

@@ -22,7 +22,8 @@ from hfpad.encoding.engines.checked import CheckedEngine
 from hfpad.errors import EngineError, HfpadError, RowError, check_int, cite, warn
 from hfpad.ledger import Ledger, warn_of_losses
 from hfpad.tasks.base import Task
-from hfpad.tasks.examples import check_columns, list_columns, texts_in
+from hfpad.tasks.companions import offered_columns
+from hfpad.tasks.examples import check_columns, texts_in
 
 # The costs are written beside the rows and summed afterwards. That is what keeps the ledger right
 # when the work was done by other processes, or long ago and cached.
@@ -54,7 +55,7 @@ def prepare(dataset: Any, mapper: Mapper, num_proc: int | None) -> Any:
         except HfpadError as error:
             raise HfpadError(f"In split {name!r}: {error}" if name else str(error)) from None
     encoder, task = mapper.encoder, mapper.task.settled(list(splits.values()))
-    found = {name: task.for_columns(list_columns(split)) for name, split in splits.items()}
+    found = {name: task.for_columns(offered_columns(split, mapper.keep_columns)) for name, split in splits.items()}
     task = next(iter(found.values()), task)
 
     mappers = {name: mapper.for_task(found[name].for_split(split)) for name, split in splits.items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
@@ -34,18 +34,21 @@ from hfpad.tasks.companions import (
 )
 from hfpad.tasks.examples import Examples
 
+_PROMPTS = ("instruction", "prompt", "query", "question", "input")
+_ANSWERS = ("output", "response", "completion", "answer", "chosen")
 _SHAPES: Sequence[Mapping[str, str]] = (  # The usual names of a conversation's columns. The first that fits counts.
     *({"messages": name} for name in ("messages", "conversations", "conversation")),
     {"messages": "prompt", "completion": "completion"},
     *(
         {"messages": prompt, **more, "completion": reply}
-        for prompt in ("instruction", "prompt", "query", "question", "input")
-        for reply in ("output", "response", "completion", "answer", "chosen")
-        for more in ({"input": "input"}, {"input": "context"}, {})
-        if not more or prompt in ("instruction", "question")
+        for prompt in _PROMPTS
+        for reply in _ANSWERS
+        for more in ({"input": "input"}, {"input": "context"}, {"input": "question"}, {})
+        if not more or (prompt in ("instruction", "question") and prompt != more["input"])
     ),
     *({"messages": name} for name in ("chosen", "chosen_messages")),
 )
+_STANDARD_PAIRS = (("prompt", "completion"), ("instruction", "output"))  # TRL's and Alpaca's, whatever is beside them
 
 
 @dataclass(frozen=True)
@@ -113,8 +116,7 @@ class Chat(Task):
             return self
         task, names = replace(self, companions=()), holds_lists.keys()
         if self.messages == "messages" and self.completion is None and self.input is None:
-            shape: Mapping[str, Any] = next((shape for shape in _SHAPES if set(shape.values()) <= names), {})
-            task = replace(task, **shape)
+            task = replace(task, **_shape_of(names))
         usual = {"tools": ["tools"], "template_kwargs": ["chat_template_kwargs"], "loss_mask": ["loss_mask"]}
         if task.completion and not holds_lists.get(task.messages):  # A list of messages has its own history.
             usual["history"] = ["history"]
@@ -125,7 +127,8 @@ class Chat(Task):
         return replace(task, companions=find_companions(names, wanted, task.columns))
 
     def for_split(self, split: Any) -> Chat:
-        refuse_zero_labels(self.companions, split)
+        if self.completion != "output":  # Beside Alpaca's columns a label is a class, and a verdict is a `kto_tag`.
+            refuse_zero_labels(self.companions, split)
         return self
 
     def remedy(self, encoder: Encoder) -> str:
@@ -152,7 +155,7 @@ class Chat(Task):
             read_companions(cells, self.companions),
             read(self.system, _optional_text),
             read(self.history, read_history),
-            read(self.input, _optional_text),
+            read(self.input, _passages),
             read(self.completion, partial(read_turns, role="assistant")),
             read(self.loss_mask, from_json),
             read(self.tools, read_tools),
@@ -187,7 +190,7 @@ class Chat(Task):
         chosen = {"assistant": set(replies), "last": set(replies[-1:]), "all": range(len(messages))}[self.train_on]
         trained = [number in chosen if choice is None else choice for number, choice in enumerate(choices)]
         tools, options = beside.tools(tools), beside.options(options)
-        return Example(messages, trained, tools, options, beside.left_out([messages, tools]))
+        return Example(messages, trained, tools, options, beside.left_out(messages, tools))
 
     def _turns(
         self, value: Any, more: str | None, completion: list[Message] | None, beside: Beside
@@ -197,6 +200,8 @@ class Chat(Task):
             if not isinstance(value, str):
                 raise HfpadError(f"is {cite(value)}, but must be text for column {self.input!r} to follow it.")
             value = f"{value}\n\n{more}"
+        if self.messages == "conversations" and isinstance(value, list) and all(type(text) is str for text in value):
+            value = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(value)]  # LIMA's
         prompt = read_messages(value) if completion is None else read_turns(value, "user")
         if completion is None:
             reply = beside.take(REPLIES) if prompt[-1]["role"] != "assistant" else None
@@ -218,6 +223,24 @@ class Chat(Task):
             )
         pairs = zip(messages, flags, strict=True)
         return [message if flag is None else {**message, "loss_mask": flag} for message, flag in pairs]
+
+
+def _shape_of(names: Set[str]) -> Mapping[str, Any]:
+    """The task's fields for columns of these names. Where two could be the prompt or the reply, the user must say."""
+    shape = next((shape for shape in _SHAPES if set(shape.values()) <= names), {})
+    rivals = [name for name in (*_PROMPTS[:-1], *_ANSWERS) if name in names - set(shape.values())]
+    if rivals and "completion" in shape and (shape["messages"], shape["completion"]) not in _STANDARD_PAIRS:
+        raise HfpadError(
+            f"The prompt and the reply could be in any of {cite([*shape.values(), *rivals])}. Name them, as in "
+            f"tasks.Chat({shape['messages']!r}, completion={shape['completion']!r})."
+        )
+    return shape
+
+
+def _passages(value: Any) -> str | None:
+    """Text, or a list of passages with a blank line between them."""
+    is_list = isinstance(value, list | tuple) and all(isinstance(text, str) for text in value)
+    return _optional_text("\n\n".join(value) if is_list else value)
 
 
 def _optional_text(value: Any) -> str | None:

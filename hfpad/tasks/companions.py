@@ -13,7 +13,7 @@ import datasets
 from hfpad.chat.messages import as_tool, from_json, read_options, read_tools
 from hfpad.chat.parts import Message, holds_something, is_media_name, media_error
 from hfpad.errors import HfpadError, cite
-from hfpad.tasks.examples import Examples, texts_in
+from hfpad.tasks.examples import Examples, list_columns, texts_in
 from hfpad.tasks.label_names import distinct_values
 
 SYSTEM = ("system", "system_prompt")
@@ -43,12 +43,20 @@ def find_companions(names: Iterable[str], wanted: Collection[str], own: Collecti
     return tuple(sorted(name for name in names if (name in wanted or is_media_name(name)) and name not in own))
 
 
+def offered_columns(source: Any, kept: Collection[str]) -> dict[str, bool]:
+    """`list_columns`, less the weights and ratings that `keep_columns` carries along for a loss of the user's own."""
+    own = {*WEIGHTS, *RATINGS}.intersection(kept)
+    return {name: holds_lists for name, holds_lists in list_columns(source).items() if name not in own}
+
+
 def refuse_zero_labels(companions: Sequence[str], split: Any) -> None:
     """Refuse a `label` column of 1 and 0. Only the whole column shows that a 0 is a verdict, and no id of a class."""
     if "label" in companions and isinstance(split, datasets.Dataset):
-        is_numeric = getattr(feature := split.features["label"], "dtype", "").startswith(("int", "uint", "float"))
-        if is_numeric and isinstance(feature, datasets.Value) and distinct_values("label", [split]) - {1} == {0}:
-            raise HfpadError(f"Column 'label' holds only 1 and 0, {_bad_reply('label', 0)}")
+        feature = split.features["label"]
+        if isinstance(feature, datasets.Value) and feature.dtype != "bool":  # A CSV file has them as text.
+            values = distinct_values("label", [split]) - {1, "1"}
+            if values in ({0}, {"0"}):
+                raise HfpadError(f"Column 'label' holds only 1 and 0, {_bad_reply('label', *values)}")
 
 
 def _bad_reply(name: str, cell: Any) -> str:
@@ -92,15 +100,16 @@ class Beside:
             self.take(["chat_template_kwargs"])
         return {**of_row, **own} or None
 
-    def left_out(self, used: Any) -> list[str]:
-        """The names of the cells that were not used, unless what was used holds all their text."""
-        whole = "".join("".join(texts_in(used)).split()) if self.cells else ""
+    def left_out(self, messages: Sequence[Message], tools: Any = None) -> list[str]:
+        """The names of the cells that were not used, unless the row holds all their text: context, in its prompts."""
 
-        def is_held(cell: Any) -> bool:
+        def is_held(name: str, cell: Any) -> bool:
+            used = [each for each in messages if each["role"] != "assistant" or name not in CONTEXT[1:]]
+            whole = "".join("".join(texts_in([used, tools])).split())
             texts = [*texts_in(from_json(cell) if str(cell).startswith(("[", "{")) else cell)]
             return bool(texts) and all("".join(text.split()) in whole for text in texts)
 
-        return [f"column {name!r}" for name, cell in self.cells.items() if not is_held(cell)]
+        return [f"column {name!r}" for name, cell in self.cells.items() if not is_held(name, cell)]
 
 
 def read_companions(examples: Examples, names: Sequence[str]) -> list[Beside]:
@@ -128,7 +137,7 @@ def _read(name: str, cell: Any) -> Any:
             return None
         raise HfpadError(
             f"is {cite(cell)}, and every row is trained with a weight of 1. Filter out the rows that are not to be "
-            "trained, and remove the column."
+            "trained, and remove the column. To weight rows in a loss of your own, name it in keep_columns."
         )
     readers = {"tools": read_tools, "functions": read_tools, "chat_template_kwargs": read_options}
     return readers[name](cell) if name in readers else cell

@@ -78,7 +78,10 @@ class Completion(Task):
     def rows(self, examples: Examples, encoder: Encoder) -> Rows:
         prompts, completions = examples.texts(self.prompt), examples.texts(self.completion, may_be_blank=False)
         pairs = zip(read_companions(examples, self.companions), prompts, completions, strict=True)
-        left_out = [beside.left_out(texts) for beside, *texts in pairs]
+        left_out = [
+            beside.left_out([{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}])
+            for beside, prompt, reply in pairs
+        ]
         prompt, completion = split_at_completions(prompts, completions, encoder)
         completion, has_added_eos = with_eos(completion, encoder)
 

@@ -51,7 +51,7 @@ def settle_names(given: Sequence[str] | None, column: str, splits: Sequence[Any]
             "mean the same. Cast the splits to one type, or pass label_names."
         )
     found = distinct_values(column, splits) if kinds & {"strings", "lists of strings"} else ()
-    names = _merged_spellings(value for value in found if value.strip())
+    names = merged_spellings(value for value in found if value.strip())
     if kinds == {"strings"}:
         _check_single_labels(column, names)
     _check_lookalikes(column, names)
@@ -70,9 +70,15 @@ def _grouped(names: Iterable[str], key: Callable[[str], str]) -> dict[str, list[
     return groups
 
 
-def _merged_spellings(labels: Iterable[str]) -> tuple[str, ...]:
+def merged_spellings(labels: Iterable[str]) -> tuple[str, ...]:
     """The sorted names, with one for all spellings that look the same: `["b", " a", "a"]` -> `("a", "b")`."""
-    return tuple(sorted(tidy if len(group) > 1 else group[0] for tidy, group in _grouped(labels, _tidy).items()))
+    names = [tidy if len(group) > 1 else group[0] for tidy, group in _grouped(labels, _tidy).items()]
+    return tuple(sorted(names, key=_as_number if all(map(str.isdecimal, names)) else None))
+
+
+def _as_number(name: str) -> tuple[int, str]:
+    """A CSV file has its class ids as text, and "10" must not come before "2"."""
+    return int(name), name
 
 
 def _check_lookalikes(column: str, names: Sequence[str]) -> None:

@@ -291,3 +291,48 @@ def test_nothing_unknown_passes_as_nothing_lost(name, task, where, number, unkno
     else:
         is_data = (where, number) == ("part", 2)  # A tool's result may be any records, which are written as JSON.
         assert unknown in (real(name).decode(rows["input_ids"][-1]) if is_data else str(ledger))
+
+
+@pytest.mark.parametrize(
+    ("row", "messages"),
+    [
+        (
+            {"instruction": "Be true.", "question": "Tea?", "answer": "Chai."},
+            [user("Be true.\n\nTea?"), reply("Chai.")],
+        ),
+        ({"instruction": "2 + 2?", "output": 4}, [user("2 + 2?"), reply("4")]),
+        ({"question": "Tea?", "context": ["A.", "B."], "answer": "C."}, [user("Tea?\n\nA.\n\nB."), reply("C.")]),
+        ({"conversation": [{"input": "Tea?", "output": "Chai."}]}, [user("Tea?"), reply("Chai.")]),
+        ({"conversations": ["Tea?", "Chai."]}, [user("Tea?"), reply("Chai.")]),
+    ],
+)
+def test_more_shapes_give_the_rows_of_plain_messages(row, messages):
+    assert mapped(row) == mapped({"messages": messages})
+
+
+@pytest.mark.parametrize("more", [{"chosen": "Chai.", "rejected": "No."}, {"question": "Hot?"}])
+def test_two_columns_that_could_be_the_same_thing_must_be_named(more):
+    row = {"prompt": "Tea?", "response": "Coffee.", **more}
+    with pytest.raises(HfpadError, match="Name them, as in"):
+        mapped(row)
+    assert mapped(row, tasks.Chat("prompt", completion="response"))[1].columns_left_out
+
+
+def test_context_that_only_the_reply_quotes_is_left_out():
+    ledger = mapped({"messages": [user("Capital?"), reply("It says: Paris.")], "context": "Paris."})[1]
+    assert ledger.field_names == ("column 'context'",)
+
+
+def test_verdicts_from_a_csv_file_are_refused_and_alpacas_classes_are_not():
+    verdicts = datasets.Dataset.from_dict({"prompt": ["Tea?"] * 2, "completion": ["Yes.", "Go."], "label": ["1", "0"]})
+    with pytest.raises(HfpadError, match="!= '0'"):
+        real("qwen2_5").prepare(verdicts, tasks.Chat())
+    classes = verdicts.rename_columns({"prompt": "instruction", "completion": "output"})
+    with pytest.warns(HfpadWarning, match="column 'label'"):
+        assert len(real("qwen2_5").prepare(classes, tasks.Chat())) == 2
+
+
+@pytest.mark.parametrize("task", [tasks.Chat(), tasks.Completion()])
+def test_a_weight_that_is_kept_is_the_users_own(task):
+    data = datasets.Dataset.from_dict({"prompt": ["Tea?"], "completion": ["Yes."], "weight": [0.5]})
+    assert real("qwen2_5").prepare(data, task, keep_columns=["weight"])["weight"][:] == [0.5]

@@ -80,3 +80,8 @@ def test_labels_that_may_mean_the_same_are_refused_until_named(pair):
 def test_what_may_well_be_classes_gets_a_warning(labels, message):
     with pytest.warns(HfpadWarning, match=message):
         assert list(prepared(of(labels))["labels"]) == [0, 1]
+
+
+def test_class_ids_that_a_csv_file_has_as_text_keep_their_numbers():
+    data = datasets.Dataset.from_dict({"text": ["Chai"] * 12, "label": [str(number) for number in range(12)]})
+    assert tok().prepare(data, tasks.Classification(label="label"))["labels"][:] == list(range(12))
