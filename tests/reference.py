@@ -7,7 +7,7 @@ from pathlib import Path
 import hfpad
 
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
-BASES = ("EpochSampler", "TokenizerBase")  # whose methods are listed with each of their subclasses
+BASES = ("EpochSampler", "LengthStatistics", "TokenizerBase")  # whose methods are listed with each of their subclasses
 HEAD = """# API reference
 
 Every public name, with its signature and what it is for. `help(name)` describes the arguments, and the

@@ -54,6 +54,12 @@ def bound_today(name, args, kwargs):
 
 def test_every_call_still_binds(release):
     for name, released in release["names"].items():
+        owner, _, method = name.partition(".")
+        if "Trainer" in owner and inspect.isroutine(stock := getattr(transformers.Trainer, method, None)):
+            # An override that took `*args` handed them on, so only the calls that bind to stock's ever ran.
+            for args, kwargs in calls(signatures.parameters_of(stock)):
+                signature(today()[name]).bind(*args, **kwargs)
+            continue
         for args, kwargs in calls(released) if released is not None else ():
             before, now = signature(released).bind(*args, **kwargs), bound_today(name, args, kwargs)
             before.apply_defaults()
