@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
@@ -18,8 +19,8 @@ from hfpad.checking.subject import Subject
 from hfpad.errors import HfpadError, check_int, cite, count, warn
 from hfpad.loading.indexed import IndexedSource
 from hfpad.modeling.facts.model_facts import find_model
-from hfpad.modeling.model_state import on_trial, unnoticed
 from hfpad.modeling.pad_token import pad_id_in_config
+from hfpad.modeling.probes.probe import ModelProbe, is_out_of_memory
 from hfpad.training.trainer_base import overriding
 
 Check = Callable[[Subject], Problem | None]
@@ -74,12 +75,11 @@ def check(
     if tokenizer is not None and stock_tokenizer(tokenizer) is None:
         raise HfpadError(f"tokenizer must be one of transformers or of hfpad, not {cite(tokenizer)}.")
     check_int("batch_size", batch_size)
-    while isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
-        model = model.module
 
-    with on_trial(model), unnoticed(), state_kept(trainer, dataset, collator), _pad_id_aligned(trainer):
+    probe = ModelProbe(model)
+    with probe.borrowed(), state_kept(trainer, dataset, collator), _pad_id_aligned(trainer):
         try:
-            result = _run(_subject(model, trainer, dataset, collator, tokenizer, batch_size))
+            result = _run(_subject(probe.model, trainer, dataset, collator, tokenizer, batch_size))
         except NotRun as reason:
             result = CheckResult((), (), (), {each.__name__: str(reason) for each in _ALL}, "no rows")
     if result.problem:
@@ -87,7 +87,9 @@ def check(
     return result
 
 
-def _subject(model: Any, trainer: Any, dataset: Any, collator: Any, tokenizer: Any, batch_size: int) -> Subject:
+def _subject(
+    model: torch.nn.Module, trainer: Any, dataset: Any, collator: Any, tokenizer: Any, batch_size: int
+) -> Subject:
     is_loader = isinstance(dataset, torch.utils.data.DataLoader)
     if collator is not None and (trainer or is_loader):
         raise HfpadError(f"A {'Trainer' if trainer else 'DataLoader'} has its own collator. Leave collator= out.")
@@ -142,6 +144,9 @@ def _run(subject: Subject) -> CheckResult:
         except NotRun as reason:
             not_run[each.__name__] = str(reason)
         except Exception as error:  # The user's model or loss raised it, or a batch is of a kind that is not foreseen.
+            if is_out_of_memory(error):
+                raise
+            logging.getLogger("hfpad").info("hfpad.check could not look for %s.", each.__name__, exc_info=True)
             not_run[each.__name__] = FAILED + describe(error)
     rows = sum(len(each.rows) or len(each.batch.get("input_ids", ())) for each in subject.drawn)
     faults, noted = ([found[each] for each in found if (each in _NOTES) == is_note] for is_note in (False, True))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections import Counter
 
+import jinja2
 import numpy as np
 
 from hfpad.arrays.ragged import Ragged
-from hfpad.checking.findings import NotRun, Problem, share
+from hfpad.checking.findings import NotRun, Problem, describe, share
 from hfpad.checking.subject import Example, Subject
 from hfpad.data.record import find_record
 from hfpad.modeling.facts.model_facts import find_model
@@ -118,15 +118,18 @@ def prompt_is_trained(subject: Subject) -> Problem | None:
 
 def _reply_opener(subject: Subject) -> str:
     """What the chat template writes before a reply; empty if there is none."""
-    with contextlib.suppress(Exception):
+    if not getattr(subject.tokenizer, "chat_template", None):
+        return ""
+    try:
         closed, opened = (
             subject.tokenizer.apply_chat_template(
                 [{"role": "user", "content": "?"}], tokenize=False, add_generation_prompt=opens
             )
             for opens in (False, True)
         )
-        return opened[len(os.path.commonprefix([closed, opened])) :].strip().partition("\n")[0]
-    return ""
+    except jinja2.TemplateError as error:
+        raise NotRun(f"The chat template refuses a lone user message: {describe(error)}") from error
+    return opened[len(os.path.commonprefix([closed, opened])) :].strip().partition("\n")[0]
 
 
 def _prompt_length(subject: Subject, example: Example, opener: str) -> int:

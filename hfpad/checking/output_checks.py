@@ -113,8 +113,7 @@ def _worst(subject: Subject, risk: Callable[[Sequence[Example]], float], *, is_s
     """The example that differs most, if any does, in the batches of highest risk. One below 0 is not run."""
     risks = {drawn: risk(examples) for drawn, examples in subject.by_batch.items()}
     for drawn in sorted(risks, key=risks.__getitem__, reverse=True)[:_BATCHES]:
-        reruns = rerun(subject, drawn, is_shared=is_shared) if risks[drawn] >= 0 else []
-        if differing := [each for each in reruns if each.error > each.tolerance]:
+        if risks[drawn] >= 0 and (differing := rerun(subject, drawn, is_shared=is_shared)):
             return max(differing, key=lambda each: each.error)
     return None
 

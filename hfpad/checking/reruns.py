@@ -4,34 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
 from hfpad.arrays.ragged import Array
+from hfpad.batches.layout import BOUNDARY_KEYS
 from hfpad.checking.drawing import Drawn
 from hfpad.checking.findings import NotRun
 from hfpad.checking.subject import Example, Subject, on_device
 from hfpad.modeling.facts.model_facts import find_model
-from hfpad.modeling.model_state import TOLERANCE, input_device, magnitude, relative_error
-from hfpad.modeling.probes.comparison import answer_in, comparable, dtypes_seen, tolerance_for
+from hfpad.modeling.probes.probe import ModelProbe, answer_in
 from hfpad.schema import IGNORE
 from hfpad.training.dry_run import step_losses
 
 _EXAMPLES = 4  # of each batch
 _FIRST, _LAST = 8, 56  # The tokens of an example that are compared. A leak moves the first ones most.
-_LAYOUT = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "seq_lengths")
 _TARGETS = ("labels", "shift_labels", "start_positions", "end_positions", "num_items_in_batch", "logits_to_keep")
 _DECODER = ("labels", "decoder_input_ids", "decoder_attention_mask")
 
 
 @dataclass(frozen=True)
 class Rerun:
-    """One example, batched and alone.
+    """An example whose outputs in its batch differ from those alone.
 
     Attributes:
         error: The relative error of its outputs; infinite where the batch gives NaN.
@@ -41,13 +40,13 @@ class Rerun:
 
     example: Example
     error: float
-    tolerance: float
     flipped: float
     is_unmasked: bool
 
 
 def rerun(subject: Subject, drawn: Drawn, *, is_shared: bool) -> list[Rerun]:
-    """Compare the examples of a batch that are likeliest to differ: of those that share a row, or of the others."""
+    """Those that differ, of the examples that are likeliest to: among those that share a row, or among the others."""
+    probe, reruns = ModelProbe(subject.model), []
     with subject.running():
         inputs, examples = _model_inputs(subject, drawn.batch), subject.by_batch[drawn]
         if not torch.equal(inputs["input_ids"].cpu(), torch.as_tensor(drawn.batch["input_ids"]).cpu()):
@@ -57,27 +56,23 @@ def rerun(subject: Subject, drawn: Drawn, *, is_shared: bool) -> list[Rerun]:
         examples = examples[: _EXAMPLES - 1] + examples[_EXAMPLES - 1 :][-1:]
         parts = [_target_span(subject, each, inputs) if subject.has_decoder else each.span for each in examples]
         columns = [_compared_columns(part) for part in parts]
-        with dtypes_seen(subject.model) as dtypes:
-            alone = [
-                _outputs(subject, _alone(subject, inputs, example, part), [(0, compared - part.start)])[0]
-                for example, part, compared in zip(examples, parts, columns, strict=True)
-            ]
-        batched = _outputs(subject, inputs, [(each.place, kept) for each, kept in zip(examples, columns, strict=True)])
 
-    values = torch.cat([each.flatten() for each in alone])
-    if not math.isfinite(scale := magnitude(values)):
-        raise NotRun("The model gives NaN or infinity for an example alone.")
-    tolerance, reruns = tolerance_for(input_device(subject.model), dtypes, len(values)), []
-    for example, actual, expected in zip(examples, batched, alone, strict=True):
-        error = relative_error(actual, expected, scale)
-        if is_shared and expected.ndim > 1:
-            error = max(error, relative_error(actual[:_FIRST], expected[:_FIRST], scale))
-        is_unmasked = example.line.has_visible_padding or (
-            "attention_mask" not in inputs and not example.line.is_real.all()
-        )
-        flipped = float((actual.argmax(-1) != expected.argmax(-1)).float().mean())
-        allowed = min(tolerance, TOLERANCE) if _must_differ(subject, example, is_unmasked) else tolerance
-        reruns.append(Rerun(example, error, allowed, flipped, is_unmasked))
+        def alone(example: Example, part: slice, kept: Array) -> torch.Tensor:
+            return _outputs(subject, _alone(subject, inputs, example, part), [(0, kept - part.start)])[0]
+
+        with probe.borrowed():
+            reference = probe.compare([partial(alone, *each) for each in zip(examples, parts, columns, strict=True)])
+            places = [(each.place, kept) for each, kept in zip(examples, columns, strict=True)]
+            for row, (example, actual) in enumerate(zip(examples, _outputs(subject, inputs, places), strict=True)):
+                error = reference.difference(actual, row)
+                if is_shared and actual.ndim > 1:
+                    error = max(error, reference.difference(actual, row, _FIRST))
+                line = example.line
+                is_unmasked = line.has_visible_padding or ("attention_mask" not in inputs and not line.is_real.all())
+                is_fault = error > reference.floor and _must_differ(subject, example, is_unmasked)
+                if is_fault or not reference.is_rounding(error):
+                    flipped = float((actual.argmax(-1) != reference.tops[row]).float().mean())
+                    reruns.append(Rerun(example, error, flipped, is_unmasked))
     return reruns
 
 
@@ -97,7 +92,7 @@ def _model_inputs(subject: Subject, batch: Mapping[str, Any]) -> dict[str, Any]:
     inner, inputs = find_model(subject.model), batch
     if subject.trainer and subject.trainer.args.world_size == 1:
 
-        def intercept(module: Any, args: Any, kwargs: Any) -> NoReturn:
+        def intercept(module: torch.nn.Module, args: Any, kwargs: Any) -> NoReturn:
             names = inspect.signature((inner or module).forward).parameters
             raise _Intercepted({**dict(zip(names, args, strict=False)), **kwargs})
 
@@ -111,7 +106,7 @@ def _model_inputs(subject: Subject, batch: Mapping[str, Any]) -> dict[str, Any]:
     kept = {
         name: value
         for name, value in on_device(inputs, subject.model).items()
-        if (torch.is_tensor(value) or name in (*_LAYOUT, "use_cache"))
+        if (torch.is_tensor(value) or name in (*BOUNDARY_KEYS, "use_cache"))
         and (name not in _TARGETS or (name == "labels" and subject.has_decoder))
     }
     # Checkpointing turns the cache off, but only in training mode. With a cache, transformers looks for no boundaries.
@@ -126,7 +121,7 @@ def _alone(subject: Subject, inputs: Mapping[str, Any], example: Example, target
     shape, span, alone = inputs["input_ids"].shape, example.span, {}
     lines, place = shape[:-1].numel(), slice(example.place, example.place + 1)
     for name, value in inputs.items():
-        if name in _LAYOUT:
+        if name in BOUNDARY_KEYS:
             continue
         if not torch.is_tensor(value) or not value.ndim:
             alone[name] = value
@@ -177,13 +172,11 @@ def _outputs(subject: Subject, inputs: dict[str, Any], places: Sequence[tuple[in
     if subject.is_causal and subject.takes("logits_to_keep") and not subject.facts.virtual_tokens:
         columns = np.unique(np.concatenate([kept for _, kept in places]))
         inputs = {**inputs, "logits_to_keep": torch.as_tensor(columns, device=ids.device)}
-    outputs = comparable(answer_in(subject.model(**inputs)))
-    if ids.ndim == 3:  # A logit for each choice.
+    outputs = answer_in(subject.model(**inputs))
+    if ids.ndim == 3 or outputs.ndim == 1:  # A logit for each choice, or each row.
         outputs = outputs.reshape(-1, 1)
     if outputs.ndim < 3:
         return [outputs[place] for place, _ in places]
-    if subject.predicts_words:  # A constant added to a token's logits changes nothing, and GPT-2's is large.
-        outputs = outputs - outputs.mean(-1, keepdim=True)
     added = outputs.shape[1] - len(columns)  # as by a learned prompt
     if added < 0:
         raise NotRun("The model gives fewer outputs than it has tokens.")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -11,18 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
 
 from hfpad import limits
 from hfpad.modeling.head.at_targets import loss_only
 from hfpad.modeling.head.output_layer import Head, Step, is_hooked
-from hfpad.modeling.model_state import (
-    input_device,
-    on_trial,
-    random_state_kept,
-    relative_error,
-    tolerance_of,
-    unnoticed,
-)
+from hfpad.modeling.probes.probe import CouldNotTry, ModelProbe
 from hfpad.modeling.stand_in import StandIn
 from hfpad.schema import IGNORE
 
@@ -33,7 +29,7 @@ class _Unsuitable(Exception):
     """Says why a model's head cannot be run at targets only."""
 
 
-def read_head(model: Any, *, with_loss: bool = True) -> Head | str:
+def read_head(model: PreTrainedModel, *, with_loss: bool = True) -> Head | str:
     """The head of a transformers model, or the reason why it cannot be run apart from the model.
 
     1. Run two short rows, and record each operation on the output layer's result.
@@ -45,24 +41,38 @@ def read_head(model: Any, *, with_loss: bool = True) -> Head | str:
     """
     if limits.probe_tokens <= 0:
         return "probes are turned off"
+    probe = ModelProbe(model)
     try:
-        layer = _output_layer(model)
-        with on_trial(model), unnoticed():
-            inputs = _probe_batch(model)
-            head = None
-            for is_training in (True, False) if with_loss else (False,):
-                model.training = is_training  # of the top module alone, which puts the loss together
-                trace = _Trace(model, layer, inputs)
-                head = head or trace.head(model, layer, inputs["labels"])
-                _compare_logits(model, head, inputs["labels"], trace)
-                if with_loss:
-                    _compare_loss(model, head, inputs, trace)
-    except _Unsuitable as reason:
-        return str(reason)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as failure:
-        return f"a trial failed ({type(failure).__name__}: {failure})"
+        with probe.trial():
+            try:
+                return _read(model, probe, with_loss)
+            except _Unsuitable as reason:
+                return str(reason)
+    except CouldNotTry as failure:
+        logging.getLogger("hfpad").warning("%s It computes logits for every token.", failure)
+        return f"a trial failed: {failure}"
+
+
+def _read(model: PreTrainedModel, probe: ModelProbe, with_loss: bool) -> Head:
+    layer, inputs, head = _output_layer(model), _trial_batch(model, probe), None
+
+    def loss(head: Head, dtype: torch.dtype) -> torch.Tensor:
+        with loss_only(model, head):
+            return model(**inputs)["loss"].reshape(1).to(dtype)
+
+    for is_training in (True, False) if with_loss else (False,):
+        model.training = is_training  # of the top module alone, which puts the loss together
+        trace = probe.run(partial(_Trace, model, layer, inputs))
+        head = head or trace.head(model, layer, inputs["labels"])
+        logits, targets = trace.cross_entropy()
+        hidden, own_targets = head.at_targets(trace.hidden, inputs["labels"])
+        apart = probe.compare([partial(head.logits, hidden)])
+        if own_targets.tolist() != targets.tolist() or not apart.is_rounding(apart.difference(logits)):
+            raise _Unsuitable("its logits at the targets come out differently")
+        if with_loss:
+            apart = probe.compare([partial(loss, head, trace.loss.dtype)])
+            if not apart.is_rounding(apart.difference(trace.loss.reshape(1))):
+                raise _Unsuitable("its loss comes out differently")
     assert head is not None
     return head
 
@@ -71,7 +81,7 @@ def has_output_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks)
 
 
-def _output_layer(model: Any) -> torch.nn.Module:
+def _output_layer(model: PreTrainedModel) -> torch.nn.Module:
     layer = model.get_output_embeddings()
     if model.config.is_encoder_decoder or not isinstance(layer, torch.nn.Module) or StandIn.on(model):
         raise _Unsuitable("it is not a causal or masked language model with an output layer")
@@ -80,32 +90,16 @@ def _output_layer(model: Any) -> torch.nn.Module:
     return layer
 
 
-def _probe_batch(model: Any) -> dict[str, torch.Tensor]:
+def _trial_batch(model: PreTrainedModel, probe: ModelProbe) -> dict[str, torch.Tensor]:
     """Some labels are special tokens or lie on padding, since a model may leave such labels out."""
     config = model.config.get_text_config()
-    size = config.vocab_size
-    ids, labels = torch.randint(size // 4, size // 2 + 1, (2, 2, 10), generator=torch.Generator().manual_seed(0))
+    ids, labels = torch.stack(probe.rows(10, 10, 10, 10)).split(2)
     special = [getattr(config, f"{role}_token_id", None) for role in ("pad", "bos", "eos")]
-    special = [number for number in tree_leaves(special) if number is not None and 0 <= number < size][:6]
+    special = [number for number in tree_leaves(special) if number is not None and 0 <= number < config.vocab_size][:6]
     labels[0, 1 : len(special) + 3] = torch.tensor([IGNORE, *special, IGNORE])
     mask = torch.ones_like(ids)
     mask[1, -2:] = 0
-    inputs = {"input_ids": ids, "attention_mask": mask, "labels": labels}
-    return {name: values.to(input_device(model)) for name, values in inputs.items()}
-
-
-def _compare_logits(model: Any, head: Head, labels: torch.Tensor, trace: _Trace) -> None:
-    logits, targets = trace.cross_entropy()
-    hidden, own_targets = head.at_targets(trace.hidden, labels)
-    if own_targets.tolist() != targets.tolist() or relative_error(head.logits(hidden), logits) > tolerance_of(model):
-        raise _Unsuitable("its logits at the targets come out differently")
-
-
-def _compare_loss(model: Any, head: Head, inputs: Mapping[str, torch.Tensor], trace: _Trace) -> None:
-    with random_state_kept(input_device(model)), loss_only(model, head):
-        loss = model(**inputs)["loss"]
-    if relative_error(loss, trace.loss) > tolerance_of(model) / 10:
-        raise _Unsuitable("its loss comes out differently")
+    return {"input_ids": ids, "attention_mask": mask, "labels": labels}
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,18 +117,18 @@ class _Trace(TorchFunctionMode):
         loss: The model's.
     """
 
-    def __init__(self, model: Any, layer: torch.nn.Module, inputs: Mapping[str, torch.Tensor]) -> None:
+    def __init__(self, model: PreTrainedModel, layer: torch.nn.Module, inputs: Mapping[str, torch.Tensor]) -> None:
         super().__init__()
         self._chain: list[_Call] = []  # the operations on the logits, apart from casts
         self._depths: dict[int, tuple[int, torch.Tensor]] = {}  # by id: how many of those a tensor has been through
         self._forks = False
         calls = []
 
-        def begin(module: Any, args: tuple[Any, ...], output: torch.Tensor) -> None:
+        def begin(module: torch.nn.Module, args: tuple[Any, ...], output: torch.Tensor) -> None:
             calls.append((args[0], output))
             self._depths[id(output)] = 0, output
 
-        with random_state_kept(input_device(model)), layer.register_forward_hook(begin), self:
+        with layer.register_forward_hook(begin), self:
             self.loss = model(**inputs)["loss"]
         if len(calls) != 1 or calls[0][0].shape[:-1] != inputs["labels"].shape:
             raise _Unsuitable("it does not call its output layer once, on all tokens")
@@ -167,7 +161,7 @@ class _Trace(TorchFunctionMode):
         is_target = labels != options.get("ignore_index", IGNORE)
         return call.logits.movedim(1, -1)[is_target], labels[is_target]
 
-    def head(self, model: Any, layer: torch.nn.Module, labels: torch.Tensor) -> Head:
+    def head(self, model: PreTrainedModel, layer: torch.nn.Module, labels: torch.Tensor) -> Head:
         shift = int(len(self.cross_entropy()[1]) < (labels != IGNORE).sum())
         steps = tuple(call.step for call in takewhile(lambda call: call.result.shape[:-1] == labels.shape, self._chain))
         kept = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}

@@ -5,21 +5,23 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import transformers
+from transformers import PreTrainedModel
 
 from hfpad.errors import HfpadError
 from hfpad.modeling.facts.adapters import virtual_tokens
 from hfpad.modeling.facts.backbone import module_under_head
 from hfpad.modeling.facts.model_facts import ModelFacts, unwrap
-from hfpad.modeling.model_state import input_device, is_half_precision, on_trial, unnoticed
+from hfpad.modeling.model_state import input_device, is_half_precision, unnoticed
 from hfpad.modeling.padding_free.attention import BASES, PREFIX, has_kernel
 from hfpad.modeling.padding_free.flat_forward import FlatForward
-from hfpad.modeling.padding_free.flat_probe import FlatProbe
+from hfpad.modeling.padding_free.flat_probe import FlatTrial
+from hfpad.modeling.probes.probe import BatchFails, ModelProbe
 
-M = TypeVar("M")
+M = TypeVar("M", bound=torch.nn.Module)
 
 _RANDOM = re.compile("drop|jitter")
 _UNSEEN = {  # Settings whose effect a short probe may not show.
@@ -42,7 +44,7 @@ def padding_free(model: M, *, enabled: bool = True, share_prefixes: bool = False
             only for `use_cache=True`, and under dropout a shared token has the same noise in all its rows.
 
     Raises:
-        HfpadError: If its answers would change. The model is then as it was.
+        HfpadError: If its answers would change, or if it could not be tried. The model is then as it was.
     """
     inner, restore = unwrap(model), restorer_of(model)
     _undo(inner)
@@ -58,10 +60,10 @@ def padding_free(model: M, *, enabled: bool = True, share_prefixes: bool = False
     return model
 
 
-def restorer_of(model: Any) -> Callable[[], None]:
+def restorer_of(model: torch.nn.Module) -> Callable[[], None]:
     """A function that takes back every later call to `padding_free`."""
     inner, forward = unwrap(model), flat_forward_of(model)
-    configs = [module.config for module in inner.modules() if isinstance(module, transformers.PreTrainedModel)]
+    configs = [module.config for module in inner.modules() if isinstance(module, PreTrainedModel)]
     attentions = [config._attn_implementation for config in configs]
 
     def restore() -> None:
@@ -74,7 +76,9 @@ def restorer_of(model: Any) -> Callable[[], None]:
     return restore
 
 
-def padding_free_for_training(model: Any, share_prefixes: bool | None, *, neftune: bool, own_loss: bool) -> None:
+def padding_free_for_training(
+    model: torch.nn.Module, share_prefixes: bool | None, *, neftune: bool, own_loss: bool
+) -> None:
     """`padding_free`, as a Trainer calls it.
 
     With `share_prefixes=None`, a model that the user has set to share goes on doing so. Any other shares where the
@@ -91,7 +95,7 @@ def padding_free_for_training(model: Any, share_prefixes: bool | None, *, neftun
         forward.keeps_padding = unwrap(model).can_generate() and not virtual_tokens(model)
 
 
-def _has_dropout(model: Any) -> bool:
+def _has_dropout(model: torch.nn.Module) -> bool:
     """In a layer, or as a rate that a module or the config keeps, as for attention."""
     rates = (
         value
@@ -102,72 +106,70 @@ def _has_dropout(model: Any) -> bool:
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
-def flat_forward_of(model: Any) -> FlatForward | None:
+def flat_forward_of(model: torch.nn.Module) -> FlatForward | None:
     return FlatForward.on(module_under_head(model))
 
 
-def is_padding_free(model: Any) -> bool:
+def is_padding_free(model: torch.nn.Module) -> bool:
     return flat_forward_of(model) is not None
 
 
-def shares_prefixes(model: Any) -> bool:
+def shares_prefixes(model: torch.nn.Module) -> bool:
     """Whether `padding_free` was asked to share prefixes, and found that this model can."""
     forward = flat_forward_of(model)
     return forward is not None and forward.shares_prefixes
 
 
-def _attention_of(backbone: Any) -> str:
+def _attention_of(backbone: PreTrainedModel) -> str:
     return (backbone.config._attn_implementation or "eager").removeprefix(PREFIX)
 
 
-def _install(wrapper: Any, share_prefixes: bool) -> str | None:
+def _install(wrapper: torch.nn.Module, share_prefixes: bool) -> str | None:
     """Change a model and probe it. Returns what is wrong with it, if anything."""
     model = unwrap(wrapper)
     backbone = module_under_head(model)
-    try:
-        with unnoticed():
-            with on_trial(model):
-                probe = FlatProbe(model, backbone)
-            forward = FlatForward(model, backbone, _attention_of(backbone), probe.mixers)
-            attach(forward, wrapper)
-            with on_trial(model):
-                fault = _fault_in_use(model, forward, probe)
-                forward.takes_token_types = not fault and _passes(probe.can_take_token_types)
-                if share_prefixes and not fault:
-                    # A mixer's state cannot be gathered as keys are, and FlashAttention's calls are the model's own.
-                    may_share = forward.attention in BASES and not forward.mixers and not virtual_tokens(wrapper)
-                    forward.shares_prefixes = may_share and _passes(probe.can_share)
-                    forward.keeps_padding = False
-                fault = fault or _choose_kernels(model, forward, probe)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as failure:
-        batch = "a flat batch" if is_padding_free(model) else "a short row of ordinary tokens"
-        fault = f"{batch} fails in it ({type(failure).__name__}: {failure})"
+    probe = ModelProbe(model)
+    with probe.trial():
+        trial = FlatTrial(probe, model, backbone)
+    forward = FlatForward(model, backbone, _attention_of(backbone), trial.mixers)
+    with unnoticed():
+        attach(forward, wrapper)
+    with probe.trial():
+        try:
+            fault = trial.attempt(lambda: _fault_in_use(model, forward, trial))
+        except BatchFails as failure:
+            fault = f"a flat batch fails in it ({failure})"
+        forward.takes_token_types = not fault and trial.allows(trial.can_take_token_types)
+        if share_prefixes and not fault:
+            # A mixer's state cannot be gathered as keys are, and FlashAttention's calls are the model's own.
+            may_share = forward.attention in BASES and not forward.mixers and not virtual_tokens(wrapper)
+            forward.shares_prefixes = may_share and trial.allows(trial.can_share)
+            forward.keeps_padding = False
+        fault = fault or _choose_kernels(model, forward, trial)
     return "its attention cannot be replaced" if fault and not model._can_set_attn_implementation() else fault
 
 
-def _fault_in_use(model: Any, forward: FlatForward, probe: FlatProbe) -> str | None:
-    if probe.leaks() and (forward.attention in BASES or not _only_tiles_leak(model, forward, probe)):
+def _fault_in_use(model: PreTrainedModel, forward: FlatForward, trial: FlatTrial) -> str | None:
+    if trial.leaks() and (forward.attention in BASES or not _only_tiles_leak(model, forward, trial)):
         return "a layer other than attention mixes neighbouring tokens, so examples would see each other"
-    error = probe.error()
+    error = trial.error()
     return f"its outputs differ from those of each example alone, by {error:.0%}" if error else None
 
 
-def _only_tiles_leak(model: Any, forward: FlatForward, probe: FlatProbe) -> bool:
+def _only_tiles_leak(model: PreTrainedModel, forward: FlatForward, trial: FlatTrial) -> bool:
     """FlashAttention 3 and 4 load whole tiles of values, so NaN crosses over where no number would."""
     flash, forward.attention = forward.attention, "eager"
     model.config._attn_implementation = PREFIX + "eager"
     try:
-        leaks = probe.leaks()
+        leaks = trial.leaks()
     finally:
         model.config._attn_implementation = forward.attention = flash
-    return not leaks and probe.kernels_hold()
+    return not leaks and trial.kernels_hold()
 
 
-def _choose_kernels(model: Any, forward: FlatForward, probe: FlatProbe) -> str | None:
+def _choose_kernels(model: PreTrainedModel, forward: FlatForward, trial: FlatTrial) -> str | None:
     """Turn on each kernel that proves to keep sequences apart. Returns a fault if one cannot be done without."""
-    has_kernels = not forward.mixers or all(_try_mixers(model, forward, probe, mode) for mode in (False, True))
+    has_kernels = not forward.mixers or all(_try_mixers(model, forward, trial, mode) for mode in (False, True))
     if not has_kernels and transformers.integrations.is_deepspeed_zero3_enabled():
         return "without their own kernels its mixers run more often on one rank than on another, and ZeRO-3 would hang"
 
@@ -176,11 +178,13 @@ def _choose_kernels(model: Any, forward: FlatForward, probe: FlatProbe) -> str |
         # A model in float32 comes to the kernel too, once it is trained in mixed precision.
         mixed = contextlib.nullcontext() if is_half_precision(model) else torch.autocast(device.type, torch.bfloat16)
         with mixed:
-            forward.may_fuse = _passes(probe.kernels_hold) and (not forward.shares_prefixes or _passes(probe.can_share))
+            forward.may_fuse = trial.allows(trial.kernels_hold) and (
+                not forward.shares_prefixes or trial.allows(trial.can_share)
+            )
     return None
 
 
-def _try_mixers(model: Any, forward: FlatForward, probe: FlatProbe, is_training: bool) -> bool:
+def _try_mixers(model: PreTrainedModel, forward: FlatForward, trial: FlatTrial, is_training: bool) -> bool:
     """Whether the mixers' kernels keep sequences apart in this mode. Mamba's layers take other ones in training."""
     model.train(is_training)
     forward.renew()
@@ -189,42 +193,34 @@ def _try_mixers(model: Any, forward: FlatForward, probe: FlatProbe, is_training:
     for mixer in forward.mixers:
         mixer.module.training = is_training
         mixer.trust_kernels(True)
-    if not (holds := _passes(probe.kernels_hold)):
+    if not (holds := trial.allows(trial.kernels_hold)):
         for mixer in forward.mixers:
             mixer.trust_kernels(False)
     model.eval()
     return holds
 
 
-def _passes(check: Callable[[], bool]) -> bool:
-    """For what the model can do without, a failure only means no."""
-    try:
-        return check()
-    except Exception:
-        return False
-
-
-def attach(forward: FlatForward, wrapper: Any) -> None:
+def attach(forward: FlatForward, wrapper: torch.nn.Module) -> None:
     forward.attach(wrapper)
     if forward.attention in BASES:
         _set_attention(unwrap(wrapper), PREFIX + forward.attention)
 
 
-def _undo(model: Any) -> None:
+def _undo(model: PreTrainedModel) -> None:
     backbone = module_under_head(model)
     if forward := FlatForward.on(backbone):
         forward.detach()
         _set_attention(model, _attention_of(backbone))
 
 
-def _set_attention(model: Any, name: str) -> None:
+def _set_attention(model: PreTrainedModel, name: str) -> None:
     if model._can_set_attn_implementation():
         model.set_attn_implementation(name)
     else:  # That is a guess from its source text, and can be wrong. The probe will tell.
         model.config._attn_implementation = name
 
 
-def _fault_in_design(wrapper: Any) -> str | None:
+def _fault_in_design(wrapper: torch.nn.Module) -> str | None:
     model = unwrap(wrapper)
     backbone = module_under_head(model)
     attention = _attention_of(backbone)

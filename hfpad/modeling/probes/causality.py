@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
-from hfpad.modeling.model_state import input_device, on_trial, relative_error, unnoticed
-from hfpad.modeling.probes.comparison import answer_in
-
-_ROUNDING = 1e-4  # Both runs have the same shapes, so a causal model gives all but the same bits in any precision.
+from hfpad.modeling.probes.comparison import FLOAT32_TOLERANCE
+from hfpad.modeling.probes.probe import ModelProbe, answer_in
 
 
-def looks_ahead(model: Any) -> bool:
+def looks_ahead(model: torch.nn.Module) -> bool:
     """Whether the logits at a token change with the tokens after it."""
-    rows = torch.tensor([[[10, 11, 12, 13]], [[10, 11, 14, 15]]], device=input_device(model))
-    with on_trial(model), unnoticed():
-        first, second = (answer_in(model(input_ids=ids))[:, :-2] for ids in rows)
-    return relative_error(first, second) > _ROUNDING
+    probe = ModelProbe(model)
+
+    def logits(ending: torch.Tensor) -> torch.Tensor:
+        return answer_in(probe.model(input_ids=torch.cat([start, ending])[None]))[0, :-2]
+
+    start, first, second = probe.rows(2, 2, 2)
+    with probe.trial():  # Both runs have the same shapes, so a causal model rounds them alike in any precision.
+        return probe.compare([lambda: logits(first)]).difference(logits(second)) > FLOAT32_TOLERANCE

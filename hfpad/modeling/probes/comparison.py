@@ -1,154 +1,119 @@
-"""Run rows alone and in a batch, and measure how far the answers differ."""
+"""How far two answers of a model differ, and whether rounding explains it.
+
+In 16 bits no fixed tolerance will do. Rounding moves one model's answers by 0.1% and another's by 15%, while a dropped
+mask may move them by 10%. So the noise is measured: the reference runs again with its matrix products rounded the
+other way at random, as another kernel or batch shape would round them.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import cycle, islice
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from hfpad.modeling.model_state import (
-    TOLERANCE,
-    TOLERANCE_IN_HALF_PRECISION,
-    Switches,
-    input_device,
-    magnitude,
-    on_trial,
-    random_state_kept,
-    relative_error,
-    unnoticed,
-)
-
-Inputs = Mapping[str, torch.Tensor]
-
-_TOLERANCE_ON_A_CPU = 3e-4  # Other devices may multiply float32 with fewer bits.
-_FEW_VALUES = 100  # With fewer, such as a classifier's logits, rounding errors do not average out.
-_MOST_FEATURES = 2048  # Of a large vocabulary's logits, a sample is enough.
+FLOAT32_TOLERANCE = 3e-4  # A wrong position makes about 1, and rounding in float32 about 1e-6.
+_TF32_TOLERANCE = 5e-3  # Other devices than a CPU may multiply float32 with fewer bits.
+_MARGIN = 3  # On pretrained models a right kernel differs by up to 1.6 times the noise.
+_DRAWS = 6  # of the noise, at most. One says little about a head with a single logit.
+_MOST_FEATURES = 2048  # Of a large vocabulary, a sample is enough.
 _MASKED = -1e4  # A logit below this stands for minus infinity, and would drown all others.
+_PRODUCTS = {"linear", "addmm", "matmul", "bmm", "baddbmm", "einsum", "conv1d", "scaled_dot_product_attention"}
 
 
 class Comparison:
-    """What a model makes of some rows alone, to compare batches of the same rows with. Make it with `compared`.
+    """Reference answers, to compare others with. Make it with `ModelProbe.compare`, and use it in the same trial.
+
+    Args:
+        runs: Each computes one row's answer, with no batch axis.
+        words: The size of the vocabulary. An answer that wide is compared as log-probabilities, since a constant in a
+            token's logits means nothing, and GPT-2's is about -100.
 
     Attributes:
-        tolerance: The largest difference that rounding explains, in the precision that the model was seen to run in.
+        tops: For each row, its top predictions.
+        noise: The largest difference that rounding has made in the draws so far.
+        floor: The difference that float32 explains.
     """
 
-    def __init__(self, model: Any, run: Callable[[Inputs], Any], rows: Sequence[Inputs], switches: Switches) -> None:
-        self._run, self._device, self._switches = run, input_device(model), switches
-        with dtypes_seen(model) as dtypes:
-            first = self._answer(rows[0])
-        self._alone = [answer[0] for answer in (first, *map(self._answer, rows[1:]))]
-        self._scale = magnitude(torch.cat([answer.flatten() for answer in self._alone]))
+    def __init__(self, runs: Sequence[Callable[[], torch.Tensor]], words: int | None) -> None:
+        self.runs, self._words = runs, words
+        answers = [run() for run in runs]
+        self.expected = [self._consumed(answer) for answer in answers]
+        self.tops = [answer.argmax(-1) for answer in answers]
+        values = torch.cat([answer.flatten() for answer in self.expected])
+        self._scale = max(_rms(values - values.mean() if answers[0].shape[-1] == words else values), 1e-30)
+        if not values.isfinite().all():
+            raise FloatingPointError("It gives NaN or infinity for a row alone.")
+        self.floor = FLOAT32_TOLERANCE if values.device.type == "cpu" else _TF32_TOLERANCE
+        self.noise, self._draws = 0.0, self._draw_noise()
 
-        # An answer for each token may follow some columns that the model added, as for a learned prompt.
-        lengths = [row["input_ids"].shape[-1] for row in rows]
-        added = {len(answer) - length for answer, length in zip(self._alone, lengths, strict=True) if answer.ndim}
-        self._added_columns = added.pop() if len(added) == 1 and min(added) >= 0 else None
+    def difference(self, answer: torch.Tensor, row: int = 0, tokens: int | None = None) -> float:
+        """The root mean square of an answer's error, or that of its first `tokens`, over that of the references."""
+        expected = self.expected[row][:tokens]
+        error = self._consumed(answer[:tokens]) - expected
+        if expected.ndim > 1 and answer.shape[-1] != self._words:  # States: a token's error counts by its own size.
+            error = error / (expected.square().mean(-1, keepdim=True).sqrt() / self._scale).clamp(min=1)
+        return math.inf if error.isnan().any() else _rms(error) / self._scale
 
-        self.tolerance = tolerance_for(self._device, dtypes, sum(answer.numel() for answer in self._alone))
+    def worst(self, answers: Sequence[torch.Tensor]) -> float:
+        """The largest difference among answers for all the rows."""
+        return max(self.difference(answer, row) for answer, row in zip(answers, range(len(self.runs)), strict=True))
 
-    @property
-    def is_finite(self) -> bool:
-        """Whether the rows alone gave numbers. If not, nothing can be learned about batches."""
-        return math.isfinite(self._scale)
+    def is_rounding(self, difference: float) -> bool:
+        """Whether rounding explains a difference. The noise is drawn only as often as it takes to tell."""
+        while difference > max(self.floor, _MARGIN * self.noise):
+            if difference == math.inf or (noise := next(self._draws, None)) is None:
+                return False
+            self.noise = max(self.noise, noise)
+        return True
+
+    def measure_noise(self) -> None:
+        """Take all draws at once, for a model that is about to be changed."""
+        self.noise = max([self.noise, *self._draws])
 
     @property
     def spread(self) -> float:
         """How far the first and last rows' answers lie apart. A head of zeros has none, and hides every fault."""
-        first, last = self._alone[0].flatten(), self._alone[-1].flatten()
-        size = min(len(first), len(last))
-        return relative_error(first[:size], last[:size], self._scale)
+        first, last = self.expected[0].flatten(), self.expected[-1].flatten()
+        return _rms(first[: len(last)] - last[: len(first)]) / self._scale
 
-    def differences(self, batch: Inputs, rows: Sequence[int] | None = None) -> list[float]:
-        """For each row of a padded batch, its relative error against the row alone; infinite if the batch fails.
+    def _draw_noise(self) -> Iterator[float]:
+        rounding = _RandomRounding()
+        for row, run in islice(cycle(enumerate(self.runs)), _DRAWS):
+            with rounding:
+                answer = run()
+            if not rounding.generators:  # No product had fewer than 32 bits.
+                return
+            noise = self.difference(answer, row)
+            # A few values may all come out as before, though each can be one step of its dtype away.
+            yield max(noise if noise < math.inf else 0, torch.finfo(answer.dtype).eps / _MARGIN)
 
-        Args:
-            rows: Which rows the batch holds, if not all of them in order.
-        """
-        rows = range(len(self._alone)) if rows is None else rows
-        masks = batch["attention_mask"].reshape(len(rows), -1).bool()
-        try:
-            answers = self._answer(batch)
-            return [self._error(answer, mask, row) for answer, mask, row in zip(answers, masks, rows, strict=True)]
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:
-            return [math.inf] * len(rows)
-
-    def _error(self, answer: torch.Tensor, mask: torch.Tensor, row: int) -> float:
-        expected = self._alone[row]
-        if self._added_columns is not None:
-            real = torch.cat([mask.new_ones(self._added_columns), mask])
-            answer = answer[: len(real)][real.to(answer.device)]
-        elif answer.shape != expected.shape:  # The model pools neighbouring tokens.
-            answer = answer[: len(expected)]
-        return relative_error(answer, expected, self._scale)
-
-    def _answer(self, inputs: Inputs) -> torch.Tensor:
-        """Every run starts from the same switches and random state, so only the inputs can make a difference."""
-        try:
-            with random_state_kept(self._device):
-                answer = answer_in(self._run({name: values.to(self._device) for name, values in inputs.items()}))
-        finally:
-            self._switches.restore()
-        return comparable(answer)
-
-
-@contextlib.contextmanager
-def compared(model: Any, rows: Sequence[Inputs], run: Callable[[Inputs], Any] | None = None) -> Iterator[Comparison]:
-    """Run each row alone, and then compare batches with that. The model is left as it was.
-
-        with compared(model, [tokenizer([text], return_tensors="pt") for text in texts]) as comparison:
-            comparison.differences(tokenizer(texts, padding=True, return_tensors="pt"))  # [0.16, 0.0]
-
-    Args:
-        rows: Batches of one row each, of at least two different lengths.
-        run: From inputs to the model's output. By default the model is called with them.
-    """
-    with on_trial(model) as switches, unnoticed():
-        yield Comparison(model, run or (lambda inputs: model(**inputs)), rows, switches)
-
-
-def answer_in(output: Any) -> torch.Tensor:
-    """The part of an output that is the model's answer: its logits, or else the first tensor with a batch axis."""
-    if isinstance(output, Mapping):
-        if "start_logits" in output:
-            return torch.stack([output["start_logits"], output["end_logits"]], -1)
-        output = [output["logits"]] if "logits" in output else list(output.values())
-    for part in output if isinstance(output, list | tuple) else [output]:
-        if torch.is_tensor(part) and part.ndim:
-            return part
-    raise TypeError("The model's output holds no tensor with a batch axis.")
-
-
-def comparable(answer: torch.Tensor) -> torch.Tensor:
-    """An answer in float32, with a sample of each token's features, and without masked logits."""
-    if answer.ndim > 2:
+    def _consumed(self, answer: torch.Tensor) -> torch.Tensor:
+        answer = answer.detach().float()
+        if answer.shape[-1] == self._words:
+            answer = answer.log_softmax(-1).where(answer > _MASKED, answer.amax(-1, keepdim=True) * 0)
         answer = answer[..., :: math.ceil(answer.shape[-1] / _MOST_FEATURES)]
-    return answer.float().masked_fill(answer < _MASKED, 0)
+        return answer.masked_fill(answer < _MASKED, 0)
 
 
-def tolerance_for(device: torch.device, dtypes: set[torch.dtype], values: int) -> float:
-    """The largest relative error that rounding explains in so many values, from layers that gave out these dtypes."""
-    if any(dtype.itemsize < 4 for dtype in dtypes):
-        return TOLERANCE_IN_HALF_PRECISION * (3 if values < _FEW_VALUES else 1)
-    return _TOLERANCE_ON_A_CPU if device.type == "cpu" else TOLERANCE
+class _RandomRounding(TorchFunctionMode):
+    """Rounds each 16-bit product up or down at random. Unlike a hook, it acts only in its own thread."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.generators: dict[torch.device, torch.Generator] = {}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if getattr(function, "__name__", "") not in _PRODUCTS or not result.is_floating_point() or result.itemsize > 2:
+            return result
+        generator = self.generators.setdefault(result.device, torch.Generator(result.device).manual_seed(0))
+        shake = torch.rand(result.shape, generator=generator, device=result.device) - 0.5
+        return (result * (1 + torch.finfo(result.dtype).eps * shake)).to(result.dtype)
 
 
-@contextlib.contextmanager
-def dtypes_seen(model: Any) -> Iterator[set[torch.dtype]]:
-    """The dtypes that layers give out. Weights do not tell: accelerate and FSDP cast inside `forward`."""
-    dtypes: set[torch.dtype] = set()
-
-    def note(module: Any, args: Any, output: Any) -> None:
-        if torch.is_tensor(output) and output.is_floating_point():
-            dtypes.add(output.dtype)
-
-    with contextlib.ExitStack() as hooks:
-        for module in model.modules():
-            if not module._modules and not isinstance(module, torch.jit.ScriptModule):
-                hooks.enter_context(module.register_forward_hook(note))
-        yield dtypes
+def _rms(values: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(values)) / max(values.numel(), 1) ** 0.5

@@ -1,4 +1,4 @@
-"""The few made-up rows that the probes run."""
+"""The few made-up rows that the probe runs."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ from dataclasses import dataclass
 
 import torch
 
+from hfpad.batches.layout import BatchLayout
+
 TEXT = -1
 """In a template, the place of a text."""
 
 
 @dataclass(frozen=True)
 class ProbeTokens:
-    """What the probes must know of a tokenizer. Heads look for its special tokens, so the rows hold them.
+    """What the probe must know of a tokenizer. Heads look for its special tokens, so the rows hold them.
 
     Attributes:
         templates: The ids around one text, and around a pair if it takes pairs: `(101, TEXT, 102)`.
@@ -47,9 +49,7 @@ class ProbeTokens:
         self, rows: Sequence[Sequence[int]], side: str = "right", first_position: int | None = None
     ) -> dict[str, torch.Tensor]:
         """Rows as a model's inputs, laid out as hfpad's own batches are."""
-        lengths = torch.tensor([len(row) for row in rows])
-        mask = torch.arange(int(lengths.max())) < lengths[:, None]
-        mask = mask.flip(1) if side == "left" else mask
+        mask = torch.from_numpy(BatchLayout.padded([len(row) for row in rows], side=side).is_real)
         ids = torch.full(mask.shape, self.pad_id)
         ids[mask] = torch.tensor([number for row in rows for number in row])
         inputs = {"input_ids": ids, "attention_mask": mask.long()}

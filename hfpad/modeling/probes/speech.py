@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from hfpad.errors import HfpadError
-from hfpad.modeling.model_state import on_trial, relative_error, tolerance_of
+from hfpad.modeling.probes.probe import BatchFails, ModelProbe, answer_in
 
 SPEECH_INPUTS = ("input_values", "input_features")
 PADDED_FRAMES = "This model's answers change when its frames are padded."
@@ -54,11 +54,14 @@ class PaddedClips:
             return False
         alone = self._rows(self.lengths.argmin()[None], forward)
         doubled = {key: torch.cat([alone[key], 0 * alone[key]], 1) for key in (self.name, "attention_mask")}
-        with on_trial(model):
-            expected, actual = (first_output(forward(**each)) for each in (alone, {**alone, **doubled}))
-        if expected is None or actual is None:
-            return False
-        return relative_error(actual[tuple(map(slice, expected.shape))], expected) <= tolerance_of(model)
+        probe = ModelProbe(model)
+        with probe.trial():
+            reference = probe.compare([lambda: torch.atleast_1d(answer_in(forward(**alone))[0])])
+            try:
+                answer = probe.attempt(lambda: torch.atleast_1d(answer_in(forward(**alone | doubled))[0]), reference)
+            except BatchFails:
+                return False
+            return reference.is_rounding(reference.difference(answer, tokens=len(reference.expected[0])))
 
     def run_by_length(self, forward: Forward, share_of: Callable[[Inputs], float], fill: float) -> Any:
         """The output that the clips get without their padding, filled up on the right.

@@ -14,7 +14,8 @@ import transformers
 import hfpad
 from hfpad import HfpadError, HfpadWarning, Padding, PadToken, Policy, PolicyTokenizer
 from hfpad.modeling.facts.model_facts import ModelFacts
-from hfpad.modeling.probes.comparison import compared
+from hfpad.modeling.probes.padding import PaddingTrial
+from hfpad.modeling.probes.probe import ModelProbe
 from tests.modeling.families import TEXTS, build, word_tokenizer
 from tests.modeling.support import alone, configured, forward_passes, no_warning, scores_of
 from tests.modeling.sweep import Subject, distance
@@ -183,7 +184,7 @@ def test_the_model_and_the_random_state_are_left_as_they_were(kind, settings):
     torch.testing.assert_close(model.state_dict(), weights, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(("kind", "passes"), [("llama", 5), ("bert", 5), ("mra", 9)])
+@pytest.mark.parametrize(("kind", "passes"), [("llama", 5), ("bert", 5), ("mra", 10)])
 def test_a_model_is_tried_once_in_a_few_short_passes(kind, passes):
     model = build(kind)
     with forward_passes(model) as shapes:
@@ -218,10 +219,10 @@ def test_with_the_probe_off_the_structure_decides(monkeypatch):
     assert len(shapes) == len(TEXTS)
 
 
-@pytest.mark.parametrize("model", [lambda: build("bros", "TokenClassification"), lambda: build("bert").to("meta")])
-def test_a_model_that_cannot_run_on_text_is_judged_by_its_structure(model):
-    with no_warning():
-        assert configured(model())(TEXTS)["input_ids"].shape == (4, 36)
+def test_a_model_that_cannot_run_on_text_is_judged_by_its_structure():
+    with pytest.warns(HfpadWarning, match="could not try BrosForTokenClassification .*bbox"):
+        assert configured(build("bros", "TokenClassification"))(TEXTS)["input_ids"].shape == (4, 36)
+    assert configured(build("bert").to("meta"))(TEXTS)["input_ids"].shape == (4, 36)
 
 
 def test_a_model_that_fails_on_the_shortest_row_is_tried_with_longer_ones():
@@ -243,10 +244,10 @@ def test_what_was_measured_is_saved_with_the_tokenizer(tmp_path):
 
 
 def test_a_comparison_measures_any_batch():
-    model, tokenizer = build("fnet"), word_tokenizer()
-    with compared(model, [tokenizer([text], return_tensors="pt") for text in TEXTS]) as comparison:
-        differences = comparison.differences(tokenizer(TEXTS, padding=True, return_tensors="pt"))
-    assert [difference > comparison.tolerance for difference in differences] == [True, True, False, True]
+    probe = ModelProbe(model := build("fnet"))
+    with probe.trial():
+        trial = PaddingTrial(probe, word_tokenizer()(TEXTS)["input_ids"], lambda inputs: model(**inputs))
+        assert [trial.alone.is_rounding(each) for each in trial.differences("right")] == [False, False, True, False]
 
 
 def test_a_model_whose_first_layer_is_offloaded_runs(tmp_path):
