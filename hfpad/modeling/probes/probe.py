@@ -45,7 +45,7 @@ class ModelProbe:
             return alone.is_rounding(alone.worst(logits))
 
     Args:
-        model: With the user's wrappers. Those for data parallelism change no answer, and DDP would wait for other ranks.
+        model: With the user's wrappers, less those for data parallelism: DDP would wait for the other ranks.
         tokens: What the rows are made of. By default, ordinary tokens of the model's vocabulary.
     """
 

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 import transformers
 
 import hfpad
-from hfpad.modeling import head as head_module
 from hfpad.modeling.facts.model_facts import unwrap
+from hfpad.modeling.head import output_layer
 from hfpad.modeling.head.at_targets import loss_only
 from hfpad.modeling.head.reading import read_head
 from tests.modeling.families import PAD, WIDTH, WORDS, build
@@ -17,7 +17,7 @@ from tests.modeling.sweep_heads import labelled_batch, step
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(head_module, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(output_layer, "CHUNK_LOGITS", 1)
 
 
 def check(model, batch=None, tolerance=1e-5):

@@ -138,7 +138,8 @@ def test_a_head_of_ones_own_is_tried_too():
         configured(OwnHead(lambda states: states[:, -1]))
     with pytest.warns(HfpadWarning, match="differ by"):
         configured(OwnHead(lambda states: states.mean(1)))
-    tok = configured(OwnHead(lambda states: (states - states.mean(0) / 2)[:, 1]))
+    with pytest.warns(HfpadWarning, match="Even a row without padding"):
+        tok = configured(OwnHead(lambda states: (states - states.mean(0) / 2)[:, 1]))
     assert len(tok(TEXTS[:1])["input_ids"]) == 1
     with pytest.raises(HfpadError, match="so use batches of one row"):
         tok(["t5", "t6"])
@@ -281,6 +282,7 @@ def test_a_decoder_classifies_a_text_that_ends_in_the_pad_token_as_alone(own_pad
         tok(texts)
 
 
+@pytest.mark.filterwarnings("ignore:.*1 unknown token")
 def test_a_separator_inside_a_text_is_read_as_alone_or_named():
     bart, texts = build("bart", "SequenceClassification"), ["t5 t6", "t7 </s> t8", "t9"]
     assert_close(scores_of(hfpad.classify(bart, word_tokenizer(), texts)), alone(bart, texts).softmax(1))
