@@ -10,7 +10,7 @@ import warnings
 import torch
 import transformers
 
-from hfpad.modeling import head as head_module
+from hfpad.modeling.head import output_layer
 from hfpad.modeling.head.at_targets import loss_only
 from hfpad.modeling.head.reading import read_head
 from tests.modeling.families import WORDS, build
@@ -55,7 +55,7 @@ def outcome(kind, task):
 def main(named):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    head_module.CHUNK_LOGITS = 1
+    output_layer.CHUNK_LOGITS = 1
     counts = collections.Counter()
     for task in ("CausalLM", "MaskedLM"):
         for kind in getattr(transformers, f"AutoModelFor{task}")._model_mapping._model_mapping:

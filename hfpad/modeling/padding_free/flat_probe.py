@@ -37,7 +37,8 @@ class FlatTrial:
         self._generates = model.can_generate()
         self._model = model if self._generates else backbone
         size, limit = probe.tokens.size, ModelFacts.of(model).max_length or _KERNEL_LENGTH
-        *self._rows, self._long_row = probe.rows(*(min(length, limit) for length in (*_LENGTHS, _KERNEL_LENGTH)))
+        # Dynamic NTK returns to its first frequencies only for a row below the limit.
+        *self._rows, self._long_row = probe.rows(*(min(length, limit - 1) for length in (*_LENGTHS, _KERNEL_LENGTH)))
         # A model may look for its special tokens in the whole row, so one sequence is full of them.
         special = (getattr(model.config, f"{name}_token_id", None) for name in ("mask", "sep", "eos", "bos"))
         for place, number in enumerate(number for number in special if isinstance(number, int) and number < size):
