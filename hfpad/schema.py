@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from hfpad.errors import HfpadError, check_choice, cite
 from hfpad.policies import Policy
@@ -13,6 +13,12 @@ from hfpad.settings import Settings
 
 IGNORE = -100
 """The label that losses leave out."""
+
+Axis = Literal["token", "target_token", "choice", "frame", "media_item", "row"]
+"""What a column runs over. Cutting, packing, collating and splitting follow from it."""
+
+PADDED_AXES = ("target_token", "frame")
+"""The axes that are padded on the right, to a width of their own."""
 
 
 @dataclass(frozen=True)
@@ -22,20 +28,21 @@ class Column(Settings):
     Args:
         role: An `"input"` of the model or the loss; a `"target"`; a `"position"`, which is a target that points at a
             token; or `"bookkeeping"`, which goes to `batch.extras`.
-        per: It has a value for each `"token"`, for each `"target_token"` of a decoder, or for the `"row"` as a whole.
+        per: It has a value for each `"token"`, `"target_token"` of a decoder, `"choice"`, `"frame"` or `"media_item"`;
+            or one for the `"row"` as a whole. The media items of a batch's rows are laid end to end on axis 0.
         fill: What it is padded with.
         required: Whether rows that lack it are refused.
     """
 
     role: Literal["input", "target", "position", "bookkeeping"] = "input"
     _: KW_ONLY
-    per: Literal["token", "target_token", "row"] = "token"
+    per: Axis = "token"
     fill: float = 0
     required: bool = False
 
     def __post_init__(self) -> None:
         check_choice("Column.role", self.role, ("input", "target", "position", "bookkeeping"))
-        check_choice("Column.per", self.per, ("token", "target_token", "row"))
+        check_choice("Column.per", self.per, get_args(Axis))
         if not isinstance(self.fill, numbers.Real):
             raise HfpadError(f"Column.fill must be a number, not {cite(self.fill)}.")
 
@@ -77,7 +84,7 @@ class Schema:
         return replace(self, columns={**self.columns, **columns})
 
     def names_per(self, per: str) -> list[str]:
-        """The columns that have a value for each `"token"`, `"target_token"` or `"row"`."""
+        """The columns that run over this axis."""
         return [name for name, column in self.columns.items() if column.per == per]
 
     def check_present(self, names: Any) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -129,7 +130,7 @@ class PolicyTokenizer(TokenizerBase):
             rows["word_ids"] = encoded.word_ids()
         if spans:
             rows["offset_mapping"] = encoded.offset_mapping()
-        arrays, _ = pad_rows(rows, STANDARD, encoder.setup)
+        arrays, layout = pad_rows(rows, STANDARD, encoder.setup)
         ledger = encoded.costs().ledger(len(encoded.input_ids))
         self._tally.add(ledger, encoder.remedy if text_pair is None else encoder.pair_remedy)
 
@@ -138,13 +139,15 @@ class PolicyTokenizer(TokenizerBase):
         def output(values: Any) -> Any:
             return convert(values[0] if is_bare else values, return_tensors)
 
-        return Batch(
+        batch = Batch(
             {name: output(values) for name, values in arrays.items() if name in TOKEN_INPUTS},
             overflow_to_sample_mapping=convert(encoded.plan.source, return_tensors),
             offset_mapping=output(arrays["offset_mapping"].astype("int64")) if spans else None,
             ledger=ledger,
             token_origins={name: arrays[name] for name in ("sequence_ids", "word_ids") if name in arrays},
         )
+        batch.made_layout = layout if self.policy.windows is None else replace(layout, examples=encoded.plan.source)
+        return batch
 
     def decode(self, ids: Any, **kwargs: Any) -> str:
         """One row of ids as text, leaving out -100. Keywords go to the tokenizer's own `decode`."""

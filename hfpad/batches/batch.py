@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from transformers import BatchEncoding
 
 from hfpad.arrays.ragged import Array
+from hfpad.batches.layout import BatchLayout
 from hfpad.errors import HfpadError, check_int, cite
 from hfpad.ledger import Ledger
 from hfpad.schema import Schema
@@ -29,11 +30,13 @@ class Batch(BatchEncoding):
         schema: From the collator, what the columns mean.
         buffer_checksum: For a stream, a checksum of the rows that this batch was drawn from, equal on all ranks.
         real_tokens: From hfpad's loader, how many tokens the rows have, if the batch has no mask that tells.
+        made_layout: The layout that it was made with. Ask `layout_of(batch)`, which notices changes since.
     """
 
     # All that `BatchEncoding.__init__` would add, and slowly, for a batch with no `tokenizers` encodings.
     _encodings = _n_sequences = None
     real_tokens: int | None = None
+    made_layout: BatchLayout | None = None
 
     def __init__(
         self,

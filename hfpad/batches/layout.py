@@ -8,15 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from hfpad.arrays.convert import to_numpy
+from hfpad.arrays.convert import convert, is_tensor, to_numpy
 from hfpad.arrays.ragged import Array, Ragged, offsets_of, ranges, real_cells
-from hfpad.errors import HfpadError
+from hfpad.batches.splitting import Part, columns_of, scattered
+from hfpad.errors import HfpadError, cite
 from hfpad.planning.prefix_trees import PrefixTree, plan_prefixes
+from hfpad.schema import IGNORE, Axis, Schema
 
 SEQ_LENGTHS = "seq_lengths"
 """The column of a packed row that lists the lengths of its sequences."""
 
-BOUNDARY_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", SEQ_LENGTHS)
+FLAT_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+"""The keys that describe a flat batch as a whole, and no row of it."""
+
+BOUNDARY_KEYS = (*FLAT_KEYS, "seq_idx", SEQ_LENGTHS)
 """The keys that do nothing but say where sequences begin."""
 
 
@@ -64,6 +69,11 @@ class BatchLayout:
         return cls(np.ones((1, lengths.sum()), bool), lengths, np.zeros_like(lengths), np.arange(len(lengths)), True)
 
     @property
+    def cells(self) -> Array:
+        """Another name for `is_real`."""
+        return self.is_real
+
+    @property
     def is_packed(self) -> bool:
         """Whether some row holds several sequences."""
         return len(self.lengths) > len(self.is_real)
@@ -100,6 +110,112 @@ class BatchLayout:
             inputs[f"cu_seq_lens_{side}"] = offsets_of(self.lengths).astype(np.int32)
             inputs[f"max_length_{side}"] = int(self.lengths.max(initial=0))
         return inputs
+
+    def split(
+        self, batch: Mapping[str, Any], groups: Sequence[Sequence[int]], *, schema: Schema | None = None
+    ) -> list[dict[str, Any]]:
+        """A smaller batch for each group of examples, with no padding that its own rows do not need.
+
+            a a a                    b b       a a a
+            b b .   [1, 2], [0] ->   c .
+            c . .
+
+        Each part of a flat batch is one flat row. `schema` names the columns' axes, and is by default the batch's own.
+        """
+        if self.has_own_mask:
+            raise HfpadError("This batch cannot be split: its attention mask is not one value for each token.")
+        schema = schema or getattr(batch, "schema", None) or Schema()
+        arrays = {name: _as_array(values) for name, values in batch.items()}
+        rest = {name: values for name, values in arrays.items() if not (self.is_flat and name in BOUNDARY_KEYS)}
+        columns, parts = columns_of(rest, schema, self.is_real.reshape(self._shape)), []
+        for part in self._parts(groups):
+            taken = part.take(rest, columns)
+            if self.is_flat:
+                self._mark_boundaries(taken, arrays, part.sequences, schema)
+            are_lists = (name for name in taken if isinstance(batch.get(name), list | tuple))
+            parts.append(taken | {name: taken[name].tolist() for name in are_lists})
+        return parts
+
+    def join(
+        self,
+        outputs: Sequence[Any],
+        groups: Sequence[Sequence[int]],
+        *,
+        per: Axis = "token",
+        column: str = "",
+        fill: float = 0,
+    ) -> Any:
+        """What a model gave for each part of a `split`, as one array or tensor in this layout, with `fill` between.
+
+        Args:
+            per: What the outputs run over.
+            column: With `per="media_item"`, the column whose items they follow.
+        """
+        parts = self._parts(groups)
+        if per == "token":
+            return scattered(outputs, [part.cells for part in parts], self._shape, fill)
+        if per == "media_item":
+            return scattered(outputs, [(part.items(column),) for part in parts], (self.sizes[column].sum(),), fill)
+        count = len(self.lengths) if self.is_flat else self._shape[0]
+        return scattered(outputs, [(part.entries[count],) for part in parts], (count,), fill)
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        rows, width = self.is_real.shape
+        return (rows // self.choices, self.choices, width) if self.choices else (rows, width)
+
+    def _parts(self, groups: Sequence[Sequence[int]]) -> list[Part]:
+        by_example = Ragged.from_lengths(np.argsort(self.examples, kind="stable"), np.bincount(self.examples))
+        tokens, parts = self.columns if self.is_flat else None, []
+        for group in map(np.asarray, groups):
+            if not len(group) or group.min() < 0 or group.max() >= len(by_example):
+                raise HfpadError(f"A part needs some of the examples 0 to {len(by_example) - 1}, not {cite(group)}.")
+            sequences = by_example.take(group).values
+            rows = self.rows[sequences]
+            if tokens is not None:
+                cells: tuple[Any, ...] = rows.repeat(self.lengths[sequences])[None], tokens.take(sequences).values[None]
+                entries = {len(self.is_real): rows, len(self.lengths): sequences}
+            else:
+                used = np.flatnonzero(self.is_real[rows].any(0))
+                window = slice(int(used[0]), int(used[-1]) + 1) if len(used) else slice(0, None)
+                cells = (group, slice(None), window) if self.choices else (rows, window)
+                entries = {self._shape[0]: cells[0]}
+            # With choices, a column of another axis has its sizes by example.
+            parts.append(Part(group if self.choices else sequences, cells, entries, self.sizes))
+        return parts
+
+    def _mark_boundaries(
+        self, part: dict[str, Any], whole: Mapping[str, Any], sequences: Array, schema: Schema
+    ) -> None:
+        """Say where a flat part's sequences begin, by the keys that said it in the whole batch."""
+        lengths = self.lengths[sequences]
+        inputs, numbers = BatchLayout.flat(lengths).model_inputs(), np.arange(len(lengths)).repeat(lengths)[None]
+        marks = {name: inputs[name] for name in FLAT_KEYS} | {
+            "seq_idx": numbers.astype(np.int32),
+            SEQ_LENGTHS: lengths[None],
+        }
+        if whole.get("attention_mask") is not None and whole["attention_mask"].max() > 1:
+            marks["attention_mask"] = numbers + 1
+        part |= {name: _like(whole[name], values) for name, values in marks.items() if whole.get(name) is not None}
+        if "cu_seq_lens_q" not in part and len(layout_of(part).lengths) != np.count_nonzero(lengths):
+            # Position ids show no boundary between sequences such as 0 1 and 5 6.
+            part |= {name: _like(part["position_ids"], inputs[name]) for name in FLAT_KEYS}
+        if np.shape(part.get("labels")) == numbers.shape and schema.loss != "tokens":
+            # The label of a row's first token was never predicted, and must not be from the sequence now before it.
+            was_first = (np.diff(self.rows, prepend=-1) > 0)[sequences] & (lengths > 0) & (lengths.cumsum() > lengths)
+            part["labels"][0, offsets_of(lengths)[:-1][was_first]] = IGNORE
+
+
+def _as_array(values: Any) -> Any:
+    """A list as an array of its Python objects. Anything else stays as it is."""
+    if not isinstance(values, list | tuple):
+        return values
+    return np.array(values, object) if all(isinstance(row, list) for row in values) else np.fromiter(values, object)
+
+
+def _like(other: Any, values: Any) -> Any:
+    """An array as a tensor on the other's device, if that is one."""
+    return convert(values, "pt").to(other.device) if is_tensor(other) and isinstance(values, np.ndarray) else values
 
 
 def layout_of(batch: Mapping[str, Any]) -> BatchLayout:

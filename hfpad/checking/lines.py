@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from hfpad.arrays.convert import to_numpy
-from hfpad.arrays.ragged import Array, offsets_of
+from hfpad.arrays.ragged import Array
+from hfpad.batches.layout import FLAT_KEYS, SEQ_LENGTHS, layout_of
 from hfpad.checking.special_ids import SpecialIds
-from hfpad.data.foreign_rows import label_column
-from hfpad.schema import IGNORE
-
-_LOSS_MASKS = ("completion_mask", "assistant_masks")  # TRL's, in place of labels
-_PER_TOKEN = ("input_ids", "attention_mask", "position_ids")
+from hfpad.collating.columns import is_sequence
+from hfpad.data.foreign_rows import TARGET_MASKS, label_column
+from hfpad.schema import IGNORE, TOKEN_INPUTS
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,14 +62,13 @@ class Line:
 
 
 def rows_of_batch(batch: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """A batch as rows. A flat batch's `cu_seq_lens_q` becomes each row's `seq_lengths`."""
+    """A batch as rows. The sequences that a flat batch declares become each row's `seq_lengths`."""
     count = len(batch["input_ids"])
-    columns = {name: values for name, values in batch.items() if _length(values) == count}
-    rows = [{name: values[row] for name, values in columns.items()} for row in range(count)]
-    if batch.get("cu_seq_lens_q") is not None:
-        bounds, starts = to_numpy(batch["cu_seq_lens_q"]).ravel(), offsets_of([len(row["input_ids"]) for row in rows])
-        for row, (start, stop) in zip(rows, pairwise(starts), strict=True):
-            row["seq_lengths"] = np.diff(np.unique([start, *bounds.clip(start, stop), stop]))
+    names = [name for name in batch if name not in FLAT_KEYS and is_sequence(batch[name]) and len(batch[name]) == count]
+    rows = [{name: batch[name][row] for name in names} for row in range(count)]
+    if batch.keys() & FLAT_KEYS:
+        layout = layout_of(batch)
+        return [{**row, SEQ_LENGTHS: layout.lengths[layout.rows == place]} for place, row in enumerate(rows)]
     return rows
 
 
@@ -80,26 +78,20 @@ def read_lines(rows: Sequence[Mapping[str, Any]], special: SpecialIds, *, has_de
     return lines if special.pad is None else _with_unmasked_padding(lines, special.pad, special.pad_is_text)
 
 
-def _length(value: Any) -> int | None:
-    """The length of a list or an array; None for anything else."""
-    return len(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0 else None
-
-
 def _choices(row: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     ids = row["input_ids"]
-    if not len(ids) or _length(ids[0]) is None:
+    if not len(ids) or not is_sequence(ids[0]):
         return [row]
-    names = [name for name in _PER_TOKEN if row.get(name) is not None]
+    names = [name for name in TOKEN_INPUTS if row.get(name) is not None]
     return [{**row, **{name: row[name][choice] for name in names}} for choice in range(len(ids))]
 
 
 def _line(row: Mapping[str, Any], has_decoder: bool) -> Line:
     row = {name: value for name, value in row.items() if value is not None}
     ids = to_numpy(row["input_ids"]).astype(np.int64)
-    mask = to_numpy(row.get("attention_mask", ()))
-    if mask.shape != ids.shape:  # None, or one for each pair of tokens.
-        mask = np.ones_like(ids)
-    line = Line(ids, mask != 0, mask != 0, _cuts(row, mask))
+    layout = layout_of(row)
+    columns = layout.columns
+    line = Line(ids, layout.is_real[0], layout.is_real[0], columns.values[columns.starts[1:]].tolist())
     if "start_positions" in row and "end_positions" in row:
         first, last = (int(to_numpy(row[f"{side}_positions"]).ravel()[0]) for side in ("start", "end"))
         line = replace(line, answer=(first, last))
@@ -109,26 +101,13 @@ def _line(row: Mapping[str, Any], has_decoder: bool) -> Line:
     if "shift_labels" in row:
         labels = np.append(IGNORE, to_numpy(row["shift_labels"])[:-1])
     if labels is None:
-        masks = [to_numpy(row[name]) for name in _LOSS_MASKS if name in row]
+        masks = [to_numpy(row[name]) for name in TARGET_MASKS if name in row]
         return replace(line, labels=np.where(np.all(masks, 0), ids, IGNORE)) if masks else line
     if labels.ndim != 1 or labels.dtype.kind not in "iu":
         return replace(line, label=labels.tolist())
     if has_decoder or "decoder_input_ids" in row or labels.shape != ids.shape:
         return replace(line, target=labels)
     return replace(line, labels=labels)
-
-
-def _cuts(row: Mapping[str, Any], mask: Array) -> list[int]:
-    """From the first that the row has of: lengths, a number for each sequence, and position ids that start again."""
-    if "seq_lengths" in row:
-        cuts = to_numpy(row["seq_lengths"]).cumsum()[:-1]
-        return [int(cut) for cut in cuts + mask.astype(bool).argmax() if cut < len(mask)]
-    real = np.flatnonzero(mask)
-    numbers, positions = to_numpy(row.get("seq_idx", mask)), to_numpy(row.get("position_ids", ()))
-    begins = np.diff(numbers[real]) != 0
-    if not begins.any() and positions.shape == mask.shape:
-        begins = (positions[real][1:] <= positions[real][:1]) & (np.diff(positions[real]) <= 0)
-    return real[1:][begins].tolist()
 
 
 def _with_unmasked_padding(lines: list[Line], pad_id: int, pad_is_text: bool) -> list[Line]:

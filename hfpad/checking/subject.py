@@ -13,6 +13,7 @@ import torch
 
 from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array
+from hfpad.batches.layout import SEQ_LENGTHS
 from hfpad.checking.display import plain
 from hfpad.checking.drawing import Drawn
 from hfpad.checking.findings import NotRun
@@ -153,7 +154,7 @@ class Subject:
         """Where a batch marks no boundaries, the dataset's rows may know of some."""
         if any(line.cuts for line in lines) or not all(isinstance(row, Mapping) and "input_ids" in row for row in rows):
             return lines
-        lengths = [row.get("seq_lengths", [len(row["input_ids"])]) for row in rows]
+        lengths = [row.get(SEQ_LENGTHS, [len(row["input_ids"])]) for row in rows]
         if len(lines) == 1 < len(rows):
             lengths = [np.concatenate([to_numpy(each) for each in lengths])]
         if len(lines) != len(lengths):
@@ -162,7 +163,7 @@ class Subject:
         cut = []
         for line, parts in zip(lines, map(to_numpy, lengths), strict=True):
             cuts = parts.cumsum()[:-1] + line.is_real.argmax() if parts.sum() == line.is_real.sum() else parts[:0]
-            if is_packed and "seq_lengths" not in rows[0]:  # TRL's "wrapped" packing leaves only the EOS.
+            if is_packed and SEQ_LENGTHS not in rows[0]:  # TRL's "wrapped" packing leaves only the EOS.
                 cuts = np.flatnonzero(np.isin(line.ids, list(self.special.stops))[:-1] & line.is_real[1:]) + 1
             cut.append(replace(line, cuts=cuts.tolist()))
         return cut
@@ -235,7 +236,7 @@ def on_device(batch: Mapping[str, Any], model: Any) -> dict[str, Any]:
 
 def _owners(places: list[int], lines: int, batch_rows: int, rows: Sequence[Any]) -> Sequence[int | None]:
     """For each sequence, the dataset's row that it came from. `places` has each one's line."""
-    sizes = [len(row["seq_lengths"]) if isinstance(row, Mapping) and "seq_lengths" in row else 1 for row in rows]
+    sizes = [len(row[SEQ_LENGTHS]) if isinstance(row, Mapping) and SEQ_LENGTHS in row else 1 for row in rows]
     if rows and sum(sizes) == len(places):
         return np.repeat(np.arange(len(rows)), sizes).tolist()
     if rows and batch_rows % len(rows) == 0:  # A preference collator gives all chosen rows, then all rejected ones.

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from hfpad.arrays.convert import flatten
 from hfpad.arrays.ragged import Ragged
+from hfpad.batches.layout import BatchLayout
 from hfpad.collating.columns import Columns, Values, is_sequence
 from hfpad.errors import HfpadError, RowError
 from hfpad.schema import TOKEN_INPUTS, Schema
@@ -31,6 +33,17 @@ def unfold_choices(columns: Columns, declared: Schema) -> int:
     for name in (name for name in dict.fromkeys([*TOKEN_INPUTS, *per_token]) if name in columns.values):
         columns.values[name], choices = _unfolded(columns.values[name], name)
     return choices
+
+
+def fold_choices(arrays: dict[str, Any], layout: BatchLayout, declared: Schema, choices: int) -> BatchLayout:
+    """Give the per-token arrays an axis of choices, in place. Returns their layout."""
+    for name in {*TOKEN_INPUTS, *declared.names_per("token")} & arrays.keys():
+        if len(arrays[name]) == len(layout.lengths):  # A label for each row is not unfolded, whatever the task's are.
+            arrays[name] = arrays[name].reshape(-1, choices, *arrays[name].shape[1:])
+    for name in declared.names_per("choice") & arrays.keys():
+        if arrays[name].shape[1:2] != (choices,):
+            raise RowError([0], f"needs a value for each of its {choices} choices.", name)
+    return replace(layout, examples=layout.rows // choices, choices=choices)
 
 
 def _unfolded(column: Values, name: str) -> tuple[Ragged, int]:

@@ -9,6 +9,8 @@ from dataclasses import replace
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
+import torch
+
 from hfpad.arrays.convert import TENSOR_KINDS, TensorKind
 from hfpad.batches.batch import Batch
 from hfpad.collating.columns import Columns
@@ -117,7 +119,7 @@ def reads(collator: Collator, name: str) -> bool:
     return is_named or is_telling(name) or is_model_input(name, collator.schema, collator.setup)
 
 
-def for_model(collator: Collator, model: Any) -> Collator:
+def for_model(collator: Collator, model: torch.nn.Module) -> Collator:
     """A copy that makes a key of every column that this model's `forward` names."""
     other = copy.copy(collator)
     other._model_inputs = input_names(model)

@@ -19,11 +19,12 @@ import torch
 from hfpad.arrays.convert import TensorKind, convert
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.batches.batch import Batch
+from hfpad.batches.layout import BatchLayout
 from hfpad.batches.padding import pad_rows, stack_vectors
-from hfpad.collating.choices import has_choices, unfold_choices
-from hfpad.collating.columns import Columns
+from hfpad.collating.choices import fold_choices, has_choices, unfold_choices
+from hfpad.collating.columns import Columns, as_column
 from hfpad.collating.masking import MaskSeed, mask_tokens
-from hfpad.collating.unpacking import Packs
+from hfpad.collating.unpacking import Packs, layout_of_rows
 from hfpad.data.foreign_rows import (
     TARGET_MASKS,
     check_left_out,
@@ -72,13 +73,16 @@ def collate_rows(
         choices = unfold_choices(columns, declared)
         owners, declared = np.arange(len(columns.values["input_ids"])) // choices, replace(declared, choices=choices)
     try:
-        arrays, schema = _arrays(columns, setup, declared, pad_values, seed)
+        arrays, schema, layout = _arrays(columns, setup, declared, pad_values, seed)
     except RowError as error:
         raise error if owners is None else error.renumbered(owners) from None
     if choices:
-        for name in {*TOKEN_INPUTS, *declared.names_per("token")} & arrays.keys():
-            arrays[name] = arrays[name].reshape(-1, choices, *arrays[name].shape[1:])
-    return _as_batch(arrays, columns, schema, {*pad_values, *declared.columns}, kind)
+        layout = fold_choices(arrays, layout, declared, choices)
+    batch = _as_batch(arrays, columns, schema, {*pad_values, *declared.columns}, kind)
+    batch.schema, batch.made_layout = schema, layout
+    if layout.is_flat and kind == "pt":
+        batch["input_ids"] = batch["input_ids"].as_subclass(FlatIds)
+    return batch
 
 
 def _as_batch(arrays: Mapping[str, Any], columns: Columns, schema: Schema, named: Set[str], kind: TensorKind) -> Batch:
@@ -96,16 +100,12 @@ def _as_batch(arrays: Mapping[str, Any], columns: Columns, schema: Schema, named
     for name, values in columns.values.items():
         if name not in arrays and name != "attention_mask":
             extras[name] = values.tolist() if isinstance(values, Ragged) else values
-    if "cu_seq_lens_q" in inputs and kind == "pt":
-        inputs["input_ids"] = inputs["input_ids"].as_subclass(FlatIds)
-    batch = Batch(inputs, extras=extras, offset_mapping=extras.get("offset_mapping"))
-    batch.schema = schema
-    return batch
+    return Batch(inputs, extras=extras, offset_mapping=extras.get("offset_mapping"))
 
 
 def _arrays(
     columns: Columns, setup: Setup, declared: Schema, pad_values: Mapping[str, float], seed: MaskSeed | None
-) -> tuple[dict[str, Any], Schema]:
+) -> tuple[dict[str, Any], Schema, BatchLayout]:
     """Steps 2 to 5, on single sequences. Bookkeeping that makes no array is left out."""
     ids = _flat_ids(columns.numeric("input_ids"), "input_ids")
     if is_copy := declared.copies_ids and "labels" not in columns.values:
@@ -122,13 +122,13 @@ def _arrays(
     if isinstance(labels, Ragged) and schema.columns["labels"].per == "token" and (flat or schema.loss is None):
         schema = replace(schema, loss="next_tokens" if flat else loss_of_batch(ids, labels, setup))
 
-    arrays, _ = pad_rows(rows, schema, setup, flat=flat)
+    arrays, layout = pad_rows(rows, schema, setup, flat=flat)
     if is_copy and "attention_mask" in arrays:
         arrays["labels"][arrays["attention_mask"] == 0] = IGNORE
     if declared.masking and labels is None:
         is_real, seed = arrays["attention_mask"] != 0, seed or MaskSeed.fresh(len(ids))
         arrays["labels"] = mask_tokens(arrays["input_ids"], is_real, declared.masking, setup.vocabulary, seed)
-    return arrays, schema
+    return arrays, schema, layout
 
 
 def _mask_labels(columns: Columns, name: str, ids: Ragged) -> None:
@@ -170,6 +170,8 @@ def _checked(columns: Columns, schema: Schema, ids: Ragged) -> dict[str, Any]:
             )
             if column.per == "token" and isinstance(values, Ragged):
                 _check_per_token(values, ids, name)
+            elif column.per not in ("token", "row") and isinstance(values, np.ndarray):
+                rows[name] = as_column(list(values))  # The lists of packed sequences were equally long.
     return rows
 
 
@@ -201,9 +203,14 @@ def _without_padding(rows: dict[str, Any], schema: Schema) -> dict[str, Any]:
 
 
 def _can_flatten(rows: Mapping[str, Any], schema: Schema) -> bool:
-    """Whether nothing in these rows needs a rectangle: a hole in a mask, a position, or a target of another shape."""
+    """Whether nothing in these rows needs a rectangle.
+
+    These do: a hole in a mask, a row that still holds several sequences, a position, and a target of another shape.
+    """
     mask, labels = rows.get("attention_mask"), rows.get("labels")
     if not len(rows["input_ids"]) or (mask is not None and not mask.values.all()):
+        return False
+    if ("position_ids" in rows or (mask is not None and mask.values.max() > 1)) and layout_of_rows(rows).is_packed:
         return False
     if labels is not None and not (schema.columns["labels"].per == "token" and labels.values.ndim == 1):
         return False

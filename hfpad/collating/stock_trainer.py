@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from hfpad.batches.layout import SEQ_LENGTHS
 from hfpad.collating.columns import column_names
 from hfpad.errors import HfpadError
 from hfpad.modeling.facts.input_names import input_names
@@ -65,9 +66,9 @@ class StockRun:
 
     def check(self, given: Collection[str], needed: Collection[str]) -> None:
         """Refuse rows that have lost a column which is needed, and packed rows where predictions are."""
-        if self.predicts and "seq_lengths" in {*self.columns, *given}:
+        if self.predicts and SEQ_LENGTHS in {*self.columns, *given}:
             raise HfpadError(PACKED_PREDICTIONS)
-        boundaries = () if "position_ids" in given else ("seq_lengths",)
+        boundaries = () if "position_ids" in given else (SEQ_LENGTHS,)
         for name in (*needed, *boundaries):
             if name in self.columns and name not in given:
                 raise HfpadError(

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from hfpad.arrays.ragged import Array, Ragged, offsets_of, ranges
+from hfpad.arrays.ragged import Array, Ragged, offsets_of
+from hfpad.batches.layout import SEQ_LENGTHS, BatchLayout, layout_of
 from hfpad.collating.columns import Columns, Values, as_column, is_sequence
 from hfpad.data.foreign_rows import packed_per
 from hfpad.errors import RowError
@@ -26,17 +29,17 @@ class Packs:
         ids = columns.values.get("input_ids")
         if not isinstance(ids, Ragged) or ids.values.ndim > 1 or not len(ids.values):
             return None
-        if "seq_lengths" in columns.values:
-            return cls(_checked(columns.numeric("seq_lengths"), ids))
+        if SEQ_LENGTHS in columns.values:
+            return cls(_checked(columns.numeric(SEQ_LENGTHS), ids))
         positions, mask = columns.values.get("position_ids"), columns.values.get("attention_mask")
         if not isinstance(positions, Ragged) or (isinstance(mask, Ragged) and not mask.values.all()):
             return None
-        begins = positions.like(positions.values == 0)
-        lengths = np.diff(np.flatnonzero(begins.values), append=len(ids.values))
-        if not np.array_equal(ranges(np.zeros_like(lengths), np.maximum(lengths, 0)), positions.values):
+        if positions.values.ndim > 1 or not positions.has_rows_of(ids) or not ids.lengths.all():
             return None
-        packs = Ragged.from_lengths(lengths, begins.row_sums())
-        return cls(packs) if np.array_equal(packs.row_sums(), ids.lengths) else None
+        layout = layout_of_rows({"input_ids": ids, "position_ids": positions})
+        if not np.array_equal(layout.columns.positions(), positions.values):
+            return None
+        return cls(Ragged.from_lengths(layout.lengths, np.bincount(layout.rows)))
 
     @property
     def owners(self) -> Array:
@@ -83,12 +86,19 @@ class Packs:
         return as_column(values) if per == "sequence" else [values[start:stop] for start, stop in pairwise(bounds)]
 
 
+def layout_of_rows(columns: Mapping[str, Any]) -> BatchLayout:
+    """The sequences that the masks and position ids of some rows show."""
+    is_real = BatchLayout.padded(columns["input_ids"].lengths).is_real
+    marks = {name: columns[name].padded(is_real, 0) for name in ("attention_mask", "position_ids") if name in columns}
+    return layout_of({"attention_mask": is_real, **marks})
+
+
 def _checked(sequences: Ragged | Array, ids: Ragged) -> Ragged:
     if not isinstance(sequences, Ragged) or sequences.values.ndim > 1 or sequences.values.dtype.kind not in "iu":
-        raise RowError([0], "must be a list of whole numbers: the lengths of the row's sequences.", "seq_lengths")
+        raise RowError([0], "must be a list of whole numbers: the lengths of the row's sequences.", SEQ_LENGTHS)
     sequences = sequences.like(sequences.values.astype(np.int64))
     is_bad = (sequences.row_sums() != ids.lengths) | (sequences.like(sequences.values < 1).row_sums() > 0)
     if (rows := np.flatnonzero(is_bad | (ids.lengths == 0))).size:
         problem = f"is {sequences[rows[0]].tolist()}, which does not describe {ids.lengths[rows[0]]} tokens."
-        raise RowError(rows, f"{problem} Do not cut or pad a packed row.", "seq_lengths")
+        raise RowError(rows, f"{problem} Do not cut or pad a packed row.", SEQ_LENGTHS)
     return sequences

@@ -18,6 +18,7 @@ import pyarrow as pa
 from hfpad.arrays.arrow import is_list
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.arrays.stored import list_lengths
+from hfpad.batches.layout import SEQ_LENGTHS
 from hfpad.encoding.setup import Setup
 from hfpad.errors import HfpadError, cite
 from hfpad.modeling.facts.model_facts import ModelFacts
@@ -40,7 +41,7 @@ _MEDIA = re.compile(
 _BESIDE_TEXT = re.compile(
     r"bbox|(global|cross|entity)_attention_mask|mm_token_type_ids|(next_sentence|sentence_order)_label"
 )
-_READ_BY_COLLATOR = frozenset([*LABEL_COLUMNS, "seq_lengths"])
+_READ_BY_COLLATOR = frozenset([*LABEL_COLUMNS, SEQ_LENGTHS])
 _ROW_LABELS, _TOKEN_LABELS = (LABEL_KINDS[kind].columns["labels"] for kind in ("classification", "causal_lm"))
 _ROW_EXTRA, _TOKEN_EXTRA = Column("bookkeeping", per="row"), Column("bookkeeping")
 _HEADS = {kind: replace(schema, copies_ids=False, masking=None) for kind, schema in LABEL_KINDS.items()}
@@ -187,8 +188,9 @@ def _holds_sequences(values: Any) -> bool:
 def schema_of_frames(rows: Mapping[str, Any], name: str, known: Schema) -> Schema:
     """A schema for rows whose main input is `name`. Labels that are not one for each frame have their own length."""
     labels = rows.get(label_column(rows) or "")
-    if name not in known.columns:
-        known = known.with_columns(**{name: Column("input")})
+    # Here the frames are the batch's tokens.
+    frames = {each: replace(known.columns[each], per="token") for each in known.names_per("frame")}
+    known = known.with_columns(**{name: known.columns.get(name, Column("input")), **frames})
     if known.loss or not isinstance(labels, Ragged):
         return known
     column = _TOKEN_LABELS if labels.has_rows_of(rows[name]) else LABEL_KINDS["seq2seq"].columns["labels"]
@@ -247,5 +249,5 @@ def is_for_causal_model(ids: Ragged, labels: Ragged | None, declared: Schema, se
 def packed_per(sizes: Array, ids: Ragged, sequences: Ragged, declared: Column | None) -> str:
     """What lists of these sizes in packed rows have a value for: each `"token"`, each `"sequence"`, or the `"row"`."""
     fitting = {"token": np.array_equal(sizes, ids.lengths), "sequence": np.array_equal(sizes, sequences.lengths)}
-    order = ("sequence",) if declared and declared.per == "row" else ("token", "sequence")
+    order = ("sequence",) if declared and declared.per != "token" else ("token", "sequence")
     return next((per for per in order if fitting[per]), "row")

@@ -10,6 +10,7 @@ import torch
 
 from hfpad.arrays.stored import row_order
 from hfpad.batches.batch import Batch
+from hfpad.batches.layout import FLAT_KEYS, SEQ_LENGTHS
 from hfpad.collating.collator import Collator, reads
 from hfpad.collating.frames import main_input_of_row
 from hfpad.collating.masking import MaskSeed
@@ -33,7 +34,7 @@ def collate_batch(collate: Collate, rows: Any, seed: MaskSeed, *, is_filler: boo
         raise HfpadError(f"The collator must return a dict of tensors, not {cite(made)}.")
     batch = made if type(made) is Batch else Batch(made)
     batch.indices = [] if is_filler else list(seed.rows)
-    if type(made) is not Batch and "cu_seq_lens_q" in batch:  # TRL's collator lists its padding as one more sequence.
+    if type(made) is not Batch and batch.keys() & FLAT_KEYS:  # TRL's collator lists its padding as one more sequence.
         batch.real_tokens = sum(len(row.get("input_ids", ())) for row in rows)
     if is_filler:
         if torch.is_tensor(labels := batch.get("labels")) and not labels.is_floating_point():
@@ -50,7 +51,7 @@ def _with_schema_of(dataset: Any, collator: Collator) -> Collator:
         collator.tokenizer is None
         or not is_list_column(dataset, "input_ids")
         or has_nested_lists(dataset, "input_ids")
-        or names & {"seq_lengths", "position_ids"}
+        or names & {SEQ_LENGTHS, "position_ids"}
     ):
         return collator
     other, order = copy.copy(collator), row_order(dataset)

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from hfpad.arrays.arrow import is_list, to_arrow
 from hfpad.arrays.ragged import Array, Ragged, offsets_of, ranges
 from hfpad.arrays.stored import NumberLists, list_lengths, reader_of
+from hfpad.batches.layout import SEQ_LENGTHS
 from hfpad.data.foreign_rows import schema_of_table
 from hfpad.errors import HfpadError, RowError, cite
 from hfpad.planning.pack_rules import Pieces
@@ -21,7 +22,7 @@ _BLOCK_TOKENS = 4_000_000
 _PACKABLE = "Only rows with one label, or one for each token, can be packed."
 _OWN_FEATURES = {
     "position_ids": datasets.List(datasets.Value("int32")),
-    "seq_lengths": datasets.List(datasets.Value("int32")),
+    SEQ_LENGTHS: datasets.List(datasets.Value("int32")),
     "length": datasets.Value("int32"),
 }
 
@@ -54,11 +55,12 @@ class Packer:
         whole = {
             name
             for name in self._readers.keys() - self.per_token
-            if self._schema.columns[name].role in ("target", "position")
+            if (column := self._schema.columns[name]).role in ("target", "position")
+            or (column.role == "input" and column.per not in ("token", "row"))
         }
         if whole and (pieces.lengths < self.lengths[pieces.source]).any():
             raise HfpadError(
-                f"Column {min(whole)!r} labels whole sequences, and would not fit a piece of one. "
+                f"Column {min(whole)!r} belongs to whole sequences, and would not fit a piece of one. "
                 "Prepare with a lower max_length, and with windows to keep every token."
             )
         if self._schema.has_prompts and pieces.starts.any():
@@ -75,7 +77,7 @@ class Packer:
             for name in self._readers
         }
         columns["position_ids"] = pa.ListArray.from_arrays(by_token, _positions(pieces.lengths))
-        columns["seq_lengths"] = pa.ListArray.from_arrays(by_piece, pieces.lengths.astype(np.int32))
+        columns[SEQ_LENGTHS] = pa.ListArray.from_arrays(by_piece, pieces.lengths.astype(np.int32))
         return pa.table({**columns, "length": pieces.row_lengths.astype(np.int32)})
 
     def _values(self, name: str, pieces: Pieces) -> pa.Array:
@@ -93,11 +95,11 @@ class Packer:
 
     def _is_per_token(self, name: str) -> bool:
         column = self._schema.columns[name]
-        if column.per == "row" or not is_list(self._table[name].type):
+        if column.per not in ("token", "target_token") or not is_list(self._table[name].type):
             return False
-        lengths = list_lengths(self._table[name])[self._rows]
         if column.per == "target_token":
             raise HfpadError(f"Column {name!r} holds a decoder's tokens. {_PACKABLE}")
+        lengths = list_lengths(self._table[name])[self._rows]
         if (odd := np.flatnonzero(lengths != self.lengths)).size:
             raise RowError(odd, f"has {lengths[odd[0]]} values for {self.lengths[odd[0]]} tokens. {_PACKABLE}", name)
         return True
@@ -113,7 +115,7 @@ def _check_columns(schema: pa.Schema) -> None:
     kind = schema.field("input_ids").type
     if not is_list(kind) or not (pa.types.is_integer(kind.value_type) or pa.types.is_null(kind.value_type)):
         raise HfpadError(f"pack needs one flat list of ids for each row, and input_ids is {kind}.")
-    if "seq_lengths" in schema.names:
+    if SEQ_LENGTHS in schema.names:
         raise HfpadError("These rows are packed already. Pack the prepared rows instead.")
     if "position_ids" in schema.names:
         raise HfpadError("pack writes position_ids of its own. Remove that column first.")

@@ -7,6 +7,7 @@ from typing import Literal
 
 import torch
 
+from hfpad.batches.layout import layout_of
 from hfpad.modeling.facts.model_facts import ModelFacts
 
 Sharing = Literal["any", "equal_lengths", "none"]
@@ -42,19 +43,14 @@ def split_batch(inputs: Mapping[str, torch.Tensor], sharing: Sharing, counted_id
     Args:
         counted_id: A token that all rows of a part must hold equally often.
     """
-    mask = inputs["attention_mask"].bool()
+    count = len(inputs["attention_mask"])
     if sharing == "any" and counted_id is None:
-        return [(list(range(len(mask))), dict(inputs))]
-    zeros = [0] * len(mask)
-    keys = {"any": zeros, "equal_lengths": mask.sum(1).tolist(), "none": range(len(mask))}[sharing]
-    counts = zeros if counted_id is None else ((inputs["input_ids"] == counted_id) & mask).sum(1).tolist()
+        return [(list(range(count)), dict(inputs))]
+    layout, zeros = layout_of(inputs), [0] * count
+    keys = {"any": zeros, "equal_lengths": layout.lengths.tolist(), "none": range(count)}[sharing]
+    is_counted = None if counted_id is None else (inputs["input_ids"] == counted_id) & inputs["attention_mask"].bool()
     groups: dict[tuple[int, int], list[int]] = {}
-    for row, key in enumerate(zip(keys, counts, strict=True)):
+    for row, key in enumerate(zip(keys, zeros if is_counted is None else is_counted.sum(1).tolist(), strict=True)):
         groups.setdefault(key, []).append(row)
-
-    def taken(rows: list[int]) -> dict[str, torch.Tensor]:
-        if sharing == "any":
-            return {name: values[rows] for name, values in inputs.items()}
-        return {name: values[rows][:, mask[rows[0]]] for name, values in inputs.items() if name != "position_ids"}
-
-    return [(rows, taken(rows)) for rows in groups.values()]
+    kept = {name: values for name, values in inputs.items() if sharing == "any" or name != "position_ids"}
+    return list(zip(groups.values(), layout.split(kept, list(groups.values())), strict=True))
