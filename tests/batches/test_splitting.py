@@ -61,7 +61,7 @@ def lengths_and_groups(draw):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=30, derandomize=True, deadline=None)
+@settings(max_examples=30)
 @given(lengths_and_groups(), st.sampled_from(["left", "right", "free"]), st.sampled_from(["pt", "np", None]))
 def test_a_part_is_the_batch_of_its_examples(kind, drawn, how, tensors):
     (lengths, groups), (task, make) = drawn, KINDS[kind]

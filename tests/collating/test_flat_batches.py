@@ -12,6 +12,7 @@ from tests.support import TEXTS, assert_close, tiny, tok
 from tests.training.jobs import arguments, job, weights
 
 FREE = Policy(padding=Padding("free"))
+LEFT = Policy(padding=Padding(side="left"))
 ROWS = [{"input_ids": [5, 6, 7], "labels": [5, -100, 7]}, {"input_ids": [8, 9], "labels": [8, 9]}]
 
 
@@ -61,11 +62,10 @@ def test_other_rows_are_padded(name, rows):
 @pytest.mark.parametrize("removed", [[], ["seq_lengths", "length"], ["position_ids"]])
 def test_a_packed_row_gives_the_batch_of_its_sequences(removed):
     packed = pack(datasets.Dataset.from_list(ROWS), 5, concatenate=True, shuffle=False).remove_columns(removed)
-    for policy in (FREE, Policy(padding=Padding(side="left"))):
-        collate = Collator(tok("gpt2", policy), task="causal_lm")
-        assert listed(collate(packed.to_list())) == listed(collate(packed[:])) == listed(collate(ROWS))
+    flat, padded = (Collator(tok("gpt2", each), task="causal_lm") for each in (FREE, LEFT))
+    assert listed(flat(packed.to_list())) == listed(flat(packed[:])) == listed(flat(ROWS))
     with pytest.warns(HfpadWarning, match="saves nothing"):
-        collate(packed[:])
+        assert listed(padded(packed.to_list())) == listed(padded(packed[:])) == listed(padded(ROWS))
 
 
 def test_roberta_does_not_get_the_stored_positions():
@@ -102,16 +102,17 @@ def step(folder, task, policy=None, packed=False, trainer=hfpad.Trainer, **optio
     return loss, trainer.train().metrics, weights(model)
 
 
-@pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("task", ["causal", "classification", "multi_label", "tagging", "qa", "decoder_classification"])
-def test_the_trainer_takes_the_step_of_one_padded_batch(task, packed, tmp_path):
-    loss, metrics, stepped = step(tmp_path, task, FREE, packed, max_tokens=40)
+def test_the_trainer_takes_the_step_of_one_padded_batch(task, tmp_path):
     expected_loss, expected_metrics, expected = step(tmp_path, task)
-    assert (loss, metrics["train_loss"]) == pytest.approx((expected_loss, expected_metrics["train_loss"]), rel=1e-4)
-    assert_close(stepped, expected)
-    assert metrics["padding_share"] == 0 < expected_metrics["padding_share"]
+    for packed in (False, True):
+        loss, metrics, stepped = step(tmp_path, task, FREE, packed, max_tokens=40)
+        assert (loss, metrics["train_loss"]) == pytest.approx((expected_loss, expected_metrics["train_loss"]), rel=1e-4)
+        assert_close(stepped, expected)
+        assert metrics["padding_share"] == 0 < expected_metrics["padding_share"]
 
 
+@pytest.mark.filterwarnings("ignore:Packed rows are taken apart and padded")
 @pytest.mark.parametrize("policy", [FREE, None])
 def test_boundaries_survive_the_stock_trainer(policy, tmp_path):
     packed, unpacked = (step(tmp_path, "causal", policy, packed, transformers.Trainer) for packed in (True, False))

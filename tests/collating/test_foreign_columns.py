@@ -17,6 +17,8 @@ IDS = [[5, 6, 7], [8, 9], [10, 11, 12, 13], [14, 15]]
 MARKS = [[0] + [1] * (len(ids) - 1) for ids in IDS]
 FREE = Policy(padding=Padding("free"))
 
+pads_packs = pytest.mark.filterwarnings("ignore:Packed rows are taken apart and padded")
+
 
 def data(**columns):
     return datasets.Dataset.from_dict({"input_ids": IDS, "id": list("abcd"), "input_length": [3, 2, 4, 2], **columns})
@@ -45,6 +47,7 @@ def test_media_are_refused(way, tmp_path):
             WAYS[way](data(**{name: np.ones((4, *shape))}), tok("gpt2"), tmp_path)
 
 
+@pads_packs
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("labels", [{}, {"labels": IDS}])
 def test_a_completion_mask_decides_the_labels(labels, way, tmp_path):
@@ -54,6 +57,7 @@ def test_a_completion_mask_decides_the_labels(labels, way, tmp_path):
     assert set(batch) == {"input_ids", "attention_mask", "labels"}
 
 
+@pads_packs
 @pytest.mark.parametrize("way", ["collator", "loader", "stream", "pack"])
 def test_an_input_of_some_models_goes_by_the_model(way, tmp_path):
     rows = data(bbox=[[[1, 2, 3, 4]] * len(ids) for ids in IDS])
@@ -87,6 +91,7 @@ def stock_trainer(family, rows, folder, policy=None, options=None, **collating):
     return transformers.Trainer(model, args, Collator(tokenizer, task="causal_lm", **collating), rows, {"held": rows})
 
 
+@pads_packs
 @pytest.mark.parametrize("family", ["bloom", "mamba"])
 def test_packed_rows_in_the_stock_trainer_train_as_alone_or_are_refused(family, tmp_path):
     for rows in (pack(data(), 8), pack(data(), 8).to_list(), pack(data().to_iterable_dataset(), 8)):
@@ -102,6 +107,7 @@ def test_packed_rows_in_the_stock_trainer_train_as_alone_or_are_refused(family, 
         packed.predict(packed.train_dataset)
 
 
+@pads_packs
 def test_the_stock_loader_of_hfpads_trainer_keeps_the_boundaries(tmp_path):
     model, tokenizer = tiny("bloom", "ForCausalLM")
     batch = in_trainer(

@@ -28,6 +28,12 @@ def ids(batches):
     return [batch.extras["id"] for batch in batches]
 
 
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    prepare(source(2100)).save_to_disk(folder := tmp_path_factory.mktemp("saved"), num_shards=2)
+    return folder
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -40,11 +46,11 @@ def ids(batches):
         lambda data: data.select(range(50)).with_transform(dict),
     ],
 )
-def test_batches_equal_the_collator_on_the_same_rows(change, tmp_path):
-    prepare(source(2100)).save_to_disk(tmp_path / "saved", num_shards=2)
-    dataset, seen = change(datasets.load_from_disk(tmp_path / "saved")), []
+def test_batches_equal_the_collator_on_the_same_rows(change, saved):
+    dataset, seen = change(datasets.load_from_disk(saved)), []
+    rows = list(dataset)
     for batch in make_loader(dataset, tok(), max_tokens=4000):
-        expected = Collator(tok())([dataset[row] for row in batch.indices])
+        expected = Collator(tok())([rows[row] for row in batch.indices])
         torch.testing.assert_close(dict(batch), dict(expected))
         assert batch.extras["id"] == expected.extras["id"]
         assert batch["input_ids"].numel() <= 4000

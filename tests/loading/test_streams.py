@@ -51,14 +51,19 @@ def test_a_seeded_shuffle_gives_each_row_once():
     assert sorted(shares[0] + shares[1]) == list(range(400))
 
 
-@pytest.mark.parametrize(("micro_batches", "saved_at"), [(1, 2), (1, 3), (1, 4), (2, 3), (2, 4)])
-def test_a_resumed_stream_goes_on_with_the_very_next_batch(micro_batches, saved_at, tmp_path):
+@pytest.mark.parametrize(("micro_batches", "saves"), [(1, [2, 3, 4]), (2, [3, 4])])
+def test_a_resumed_stream_goes_on_with_the_very_next_batch(micro_batches, saves, tmp_path):
     def run(checkpoint):
         model, tokenizer, data = job("classification", 12)
         steps = []
         options = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": micro_batches}
         args = arguments(
-            tmp_path, max_steps=7, save_strategy="steps", save_steps=saved_at, learning_rate=0.01, **options
+            tmp_path,
+            max_steps=7,
+            save_strategy="no" if checkpoint else "steps",
+            save_steps=1,
+            learning_rate=0.01,
+            **options,
         )
         stream = data.to_iterable_dataset(3).shuffle(seed=0, buffer_size=5)
         trainer = hfpad.Trainer(model, args, train_dataset=stream, processing_class=tokenizer)
@@ -72,7 +77,8 @@ def test_a_resumed_stream_goes_on_with_the_very_next_batch(micro_batches, saved_
         return steps
 
     unbroken = run(None)
-    assert run(str(tmp_path / f"checkpoint-{saved_at}")) == [each for each in unbroken if each[0] >= saved_at]
+    for saved_at in saves:
+        assert run(str(tmp_path / f"checkpoint-{saved_at}")) == [each for each in unbroken if each[0] >= saved_at]
 
 
 def test_a_stream_that_lost_its_record_says_so_once():
@@ -85,6 +91,7 @@ def test_a_stream_that_lost_its_record_says_so_once():
         list(make_loader(tok().prepare(DATA.to_iterable_dataset(), tasks.Classification()), tok(), batch_size=2))
 
 
+@pytest.mark.filterwarnings("ignore:This stream holds prepared rows")
 @pytest.mark.parametrize("route", ["stream", "parquet"])
 def test_masked_rows_that_lost_their_record_ask_for_the_task(route, tmp_path):
     model, tokenizer = tiny("bert", "ForMaskedLM")

@@ -141,7 +141,8 @@ def test_the_report():
 def test_the_record_survives_and_counts_the_cut(tmp_path):
     texts = datasets.Dataset.from_dict({"text": TEXTS})
     prepared = tok("gpt2").prepare(datasets.DatasetDict(train=texts, test=texts), tasks.CausalLM())
-    pack(prepared, 8, too_long="cut").save_to_disk(tmp_path)
+    with pytest.warns(HfpadWarning, match="4 rows cut"):
+        pack(prepared, 8, too_long="cut").save_to_disk(tmp_path)
     packed = datasets.load_from_disk(tmp_path)
     dropped = 2 * sum(max(length - 8, 0) for length in prepared["train"]["length"])
     assert Record.of(packed).task == tasks.CausalLM()
