@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -200,7 +201,7 @@ class BatchLayout:
         if "cu_seq_lens_q" not in part and len(layout_of(part).lengths) != np.count_nonzero(lengths):
             # Position ids show no boundary between sequences such as 0 1 and 5 6.
             part |= {name: _like(part["position_ids"], inputs[name]) for name in FLAT_KEYS}
-        if np.shape(part.get("labels")) == numbers.shape and schema.loss != "tokens":
+        if np.shape(part.get("labels", ())) == numbers.shape and schema.loss != "tokens":
             # The label of a row's first token was never predicted, and must not be from the sequence now before it.
             was_first = (np.diff(self.rows, prepend=-1) > 0)[sequences] & (lengths > 0) & (lengths.cumsum() > lengths)
             part["labels"][0, offsets_of(lengths)[:-1][was_first]] = IGNORE
@@ -229,11 +230,11 @@ def layout_of(batch: Mapping[str, Any]) -> BatchLayout:
     shape, mask = _token_shape(given), given.get("attention_mask")
     has_own_mask = mask is not None and tuple(np.shape(mask)) != shape
     mask = np.ones(shape, bool) if mask is None or has_own_mask else to_numpy(mask)
-    mask = mask.reshape(int(np.prod(shape[:-1])), shape[-1])
+    mask = mask.reshape(math.prod(shape[:-1]), shape[-1])
     is_real = mask != 0
 
     lengths, rows = is_real.sum(1), np.arange(len(mask))
-    if len(inner := _inner_starts(given, shape, mask, offsets := offsets_of(lengths))):
+    if len(inner := _inner_starts(given, shape, mask, is_real, offsets := offsets_of(lengths))):
         rows = np.sort(np.append(rows, offsets.searchsorted(inner, "right") - 1))
         lengths = np.diff(np.sort(np.append(offsets, inner)))
     choices, is_flat = shape[1] if len(shape) == 3 else 0, len(inner) > 0 or "cu_seq_lens_q" in given
@@ -256,7 +257,9 @@ def _token_shape(given: Mapping[str, Any]) -> tuple[int, ...]:
     return next((len(value) for value in given.values() if getattr(value, "ndim", 0)), 0), 0
 
 
-def _inner_starts(given: Mapping[str, Any], shape: tuple[int, ...], mask: Array, offsets: Array) -> Array:
+def _inner_starts(
+    given: Mapping[str, Any], shape: tuple[int, ...], mask: Array, is_real: Array, offsets: Array
+) -> Array:
     """Where the second and later sequences of rows begin, counted in real tokens, as the rows' `offsets` are.
 
     The first of these that the batch has decides:
@@ -265,23 +268,32 @@ def _inner_starts(given: Mapping[str, Any], shape: tuple[int, ...], mask: Array,
     3. A number for each token's sequence, in `seq_idx` or in the mask.
     4. Position ids that fall back to their row's first, or below it, on every axis that they have.
     """
-    is_real, counts = mask != 0, np.diff(offsets)
+    counts = offsets[1:] - offsets[:-1]
+
+    def inner(starts: Array) -> Array:
+        begins = np.zeros(offsets[-1] + 1, bool)
+        begins[starts], begins[offsets] = True, False
+        return begins.nonzero()[0]
+
     if "cu_seq_lens_q" in given:
-        return np.setdiff1d(_declared_bounds(to_numpy(given["cu_seq_lens_q"]).ravel(), is_real), offsets)
+        return inner(_declared_bounds(to_numpy(given["cu_seq_lens_q"]).ravel(), is_real))
     if SEQ_LENGTHS in given:
         lists = given[SEQ_LENGTHS] if len(shape) > 1 else [given[SEQ_LENGTHS]]
         cuts = [to_numpy(sizes).cumsum()[:-1].clip(0, counts[row]) + offsets[row] for row, sizes in enumerate(lists)]
-        return np.setdiff1d(np.concatenate([offsets, *cuts]).astype(np.int64), offsets)
-    numbers = to_numpy(given["seq_idx"]).reshape(mask.shape) if np.shape(given.get("seq_idx")) == shape else mask
-    are_numbered = numbers.dtype.kind in "iu" and (numbers is not mask or mask.max(initial=0) > 1)
-    if are_numbered and len(starts := np.setdiff1d(np.flatnonzero(np.diff(numbers[is_real])) + 1, offsets)):
-        return starts
+        return inner(np.concatenate([offsets, *cuts]).astype(np.int64))
+    has_numbers = "seq_idx" in given and np.shape(given["seq_idx"]) == shape
+    if has_numbers or (mask.dtype.kind in "iu" and mask.max(initial=0) > 1):
+        numbers = to_numpy(given["seq_idx"]).reshape(mask.shape) if has_numbers else mask
+        if len(starts := inner(np.diff(numbers[is_real]).nonzero()[0] + 1)):
+            return starts
     positions = to_numpy(given.get("position_ids", ()))
     if not offsets[-1] or positions.shape[-len(shape) :] not in (shape, (1, *shape[1:]), shape[-1:]):
         return offsets[:0]
-    axes = np.broadcast_to(positions, np.broadcast_shapes(positions.shape, shape)).reshape(-1, *mask.shape)[:, is_real]
-    firsts = np.repeat(axes[:, offsets[:-1][counts > 0]], counts[counts > 0], 1)
-    return np.setdiff1d(np.flatnonzero((axes[:, 1:] <= np.minimum(firsts[:, 1:], axes[:, :-1])).all(0)) + 1, offsets)
+    if positions.shape != shape:
+        positions = np.broadcast_to(positions, np.broadcast_shapes(positions.shape, shape))
+    axes = positions.reshape(-1, mask.size).compress(is_real.ravel(), 1)
+    falls = inner((axes[:, 1:] <= axes[:, :-1]).all(0).nonzero()[0] + 1)
+    return falls[(axes[:, falls] <= axes[:, offsets[offsets.searchsorted(falls, "right") - 1]]).all(0)]
 
 
 def _declared_bounds(bounds: Array, is_real: Array) -> Array:

@@ -17,7 +17,7 @@ from hfpad.policies import Policy
 from hfpad.schema import IGNORE, TOKEN_INPUTS, Schema
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, match_args=False)  # Frozen, so that the members are read-only.
 class PadSetup(Protocol):
     """What padding reads of a tokenizer's `Setup`, where each is described."""
 

@@ -35,7 +35,7 @@ class SpecialIds:
     others: frozenset[int]
 
     @classmethod
-    def of(cls, tokenizer: Any, model: Any = None, collator: Any = None) -> SpecialIds:
+    def of(cls, tokenizer: Any, model: transformers.PreTrainedModel | None = None, collator: Any = None) -> SpecialIds:
         config = None if model is None else model.config.get_text_config()
         own = config if tokenizer is None else tokenizer
         pads = [*_ids(collator, "pad"), *_ids(own, "pad")]

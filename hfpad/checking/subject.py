@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array
@@ -75,7 +76,7 @@ class Subject:
         loader: torch's own kind.
     """
 
-    model: Any
+    model: torch.nn.Module
     trainer: Any
     loader: Any
     dataset: Any
@@ -84,7 +85,7 @@ class Subject:
     drawn: Sequence[Drawn]
 
     @cached_property
-    def inner(self) -> Any:
+    def inner(self) -> PreTrainedModel:
         """The transformers model."""
         if (inner := find_model(self.model)) is None:
             raise NotRun("The model holds no transformers model.")
@@ -229,7 +230,7 @@ class Subject:
             return [float(self.model(**on_device(batch, self.model)).loss) for batch in micro_batches]
 
 
-def on_device(batch: Mapping[str, Any], model: Any) -> dict[str, Any]:
+def on_device(batch: Mapping[str, Any], model: torch.nn.Module) -> dict[str, Any]:
     device = input_device(model)
     return {name: value.to(device) if torch.is_tensor(value) else value for name, value in batch.items()}
 

@@ -78,7 +78,7 @@ def _loss_reads_padding(subject: Subject, example: Example) -> bool:
     is_padding = ~line.is_real if line.labels is not None else line.token_labels == subject.special.pad
     columns = np.flatnonzero(is_padding & np.append(False, is_padding[:-1]) & np.append(is_padding[1:], True))
 
-    def disturb(module: Any, args: Any, output: Any) -> None:
+    def disturb(module: torch.nn.Module, args: Any, output: Any) -> None:
         logits = output["logits"][example.place, -len(is_padding) :]
         logits[columns] = 10 * torch.randn_like(logits[columns])
 

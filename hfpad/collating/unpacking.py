@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hfpad.arrays.ragged import Array, Ragged, offsets_of
+from hfpad.arrays.ragged import Array, Ragged, offsets_of, ranges
 from hfpad.batches.layout import SEQ_LENGTHS, BatchLayout, layout_of
 from hfpad.collating.columns import Columns, Values, as_column, is_sequence
 from hfpad.data.foreign_rows import packed_per
@@ -37,7 +37,7 @@ class Packs:
         if positions.values.ndim > 1 or not positions.has_rows_of(ids) or not ids.lengths.all():
             return None
         layout = layout_of_rows({"input_ids": ids, "position_ids": positions})
-        if not np.array_equal(layout.columns.positions(), positions.values):
+        if not np.array_equal(ranges(np.zeros_like(layout.lengths), layout.lengths), positions.values):
             return None
         return cls(Ragged.from_lengths(layout.lengths, np.bincount(layout.rows)))
 
