@@ -292,7 +292,7 @@ def _inner_starts(
     if positions.shape != shape:
         positions = np.broadcast_to(positions, np.broadcast_shapes(positions.shape, shape))
     axes = positions.reshape(-1, mask.size).compress(is_real.ravel(), 1)
-    falls = inner((axes[:, 1:] <= axes[:, :-1]).all(0).nonzero()[0] + 1)
+    falls = inner(np.flatnonzero((axes[:, 1:] <= axes[:, :-1]).all(0)) + 1)
     return falls[(axes[:, falls] <= axes[:, offsets[offsets.searchsorted(falls, "right") - 1]]).all(0)]
 
 

@@ -19,12 +19,12 @@ import torch
 from hfpad.arrays.convert import TensorKind, convert
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.batches.batch import Batch
-from hfpad.batches.layout import BatchLayout
+from hfpad.batches.layout import BatchLayout, layout_of
 from hfpad.batches.padding import pad_rows, stack_vectors
 from hfpad.collating.choices import fold_choices, has_choices, unfold_choices
 from hfpad.collating.columns import Columns, as_column
 from hfpad.collating.masking import MaskSeed, mask_tokens
-from hfpad.collating.unpacking import Packs, layout_of_rows
+from hfpad.collating.unpacking import Packs
 from hfpad.data.foreign_rows import (
     TARGET_MASKS,
     check_left_out,
@@ -210,11 +210,17 @@ def _can_flatten(rows: Mapping[str, Any], schema: Schema) -> bool:
     mask, labels = rows.get("attention_mask"), rows.get("labels")
     if not len(rows["input_ids"]) or (mask is not None and not mask.values.all()):
         return False
-    if ("position_ids" in rows or (mask is not None and mask.values.max() > 1)) and layout_of_rows(rows).is_packed:
+    if ("position_ids" in rows or (mask is not None and mask.values.max() > 1)) and _is_packed(rows):
         return False
     if labels is not None and not (schema.columns["labels"].per == "token" and labels.values.ndim == 1):
         return False
     return not any(column.role == "position" or column.per == "target_token" for column in schema.columns.values())
+
+
+def _is_packed(rows: Mapping[str, Any]) -> bool:
+    is_real = BatchLayout.padded(rows["input_ids"].lengths).is_real
+    marks = {name: rows[name].padded(is_real, 0) for name in ("attention_mask", "position_ids") if name in rows}
+    return layout_of({"attention_mask": is_real, **marks}).is_packed
 
 
 def _output(values: Array, kind: TensorKind, dtype: Any, *, widen: bool) -> Any:

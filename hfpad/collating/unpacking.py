@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from hfpad.arrays.ragged import Array, Ragged, offsets_of, ranges
-from hfpad.batches.layout import SEQ_LENGTHS, BatchLayout, layout_of
+from hfpad.batches.layout import SEQ_LENGTHS, layout_of
 from hfpad.collating.columns import Columns, Values, as_column, is_sequence
 from hfpad.data.foreign_rows import packed_per
 from hfpad.errors import RowError
@@ -34,12 +32,11 @@ class Packs:
         positions, mask = columns.values.get("position_ids"), columns.values.get("attention_mask")
         if not isinstance(positions, Ragged) or (isinstance(mask, Ragged) and not mask.values.all()):
             return None
-        if positions.values.ndim > 1 or not positions.has_rows_of(ids) or not ids.lengths.all():
+        lengths = layout_of({"input_ids": ids.values, "position_ids": positions.values}).lengths
+        if not np.array_equal(ranges(np.zeros_like(lengths), lengths), positions.values):
             return None
-        layout = layout_of_rows({"input_ids": ids, "position_ids": positions})
-        if not np.array_equal(ranges(np.zeros_like(layout.lengths), layout.lengths), positions.values):
-            return None
-        return cls(Ragged.from_lengths(layout.lengths, np.bincount(layout.rows)))
+        packs = Ragged(lengths, offsets_of(lengths).searchsorted(ids.offsets))
+        return cls(packs) if np.array_equal(packs.row_sums(), ids.lengths) else None
 
     @property
     def owners(self) -> Array:
@@ -84,13 +81,6 @@ class Packs:
             return [column[row] for row in self.owners]
         values = [value for cell in column for value in cell]
         return as_column(values) if per == "sequence" else [values[start:stop] for start, stop in pairwise(bounds)]
-
-
-def layout_of_rows(columns: Mapping[str, Any]) -> BatchLayout:
-    """The sequences that the masks and position ids of some rows show."""
-    is_real = BatchLayout.padded(columns["input_ids"].lengths).is_real
-    marks = {name: columns[name].padded(is_real, 0) for name in ("attention_mask", "position_ids") if name in columns}
-    return layout_of({"attention_mask": is_real, **marks})
 
 
 def _checked(sequences: Ragged | Array, ids: Ragged) -> Ragged:
