@@ -15,6 +15,7 @@ from hfpad.checking.drawing import Drawn, collated_together, plain_loader
 from hfpad.checking.findings import NotRun, Problem, share
 from hfpad.checking.subject import Subject
 from hfpad.loading.loader import Loader
+from hfpad.training.objective import Objective
 from hfpad.training.trainer import TrainerMixin
 
 _WEIGHT_TOLERANCE = 0.02  # A mixture of experts adds a small loss for each micro-batch.
@@ -60,13 +61,7 @@ def loss_depends_on_accumulation(subject: Subject) -> Problem | None:
 
 def _unlike_pair(subject: Subject) -> dict[Drawn, int]:
     """The full batches with the fewest and the most targets, and how many those are."""
-    counts = {}
-    for drawn in subject.drawn:
-        examples = subject.by_batch.get(drawn, []) if "input_ids" in drawn.batch else []
-        if examples and subject.head.loss != "rows" and "labels" in drawn.batch and examples[0].line.label is None:
-            counts[drawn] = sum(len(subject.counted_labels(line)) for line in {each.line for each in examples})
-        else:
-            counts[drawn] = len(drawn.rows) or len(examples)
+    counts = {drawn: Objective(subject.head).weight(drawn.batch) for drawn in subject.drawn}
     size = getattr(subject.loader.batch_sampler, "batch_size", None) if not isinstance(subject.loader, Loader) else None
     usable = [drawn for drawn, number in counts.items() if number and size in (None, len(drawn.rows))]
     if len(usable) < 2:

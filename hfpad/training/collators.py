@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
 from hfpad.arrays.padding import pad_sequences
+from hfpad.collating.collator import Collator
 from hfpad.collating.columns import is_sequence
 from hfpad.data.foreign_rows import label_column
 from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
@@ -17,16 +18,35 @@ from hfpad.errors import HfpadError
 from hfpad.modeling.facts.model_facts import find_model
 from hfpad.policies import Padding, Policy
 from hfpad.schema import IGNORE
+from hfpad.tasks.base import Task
+from hfpad.tokenizer import as_hfpad_tokenizer
 
 
-def has_default_collator(trainer: Any, arguments: Iterable[Any]) -> bool:
-    """Whether neither the user, with these arguments, nor a subclass chose the Trainer's collator."""
-    collator, processor = trainer.data_collator, trainer.processing_class
-    if any(collator is argument for argument in arguments):
-        return False
-    if isinstance(processor, transformers.PreTrainedTokenizerBase | transformers.SequenceFeatureExtractor):
-        return collator == transformers.DataCollatorWithPadding(processor)
-    return collator is transformers.default_data_collator
+def choose_collator(
+    trainer: transformers.Trainer, arguments: Iterable[Any], task: Task | str | None, pads: Mapping[str, float] | None
+) -> Any:
+    """hfpad's collator in place of the stock default. One that is among the `arguments`, or a subclass made, stays."""
+    collator, tok = trainer.data_collator, trainer.processing_class
+    can_pad = isinstance(tok, transformers.PreTrainedTokenizerBase | transformers.SequenceFeatureExtractor)
+    default = transformers.DataCollatorWithPadding(tok) if can_pad else transformers.default_data_collator
+    is_default = collator == default and not any(collator is argument for argument in arguments)
+    if is_default and is_tokenizer(tok):
+        own = as_hfpad_tokenizer(tok)
+        own = own.with_policy(setup_of(own, "Trainer").asked)  # a copy, which learns about the model
+        return Collator(own, task=task, pad_values=pads)
+    if task is not None or pads is not None:
+        raise HfpadError("task and pad_values are for the Trainer's own collator. Pass processing_class=tok alone.")
+    extractor = extractor_for(trainer.model, tok) if is_default else None
+    return partial(_pad_frames, extractor) if extractor else collator
+
+
+def is_tokenizer(processor: object) -> bool:
+    return is_hfpad_tokenizer(processor) or isinstance(processor, transformers.PreTrainedTokenizerBase)
+
+
+def collators_tokenizer(trainer: transformers.Trainer) -> Any | None:
+    """The tokenizer of the Trainer's collator, if that is hfpad's and has one."""
+    return trainer.data_collator.tokenizer if isinstance(trainer.data_collator, Collator) else None
 
 
 def stacking_collator(rows: Any) -> Any:
@@ -37,7 +57,7 @@ def stacking_collator(rows: Any) -> Any:
         raise HfpadError(f"These rows cannot be stacked: {error}. To pad them, pass processing_class=tok.") from error
 
 
-def main_input_of(model: Any) -> str:
+def main_input_of(model: torch.nn.Module) -> str:
     inner = find_model(model) or model
     name = getattr(inner, "main_input_name", "input_ids")
     # A model that takes any encoder calls its input just "inputs", and also takes it under the encoder's name.
@@ -49,30 +69,25 @@ def sequence_column(row: Any, *, main_input: str) -> str:
     return "input_ids" if isinstance(row, Mapping) and "input_ids" in row else main_input
 
 
-def extractor_for(model: Any, processor: Any) -> Any | None:
+def extractor_for(model: torch.nn.Module, processor: Any) -> Any | None:
     """The feature extractor that pads a model's main input, if the processing class is one or has one."""
     extractor = getattr(processor, "feature_extractor", processor)
     is_padder = isinstance(extractor, transformers.SequenceFeatureExtractor)
     return extractor if is_padder and extractor.model_input_names[0] == main_input_of(model) else None
 
 
-@dataclass(frozen=True)
-class ExtractorCollator:
+def _pad_frames(extractor: transformers.SequenceFeatureExtractor, rows: Sequence[Mapping[str, Any]]) -> Any:
     """The stock collator for a feature extractor, which can also pad labels of a length of their own, as in CTC.
 
     The extractor knows its padding value, and whether its model must be given no attention mask.
     """
-
-    extractor: Any
-
-    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Any:
-        pad, label = transformers.DataCollatorWithPadding(self.extractor), label_column(rows[0])
-        if label is None or not is_sequence(rows[0][label]):
-            return pad(rows)
-        batch = pad([{name: value for name, value in row.items() if name != label} for row in rows])
-        labels = torch.as_tensor(pad_sequences([row[label] for row in rows], IGNORE))
-        batch["labels"] = labels.float() if labels.is_floating_point() else labels.long()
-        return batch
+    pad, label = transformers.DataCollatorWithPadding(extractor), label_column(rows[0])
+    if label is None or not is_sequence(rows[0][label]):
+        return pad(rows)
+    batch = pad([{name: value for name, value in row.items() if name != label} for row in rows])
+    labels = torch.as_tensor(pad_sequences([row[label] for row in rows], IGNORE))
+    batch["labels"] = labels.float() if labels.is_floating_point() else labels.long()
+    return batch
 
 
 def foreign_policy(collator: Any) -> Policy | None:

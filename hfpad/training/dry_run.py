@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+import transformers
+
 from hfpad.modeling.model_state import random_state_kept
-from hfpad.training import internals
-from hfpad.training.trainer_base import overriding
+from hfpad.training.internals import accumulating, overriding
 
 
-def step_losses(trainer: Any, micro_batches: Sequence[Any], *, is_plain: bool) -> list[float]:
+def step_losses(trainer: transformers.Trainer, micro_batches: Sequence[Any], *, is_plain: bool) -> list[float]:
     """What each micro-batch adds to the loss of one optimizer step that is made of exactly these.
 
     Args:
@@ -19,8 +19,8 @@ def step_losses(trainer: Any, micro_batches: Sequence[Any], *, is_plain: bool) -
     """
     model, number = trainer.model, len(micro_batches)
     with (
-        overriding(trainer, head_at_targets=False) if is_plain else contextlib.nullcontext(),
-        overriding(trainer, optimizer=None, is_in_train=True, **internals.accumulating(number)),
+        overriding(trainer, **({"head_at_targets": False} if is_plain else {})),
+        overriding(trainer, optimizer=None, is_in_train=True, **accumulating(number)),
         overriding(trainer.accelerator, backward=lambda loss, **kwargs: None),
         overriding(model, train=lambda mode=True: model),
     ):

@@ -1,8 +1,9 @@
-"""Everything that hfpad uses of transformers' Trainer and of accelerate that is not their public API."""
+"""All that hfpad uses of the Trainer and of accelerate that is private, or differs between their releases."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import datasets
@@ -10,8 +11,6 @@ import torch
 import transformers
 
 from hfpad.errors import HfpadError
-from hfpad.training.progress import size_of
-from hfpad.training.trainer_base import TrainerBase
 
 _NEEDED = (
     "_get_collator_with_removed_columns",
@@ -25,61 +24,59 @@ _NEEDED = (
 )
 
 
-class TokenCountMixin(TrainerBase):
-    """Makes `include_num_input_tokens_seen="non_padding"` count real tokens."""
-
-    def _track_num_input_tokens(self, inputs: Any) -> None:
-        # The Trainer would count a filler's tokens, and in a batch with no mask skip an EOS that is the pad id.
-        if "cu_seq_lens_q" in inputs or getattr(inputs, "is_filler", False):
-            inputs = {**inputs, "attention_mask": torch.tensor(size_of(inputs, skips_padding=False)[0])}
-        super()._track_num_input_tokens(inputs)
-
-
-def check(trainer: Any) -> None:
+def check_private_names(trainer: transformers.Trainer) -> None:
     """Refuse a release of transformers that has lost one of the names used here."""
     for name in _NEEDED:
-        _read(trainer, name)
+        if not hasattr(trainer, name):
+            raise HfpadError(
+                f"The Trainer of transformers {transformers.__version__} has no {name}, which hfpad's Trainers need. "
+                "Upgrade hfpad, or install an earlier transformers."
+            )
 
 
-def _read(trainer: Any, name: str) -> Any:
-    if not hasattr(trainer, name):
-        raise HfpadError(
-            f"The Trainer of transformers {transformers.__version__} has no {name}, which hfpad's Trainers need. "
-            "Upgrade hfpad, or install an earlier transformers."
-        )
-    return getattr(trainer, name)
+@contextlib.contextmanager
+def overriding(owner: object, **attributes: Any) -> Iterator[None]:
+    """Give an object other attributes or methods for a while. They go before those of any subclass."""
+    own = {name: value for name, value in vars(owner).items() if name in attributes}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del vars(owner)[name]
+        vars(owner).update(own)
 
 
-def train_batch_size(trainer: Any) -> int:
+def train_batch_size(trainer: transformers.Trainer) -> int:
     """The batch size in force, which `auto_find_batch_size` lowers."""
     return trainer._train_batch_size
 
 
-def has_own_sampler(trainer: Any) -> bool:
+def has_own_sampler(trainer: transformers.Trainer) -> bool:
     return type(trainer)._get_train_sampler is not transformers.Trainer._get_train_sampler
 
 
-def align_special_tokens(model: Any, tokenizer: Any) -> None:
+def worker_options(args: transformers.TrainingArguments) -> tuple[bool, str | None]:
+    """`dataloader_in_order` and `dataloader_multiprocessing_context`, which older releases lack."""
+    return getattr(args, "dataloader_in_order", True), getattr(args, "dataloader_multiprocessing_context", None)
+
+
+def align_special_tokens(model: torch.nn.Module, tokenizer: transformers.PreTrainedTokenizerBase) -> None:
     """Give a model's configs the tokenizer's EOS, BOS and pad ids, as `Trainer.train` does."""
     transformers.trainer_utils.align_special_tokens(model, tokenizer)
 
 
-def without_unused_columns(trainer: Any, dataset: Any, collate: Any) -> tuple[Any, Any]:
+def without_unused_columns(trainer: transformers.Trainer, dataset: Any, collate: Any) -> tuple[Any, Any]:
     """A dataset and a collator that leave out what `remove_unused_columns` would."""
     if isinstance(dataset, datasets.Dataset):
         return trainer._remove_unused_columns(dataset), collate
     return dataset, trainer._get_collator_with_removed_columns(collate)
 
 
-def keeping_columns(trainer: Any, names: Sequence[str]) -> dict[str, Any]:
+def keeping_columns(trainer: transformers.Trainer, names: Sequence[str]) -> dict[str, Any]:
     """The attributes under which `remove_unused_columns` leaves these columns too."""
     trainer._set_signature_columns_if_needed()
     return {"_signature_columns": [*trainer._signature_columns, *names]}
-
-
-def loss_divisor(trainer: Any) -> int:
-    """What `training_step` divides a loss by, in releases before 5.19, where it cannot be told not to."""
-    return _read(trainer, "current_gradient_accumulation_steps")
 
 
 def accumulating(micro_batches: int) -> dict[str, Any]:
@@ -87,12 +84,18 @@ def accumulating(micro_batches: int) -> dict[str, Any]:
     return {"current_gradient_accumulation_steps": micro_batches}
 
 
-def gathering_with(gather: Any) -> dict[str, Any]:
+def not_dividing() -> dict[str, Any]:
+    """The attributes under which `training_step` leaves a loss undivided. The flag came with transformers 5.19."""
+    has_flag = hasattr(transformers.Trainer, "loss_is_scaled_for_ga")
+    return {"loss_is_scaled_for_ga": True} if has_flag else accumulating(1)
+
+
+def gathering_with(gather: Callable[[Any], Any]) -> dict[str, Any]:
     """The attributes that make the evaluation loop gather its outputs with this function."""
     return {"gather_function": gather}
 
 
-def generation_arguments(trainer: Any) -> dict[str, Any]:
+def generation_arguments(trainer: transformers.Trainer) -> dict[str, Any]:
     """What `Seq2SeqTrainer.evaluate` or `predict` was given for `generate`."""
     return dict(getattr(trainer, "_gen_kwargs", {}))
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from hfpad.arrays.convert import flatten
+from hfpad.batches.layout import SEQ_LENGTHS
 from hfpad.data.foreign_rows import label_column
 from hfpad.data.record import find_record
 from hfpad.errors import HfpadError, cite, count, warn
@@ -32,7 +33,7 @@ class LabelContract:
         has_own_loss: Whether the loss is the user's, which may take labels that do not fit the model's head.
     """
 
-    def __init__(self, model: Any, *, has_own_loss: bool) -> None:
+    def __init__(self, model: torch.nn.Module, *, has_own_loss: bool) -> None:
         self._head = Classifier.of(model)
         self._is_strict = self._head is not None and self._head.has_stock_loss and not has_own_loss
         self.names: list[str | None] = [] if self._head is None else self._head.names
@@ -196,7 +197,7 @@ def _distinct_labels(dataset: Any) -> torch.Tensor | None:
     first = flatten([[dataset.with_format(None)[0][column]]])
     if first.dtype.kind not in "biuf":
         return None
-    packed = "seq_lengths" in dataset.column_names
+    packed = SEQ_LENGTHS in dataset.column_names
     if first.dtype.kind == "f" and first.ndim > 1 + packed:
         return torch.from_numpy(first.reshape(-1, first.shape[-1])[:1])
     return torch.tensor(sorted(distinct_values(column, [dataset])))

@@ -1,4 +1,4 @@
-"""When a Trainer tries its model: once that is where it will run, in the precision it will run in, on every rank."""
+"""Readying a Trainer's model. It is tried once it is where it will run, in the precision it will run in."""
 
 from __future__ import annotations
 
@@ -9,129 +9,145 @@ from typing import Any
 import torch
 import transformers
 
+from hfpad.chat.stopping import add_stop_tokens
 from hfpad.collating.collator import Collator
 from hfpad.encoding.configuring import as_run, probe_tokens
 from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
 from hfpad.errors import HfpadError, warn
 from hfpad.modeling.facts.batch_watch import padding_problem
-from hfpad.modeling.facts.model_facts import ModelFacts
+from hfpad.modeling.facts.model_facts import ModelFacts, find_model
 from hfpad.modeling.last_token import read_last_token
+from hfpad.modeling.pad_token import own_pad_id, set_pad_token
 from hfpad.modeling.padding_free.flattening import padding_free_for_training, shares_prefixes
 from hfpad.modeling.probes.padding import probed_facts
 from hfpad.policies import Policy
 from hfpad.tokenizer import as_hfpad_tokenizer
-from hfpad.training.collators import foreign_policy
-from hfpad.training.trainer_base import TrainerBase
+from hfpad.training.collators import collators_tokenizer, foreign_policy, is_tokenizer
+from hfpad.training.internals import align_special_tokens
+from hfpad.training.objective import has_own_loss
+from hfpad.training.ranks import is_sharded
 
 
-class PlacementMixin(TrainerBase):
-    """Configures the model, and runs the probe and `padding_free` at the first moment that they can run.
+def runs_flat(trainer: transformers.Trainer) -> bool:
+    """Whether the Trainer's model goes through `padding_free`."""
+    tok = trainer.data_collator.tokenizer if isinstance(trainer.data_collator, Collator) else trainer.processing_class
+    return bool(trainer.share_prefixes) or (is_hfpad_tokenizer(tok) and setup_of(tok, "Trainer").is_free)
+
+
+class Placement:
+    """Configures a Trainer's model, and runs the probe and `padding_free` at the first moment that they can run.
 
     That is at once if the Trainer has already placed the model. Otherwise it is the first step of training or
     evaluation, which all ranks reach together, and by which the model has been moved, cast and sharded.
     """
 
-    _tried: set[tuple[torch.device, torch.dtype]] | None = None  # None for a model that is not from transformers
-    _was_renumbered = False
-    _disturbed: ModelFacts | None = None  # The model's facts, if some padding changes its answers.
-    _fixed_width: int | None = None
+    def __init__(self) -> None:
+        self._tried: set[tuple[torch.device, torch.dtype]] | None = None  # None if the model is not from transformers
+        self._was_renumbered = False
+        self._disturbed: ModelFacts | None = None  # The model's facts, if some padding changes its answers.
+        self._fixed_width: int | None = None
 
-    def _adopt(self, model: Any) -> None:
+    def adopt(self, trainer: transformers.Trainer, model: torch.nn.Module) -> None:
         """Take a new transformers model."""
         self._tried = set()
-        if _is_placed(self):
-            self._try(model)
-        elif self._collators_tokenizer is not None:
-            self._collators_tokenizer.configure(model, probe=False)  # The embedding must grow before it is sharded.
+        is_final = trainer.model_init is None and not is_sharded(trainer)
+        if is_final and (trainer.place_model_on_device or trainer.is_model_parallel):
+            self._try(trainer, model)
+        elif (tok := collators_tokenizer(trainer)) is not None:
+            tok.configure(model, probe=False)  # The embedding must grow before it is sharded.
 
-    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        self._before_step(inputs)
-        return super().training_step(model, inputs, *args, **kwargs)
-
-    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        self._before_step(inputs)
-        return super().prediction_step(model, inputs, *args, **kwargs)
-
-    def _before_step(self, inputs: Any) -> None:
+    def before_step(self, trainer: transformers.Trainer, batch: Any) -> None:
         """Try the model if it has not been tried as it is now, and correct a batch that was made before that."""
-        if self._tried is not None and _circumstances(self.model) not in self._tried:
-            assumed = self._first_position
-            self._try(self.model)
-            self._was_renumbered |= self._first_position != assumed
-        self._check_padding(inputs)
-        if self._was_renumbered and "attention_mask" in inputs:  # The loader's workers keep the old numbering.
-            inputs.pop("position_ids", None)
-            if (first := self._first_position) is not None:
-                mask = inputs["attention_mask"]
-                inputs["position_ids"] = (mask.cumsum(-1) + first - 1) * mask
+        if self._tried is not None and _circumstances(trainer.model) not in self._tried:
+            assumed = _first_position(trainer)
+            self._try(trainer, trainer.model)
+            self._was_renumbered |= _first_position(trainer) != assumed
+        self._check_padding(trainer, batch)
+        if self._was_renumbered and "attention_mask" in batch:  # The loader's workers keep the old numbering.
+            batch.pop("position_ids", None)
+            if (first := _first_position(trainer)) is not None:
+                mask = batch["attention_mask"]
+                batch["position_ids"] = (mask.cumsum(-1) + first - 1) * mask
 
-    @property
-    def _collators_tokenizer(self) -> Any | None:
-        return self.data_collator.tokenizer if isinstance(self.data_collator, Collator) else None
-
-    @property
-    def _first_position(self) -> int | None:
-        return None if self._collators_tokenizer is None else self.data_collator.setup.first_position
-
-    def _check_padding(self, inputs: Any) -> None:
+    def _check_padding(self, trainer: transformers.Trainer, batch: Any) -> None:
         """Refuse a batch whose padding changes an answer. Even hfpad's collator may have made it before the probe."""
-        if self._disturbed is None or getattr(mask := inputs.get("attention_mask"), "ndim", None) != 2:
+        if self._disturbed is None or getattr(mask := batch.get("attention_mask"), "ndim", None) != 2:
             return
-        if padding_problem(self._disturbed, mask, is_fixed=False):
-            problem = padding_problem(self._disturbed, mask, is_fixed=self._is_fixed(mask.shape[1]))
-            if problem:
-                raise HfpadError(problem)
+        is_harmful = padding_problem(self._disturbed, mask, is_fixed=False)
+        if is_harmful and (problem := padding_problem(self._disturbed, mask, is_fixed=self._is_fixed(trainer, mask))):
+            raise HfpadError(problem)
 
-    def _is_fixed(self, width: int) -> bool:
-        """Whether every batch has this width. Of a collator that cannot be read, that is believed until one has not."""
-        if isinstance(self.data_collator, Collator):
-            return self.data_collator.setup.policy.padding.strategy == "max_length"
+    def _is_fixed(self, trainer: transformers.Trainer, mask: torch.Tensor) -> bool:
+        """Whether all batches are this wide. For an unknown collator that is assumed, until a batch has another."""
+        if isinstance(trainer.data_collator, Collator):
+            return trainer.data_collator.setup.policy.padding.strategy == "max_length"
         if self._fixed_width is None:
-            rows = self.eval_dataset if self.train_dataset is None else self.train_dataset
-            self._fixed_width = 0 if _pads_to_longest(self.data_collator, rows) else width
-        return width == self._fixed_width
+            rows = trainer.eval_dataset if trainer.train_dataset is None else trainer.train_dataset
+            self._fixed_width = 0 if _pads_to_longest(trainer.data_collator, rows) else mask.shape[1]
+        return mask.shape[1] == self._fixed_width
 
-    def _configure_without_collator(self, model: Any) -> ModelFacts | None:
-        """For another library's collator: what the probe finds with the Trainer's tokenizer, if it has one."""
-        tok = self.processing_class
-        if not is_hfpad_tokenizer(tok) and not isinstance(tok, transformers.PreTrainedTokenizerBase):
+    def _probe_for_foreign_collator(self, trainer: transformers.Trainer, model: torch.nn.Module) -> ModelFacts | None:
+        """What the probe finds with the Trainer's own tokenizer, if it has one."""
+        if not is_tokenizer(tok := trainer.processing_class):
             return None
         try:
             vocabulary = setup_of(as_hfpad_tokenizer(tok), "Trainer").vocabulary
         except HfpadError:  # The tokenizer needs more than text.
             return None
         read_last_token(model, vocabulary.tokenizer)
-        strategy = (foreign_policy(self.data_collator) or Policy()).padding.strategy
-        if strategy == "free" or self._is_free:
+        strategy = (foreign_policy(trainer.data_collator) or Policy()).padding.strategy
+        if strategy == "free" or runs_flat(trainer):
             return None
         facts = as_run(probed_facts(model, probe_tokens(vocabulary)), model)
-        # Its side is unknown until it makes a batch, so there is notice only if both sides differ.
+        # The collator's side is unknown until it makes a batch, so warn only if padding on either side matters.
         is_new = self._disturbed is None and strategy == "longest"
         if is_new and facts.left_difference and (caution := facts.caution("right")):
             warn(caution)
         return facts
 
-    def _try(self, model: Any) -> None:
-        circumstances, tok, facts = _circumstances(model), self._collators_tokenizer, None
-        with self.accelerator.autocast():
+    def _try(self, trainer: transformers.Trainer, model: torch.nn.Module) -> None:
+        circumstances, tok, facts = _circumstances(model), collators_tokenizer(trainer), None
+        collator, is_free, share = trainer.data_collator, runs_flat(trainer), trainer.share_prefixes
+        with trainer.accelerator.autocast():
             if tok is not None:
                 tok.configure(model)
-                facts = self.data_collator.setup.facts
-            elif not isinstance(self.data_collator, Collator):
-                facts = self._configure_without_collator(model)
-            if self._is_free or (self.share_prefixes is False and shares_prefixes(model)):
-                neftune = bool(self.args.neftune_noise_alpha)
+                facts = collator.setup.facts
+            elif not isinstance(collator, Collator):
+                facts = self._probe_for_foreign_collator(trainer, model)
+            if is_free or (share is False and shares_prefixes(model)):
+                neftune = bool(trainer.args.neftune_noise_alpha)
                 with root_gathered(model):
-                    padding_free_for_training(model, self.share_prefixes, neftune=neftune, own_loss=self._has_own_loss)
+                    padding_free_for_training(model, share, neftune=neftune, own_loss=has_own_loss(trainer))
                 if tok is not None and facts and facts != as_run(facts, model):
                     tok.configure(model)
-        sides = ("left", "right") if tok is None else (self.data_collator.setup.side,)
-        self._disturbed = facts if facts and any(map(facts.minds_padding, sides)) and not self._is_free else None
+        sides = ("left", "right") if tok is None else (collator.setup.side,)
+        self._disturbed = facts if facts and any(map(facts.minds_padding, sides)) and not is_free else None
         self._tried = {circumstances, *(self._tried or ())}
 
 
+class TokenAligner(transformers.TrainerCallback):
+    """Gives the model the tokenizer's special tokens and the chat template's stop tokens, whatever the collator.
+
+    The Trainer aligns special tokens only with a stock tokenizer, which `PolicyTokenizer` is not. In transformers 5.6
+    it also erases the model's pad id if that tokenizer has none, though the collator pads with a fallback.
+    """
+
+    def __init__(self, collators_tokenizer: Any | None) -> None:
+        self._collators_tokenizer = collators_tokenizer
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        model, tok = kwargs["model"], kwargs["processing_class"]
+        stock = setup_of(tok, "Trainer").vocabulary.tokenizer if is_hfpad_tokenizer(tok) else tok
+        if stock is not tok and not isinstance(tok, transformers.PreTrainedTokenizerBase) and hasattr(model, "config"):
+            align_special_tokens(model, stock)
+        if self._collators_tokenizer is not None and find_model(model) is not None and own_pad_id(model) is None:
+            set_pad_token(model, setup_of(self._collators_tokenizer, "Trainer").pad_id)
+        if isinstance(stock, transformers.PreTrainedTokenizerBase):
+            add_stop_tokens(model, stock)
+
+
 @contextlib.contextmanager
-def root_gathered(model: Any) -> Iterator[None]:
+def root_gathered(model: transformers.PreTrainedModel) -> Iterator[None]:
     """FSDP gathers the embedding and the head in the outermost `forward`. This is for calls that go around it."""
     if hasattr(type(model), "summon_full_params"):
         with model.summon_full_params(model, recurse=False, writeback=False):
@@ -157,11 +173,10 @@ def _pads_to_longest(collator: Any, dataset: Any) -> bool:
     return len({len(row.get("input_ids", ())) for row in rows if isinstance(row, Mapping)}) > 1
 
 
-def _is_placed(trainer: Any) -> bool:
-    is_final = trainer.model_init is None and not trainer.is_fsdp_enabled and not trainer.is_deepspeed_enabled
-    return is_final and (trainer.place_model_on_device or trainer.is_model_parallel)
+def _first_position(trainer: transformers.Trainer) -> int | None:
+    return None if collators_tokenizer(trainer) is None else trainer.data_collator.setup.first_position
 
 
-def _circumstances(model: Any) -> tuple[torch.device, torch.dtype]:
+def _circumstances(model: torch.nn.Module) -> tuple[torch.device, torch.dtype]:
     weight = next(model.parameters())
     return weight.device, weight.dtype

@@ -8,51 +8,34 @@ from typing import Any
 import torch
 import transformers
 
-from hfpad.collating.collator import Collator
+from hfpad.batches.layout import layout_of
 from hfpad.encoding.configuring import probe_tokens
 from hfpad.modeling.facts.model_facts import unwrap
 from hfpad.modeling.generation.continuations import Continuations
 from hfpad.modeling.generation.options import GenerationOptions
 from hfpad.schema import IGNORE
-from hfpad.training import internals
 from hfpad.training.placement import root_gathered
-from hfpad.training.trainer_base import TrainerBase
 
 
-class PromptMixin(TrainerBase):
-    """Makes a decoder's predictions the continuation of each prompt alone, and its labels the answer."""
+def continue_prompts(
+    trainer: transformers.Trainer, batch: Mapping[str, torch.Tensor], arguments: Mapping[str, Any]
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """What `generate` makes of each row's prompt alone with these arguments, and each row's answer if it has labels."""
+    labels = batch.get("labels", torch.full_like(batch["input_ids"], IGNORE))
+    rows = zip(batch["input_ids"], labels, layout_of(batch).is_real, strict=True)
+    splits = [_split(ids[real].tolist(), targets[real].tolist()) for ids, targets, real in rows]
+    prompts, answers = zip(*splits, strict=True)
 
-    def prediction_step(
-        self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None, **options: Any
-    ) -> Any:
-        if prediction_loss_only or not self._continues_prompts:
-            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys=ignore_keys, **options)
-        has_labels = "labels" in inputs
-        loss = super().prediction_step(model, inputs, True, ignore_keys=ignore_keys)[0] if has_labels else None
-
-        labels = inputs["labels"] if has_labels else torch.full_like(inputs["input_ids"], IGNORE)
-        rows = zip(inputs["input_ids"], labels, inputs["attention_mask"].bool(), strict=True)
-        splits = [_split(ids[real].tolist(), targets[real].tolist()) for ids, targets, real in rows]
-        prompts, answers = zip(*splits, strict=True)
-        predictions = self._continuations(prompts, options or internals.generation_arguments(self))
-        return loss, predictions, _stacked(answers, IGNORE, self.args.device) if has_labels else None
-
-    @property
-    def _continues_prompts(self) -> bool:
-        has_vocabulary = isinstance(self.data_collator, Collator) and self.data_collator.tokenizer is not None
-        generates = has_vocabulary and getattr(self.args, "predict_with_generate", False)
-        return generates and not unwrap(self.model).config.is_encoder_decoder
-
-    def _continuations(self, prompts: Sequence[list[int]], arguments: Mapping[str, Any]) -> torch.Tensor:
-        vocabulary, device = self.data_collator.setup.vocabulary, self.args.device
-        arguments = {name: value for name, value in arguments.items() if value is not None}
-        if self.is_fsdp_enabled or transformers.integrations.is_deepspeed_zero3_enabled():
-            arguments.setdefault("synced_gpus", True)
-        tokens, options = probe_tokens(vocabulary), GenerationOptions(unwrap(self.model), arguments)
-        batch = {name: values.to(device) for name, values in tokens.batch(prompts, "left").items()}
-        with root_gathered(self.model):
-            found = Continuations(self.model, vocabulary.tokenizer, tokens, options)(batch)
-        return _stacked([sequence for sequences in found for sequence in sequences], tokens.pad_id, device)
+    model, vocabulary, device = trainer.model, trainer.data_collator.setup.vocabulary, trainer.args.device
+    arguments = {name: value for name, value in arguments.items() if value is not None}
+    if trainer.is_fsdp_enabled or transformers.integrations.is_deepspeed_zero3_enabled():
+        arguments.setdefault("synced_gpus", True)
+    tokens, options = probe_tokens(vocabulary), GenerationOptions(unwrap(model), arguments)
+    inputs = {name: values.to(device) for name, values in tokens.batch(prompts, "left").items()}
+    with root_gathered(model):
+        found = Continuations(model, vocabulary.tokenizer, tokens, options)(inputs)
+    predictions = _stacked([sequence for sequences in found for sequence in sequences], tokens.pad_id, device)
+    return predictions, _stacked(answers, IGNORE, device) if "labels" in batch else None
 
 
 def _split(ids: list[int], labels: list[int]) -> tuple[list[int], list[int]]:

@@ -1,16 +1,31 @@
-"""Gathering from ranks whose batches have different numbers of rows."""
+"""How a Trainer is spread over ranks, and adding up or gathering from ranks whose batches differ in size."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
+import transformers
+from accelerate import Accelerator
 from accelerate.utils import gather, recursively_apply
 
 from hfpad.errors import HfpadError
-from hfpad.training.trainer_base import overriding
+from hfpad.training.internals import overriding
+
+
+def is_sharded(trainer: transformers.Trainer) -> bool:
+    return trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+
+
+def is_spread(trainer: transformers.Trainer) -> bool:
+    """Whether the model is sharded, or copied by `DataParallel`. It must then be run once a batch, and whole."""
+    return is_sharded(trainer) or trainer.args.n_gpu > 1
+
+
+def ranks_per_batch(trainer: transformers.Trainer) -> int:
+    """How many ranks are given the same rows: under tensor, context or sequence parallelism, more than one."""
+    return trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size()
 
 
 def checksum_of(batch: Any) -> int:
@@ -29,21 +44,16 @@ def check_same_rows(own: int, total: int, ranks: int) -> None:
 
 def gather_rows(outputs: Any) -> Any:
     """`accelerator.gather`, for tensors whose first axis differs among the ranks."""
-    return recursively_apply(_gather_rows, outputs)
+    if not torch.is_tensor(outputs):
+        return recursively_apply(gather_rows, outputs)
+    if outputs.ndim == 0:
+        return gather(outputs)
+    counts = gather(torch.tensor([len(outputs)], device=outputs.device)).tolist()
+    even = outputs.new_zeros(max(counts), *outputs.shape[1:])
+    even[: len(outputs)] = outputs.detach()
+    return torch.cat([part[:count] for part, count in zip(gather(even).chunk(len(counts)), counts, strict=True)])
 
 
-def _gather_rows(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.ndim == 0:
-        return gather(tensor)
-    counts = gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
-    even = tensor.new_zeros(max(counts), *tensor.shape[1:])
-    even[: len(tensor)] = tensor.detach()
-    parts = gather(even).chunk(len(counts))
-    return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
-
-
-@contextlib.contextmanager
-def uneven_gathering(accelerator: Any) -> Iterator[None]:
+def uneven_gathering(accelerator: Accelerator) -> contextlib.AbstractContextManager[None]:
     """Let a subclass's `compute_loss` gather a value for each row, as TRL's do for their logs, without a deadlock."""
-    with overriding(accelerator, **({"gather": gather_rows} if accelerator.num_processes > 1 else {})):
-        yield
+    return overriding(accelerator, **({"gather": gather_rows} if accelerator.num_processes > 1 else {}))

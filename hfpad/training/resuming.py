@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from transformers.trainer_utils import has_length
 
 from hfpad.errors import HfpadError, warn
 from hfpad.loading.gather import sampled_rows
@@ -28,8 +29,7 @@ class EpochKeeper(transformers.TrainerCallback):
     The Trainer itself skips the batches that were seen. Older releases forget the epoch in doing so.
     """
 
-    def __init__(self) -> None:
-        self.loader: Loader | None = None
+    loader: Loader | None = None  # None while the stock loader serves
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.loader is not None and self.loader.batch_sampler is not None:
@@ -42,10 +42,13 @@ class EpochKeeper(transformers.TrainerCallback):
                 folder / STATE_FILE, json.dumps({**self.loader.state_dict(), "sample": _sample(self.loader)})
             )
 
-    def follow(self, loader: Loader, checkpoint: str | Path | None, micro_batches: int) -> Any:
+    def follow(self, loader: Any, checkpoint: str | Path | None, micro_batches: int) -> Any:
         """The loader to train on. With a checkpoint, it gives the batches that the saved run would have gone on to."""
-        self.loader = loader
+        self.loader = loader if isinstance(loader, Loader) else None
         if checkpoint is None or (progress := _progress(checkpoint)) is None:
+            return loader
+        if self.loader is None:
+            _check_place(loader, checkpoint, progress, micro_batches)
             return loader
         is_stream, path = loader.batch_sampler is None, Path(checkpoint, STATE_FILE)
         if has_state := path.is_file():
@@ -59,16 +62,16 @@ class EpochKeeper(transformers.TrainerCallback):
                 "run's. If they may differ, as after the stock Trainer, set ignore_data_skip=True."
             )
         if not is_stream:
-            check_place(loader, checkpoint, micro_batches)
+            _check_place(loader, checkpoint, progress, micro_batches)
             loader.epochs.start = Position()  # The Trainer goes to the place.
             return loader
         stream = _ResumedStream(loader, checkpoint, progress.global_step, micro_batches, is_placed=has_state)
         return torch.utils.data.DataLoader(stream, batch_size=None, collate_fn=unchanged, generator=torch.Generator())
 
 
-def check_place(loader: Sized, checkpoint: str | Path, micro_batches: int) -> None:
+def _check_place(loader: Any, checkpoint: str | Path, progress: transformers.TrainerState, micro_batches: int) -> None:
     """Refuse to resume if the Trainer, which works out its place from the step count alone, would go to another."""
-    if (progress := _progress(checkpoint)) is None or not (batches := len(loader)):
+    if not has_length(loader) or not (batches := len(loader)):
         return
     epochs, steps = divmod(progress.global_step, -(-batches // micro_batches))
     place = epochs + steps * micro_batches / batches
@@ -82,12 +85,12 @@ def check_place(loader: Sized, checkpoint: str | Path, micro_batches: int) -> No
 
 
 def _sample(loader: Loader) -> int | None:
-    """A checksum of some of a dataset's rows, of which a sampler that does not group knows only the number."""
+    """A checksum of some of a dataset's rows. Without it, a sampler that does not group would compare only sizes."""
     rows = sampled_rows(loader.dataset.dataset) if isinstance(loader.dataset, IndexedSource) else []
     return loader.batching.measure.checksum(rows) if rows else None
 
 
-def _progress(checkpoint: str | Path) -> Any | None:
+def _progress(checkpoint: str | Path) -> transformers.TrainerState | None:
     """A checkpoint's `TrainerState`. Without one, the Trainer takes the weights and begins at step 0."""
     path = Path(checkpoint, "trainer_state.json")
     return transformers.TrainerState.load_from_json(path) if path.is_file() else None

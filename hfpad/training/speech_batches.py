@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
+import numpy as np
 import torch
 
+from hfpad.batches.layout import BatchLayout, layout_of
 from hfpad.collating.columns import is_sequence
 from hfpad.errors import HfpadError
 from hfpad.loading.indexed import Collate
@@ -27,9 +29,12 @@ from hfpad.modeling.probes.speech import (
     first_output,
     normalizes_over_time,
 )
-from hfpad.schema import IGNORE
+from hfpad.schema import IGNORE, Column, Schema
 from hfpad.training.collators import main_input_of
-from hfpad.training.trainer_base import overriding
+from hfpad.training.internals import overriding
+from hfpad.training.objective import Objective
+
+_TARGETS = ("labels", "decoder_input_ids", "decoder_attention_mask")
 
 
 @dataclass(frozen=True)
@@ -51,9 +56,9 @@ class SpeechCollator:
         batch: Any = self.collate(rows)
         frames, labels = batch.get(self.name), batch.get("labels")
         if "attention_mask" not in batch and torch.is_tensor(frames) and _has_time_second(frames, clips):
-            mask = torch.arange(frames.shape[1]) < torch.tensor([len(clip) for clip in clips])[:, None]
-            if not mask.all():
-                batch["attention_mask"] = (mask if self.side == "right" else mask.flip(1)).long()
+            is_real = BatchLayout.padded([*map(len, clips)], width=frames.shape[1], side=self.side).is_real
+            if not is_real.all():
+                batch["attention_mask"] = torch.from_numpy(is_real).long()
         is_shifted = torch.is_tensor(labels) and labels.ndim == 2 and "decoder_input_ids" not in batch
         if is_shifted and self.start_token is not None:
             batch["labels"] = without_start_token(labels, self.start_token)
@@ -81,19 +86,20 @@ class Speech:
         self._reduction = ctc_reduction(inner)
         self._count_frames = frame_counter(inner) if self._reduction else None
         self._start_token = getattr(inner.config, "decoder_start_token_id", None) if inner.can_generate() else None
+        self._schema = Schema({self._name: Column("input"), **dict.fromkeys(_TARGETS, Column("target", per="row"))})
         self._hides_padding: bool | None = None
         self.blank = inner.config.pad_token_id if self._reduction else None
 
     @classmethod
-    def of(cls, model: Any, *, may_split: bool) -> Speech | None:
+    def of(cls, model: torch.nn.Module, *, may_split: bool) -> Speech | None:
         is_speech = find_model(model) is not None and main_input_of(model) in SPEECH_INPUTS
         return cls(model, may_split=may_split) if is_speech else None
 
     def collator(self, collate: Collate, extractor: Any) -> SpeechCollator:
         return SpeechCollator(collate, self._name, getattr(extractor, "padding_side", "right"), self._start_token)
 
-    def unpadded(self, batch: Inputs, weigh: Callable[[Inputs], int]) -> contextlib.AbstractContextManager[None]:
-        """For a step, keep this batch's padding from the model's answers. `weigh` counts the terms of a mean loss."""
+    def unpadded(self, batch: Inputs, head: Schema) -> contextlib.AbstractContextManager[None]:
+        """For a step, keep this batch's padding from the model's answers."""
         is_padded, forward = PaddedClips.find(batch, self._name) is not None, self._model.forward
         if not is_padded or not self._may_split:
             if is_padded and normalizes_over_time(self._model):
@@ -104,20 +110,31 @@ class Speech:
         def unpadded_forward(*args: Any, **inputs: Any) -> Any:
             inputs.update(zip(inspect.signature(forward).parameters, args, strict=False))
             clips = PaddedClips.find({"attention_mask": batch["attention_mask"].to(device), **inputs}, self._name)
-            return forward(**inputs) if clips is None else self._run(forward, clips, weigh)
+            return forward(**inputs) if clips is None else self._run(forward, clips, objective)
 
-        device = input_device(self._model)
+        device, objective = input_device(self._model), Objective(head, "sum" if self._reduction == "sum" else "mean")
         return overriding(self._model, forward=unpadded_forward)
 
-    def _run(self, forward: Forward, clips: PaddedClips, weigh: Callable[[Inputs], int]) -> Any:
+    def _run(self, forward: Forward, clips: PaddedClips, objective: Objective) -> Any:
+        """Run the batch whole if its mask hides the padding, and otherwise once for each length in it."""
         if self._hides_padding is None:
             can_be_cut = not self._reduction or self._count_frames is not None
             self._hides_padding = can_be_cut and clips.is_padding_hidden(self._model, forward)
         if self._hides_padding and clips.is_real[:, 0].all():
             return forward(**clips.inputs)
-        total = max(weigh(clips.inputs), 1)
-        share_of = (lambda part: 1) if self._reduction == "sum" else lambda part: weigh(part) / total
-        return clips.run_by_length(forward, share_of, IGNORE if self._reduction else 0)
+        for key in clips.inputs.keys() - {self._name, "attention_mask"}:  # It might run over the padded frames.
+            if getattr(clips.inputs[key], "ndim", 0) > (2 if key in _TARGETS else 1):
+                raise HfpadError(f"These clips cannot be run apart with {key!r}. Use batches of one row.")
+        layout = layout_of({"attention_mask": clips.is_real})
+        groups = [np.flatnonzero(layout.lengths == length).tolist() for length in np.unique(layout.lengths)]
+        parts = layout.split(clips.inputs, groups, schema=self._schema)
+
+        def join(values: Sequence[torch.Tensor]) -> torch.Tensor:
+            if values[0].ndim:
+                return layout.join(values, groups, per="row", fill=IGNORE if self._reduction else 0)
+            return objective.joined(values, [*map(objective.weight, parts)])
+
+        return _zipped(join, [forward(**_taken_by(forward, part)) for part in parts])
 
     def check_generation(self, batch: Inputs) -> None:
         """`generate` calls the encoder itself, on the whole batch."""
@@ -133,3 +150,19 @@ class Speech:
             frames = self._count_frames(clips.lengths).to(logits.device)
             logits[torch.arange(logits.shape[1], device=logits.device) >= frames[:, None]] = IGNORE
         end_in_blanks(logits, self.blank)
+
+
+def _taken_by(forward: Forward, inputs: Inputs) -> Inputs:
+    """The inputs without their mask, if `forward` takes none."""
+    parameters = inspect.signature(forward).parameters.values()
+    takes_mask = any(each.name == "attention_mask" or each.kind is each.VAR_KEYWORD for each in parameters)
+    return {key: values for key, values in inputs.items() if takes_mask or key != "attention_mask"}
+
+
+def _zipped(join: Callable[[Sequence[torch.Tensor]], torch.Tensor], outputs: Sequence[Any]) -> Any:
+    """Several outputs of a model as one, tensor by tensor. A cache becomes None."""
+    if isinstance(first := outputs[0], Mapping):
+        return type(first)(**{key: _zipped(join, [output[key] for output in outputs]) for key in first})
+    if isinstance(first, tuple):  # LayerDrop may leave some shorter.
+        return tuple(_zipped(join, each) for each in zip(*outputs, strict=False))
+    return join(outputs) if torch.is_tensor(first) else None

@@ -7,6 +7,8 @@ from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any
 
+import torch
+
 from hfpad.data.record import find_record
 from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
 from hfpad.loading.gather import is_stored
@@ -17,7 +19,7 @@ from hfpad.tasks.word_rule import WordRule
 _SAMPLE_TOKENS = 200_000
 
 
-def save_word_rule(model: Any, dataset: Any, tok: Any) -> None:
+def save_word_rule(model: torch.nn.Module, dataset: Any, tok: Any) -> None:
     """Save the rule of a tagger's training set, if its record says which pieces have labels.
 
     Any other model that is to be trained keeps the rule it came with, without the words that release 0.2.0 put there.

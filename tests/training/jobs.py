@@ -1,8 +1,11 @@
-"""Small training jobs. As a script it runs them under torchrun, or runs one that is killed midway."""
+"""Small training jobs. As a script it runs one that is killed midway, and the others on two ranks."""
 
+import copy
+import multiprocessing
 import os
 import signal
 import sys
+from functools import cache
 
 import datasets
 import numpy as np
@@ -10,7 +13,8 @@ import torch
 import transformers
 
 import hfpad
-from tests.support import tiny
+from tests.modeling.families import END, PAD, START, WORDS, word_tokenizer
+from tests.support import _TINY
 
 HEADS = {
     "classification": ("bert", "ForSequenceClassification"),
@@ -24,11 +28,42 @@ HEADS = {
 }
 
 
+@cache
+def small_model(kind, head, **overrides):
+    """Shared among the tests, so copy it."""
+    ids = {
+        "vocab_size": WORDS,
+        "bos_token_id": START,
+        "eos_token_id": END,
+        "pad_token_id": None if kind == "gpt2" else PAD,
+    }
+    config = transformers.AutoConfig.for_model(kind, **{"initializer_range": 0.3, **_TINY[kind][1], **ids, **overrides})
+    torch.manual_seed(0)
+    return getattr(transformers, f"AutoModel{head}").from_config(config).eval()
+
+
+@cache
+def _tokenizer(pads):
+    return hfpad.PolicyTokenizer(word_tokenizer(pads=pads))
+
+
+def small(kind, head, policy=None, **overrides):
+    """Like `tiny`, with the word tokenizer. GPT-2 has no pad token, and so pads with its EOS."""
+    model, tokenizer = (
+        copy.deepcopy(small_model(kind, head, **overrides)),
+        _tokenizer(kind != "gpt2").with_policy(policy or hfpad.Policy()),
+    )
+    tokenizer.configure(model)
+    return model, tokenizer
+
+
 def job(task, rows=11, policy=None, **overrides):
-    """A model with 50 tokens, its tokenizer, and rows of very uneven lengths and target counts."""
-    model, tokenizer = tiny(*HEADS[task], policy, **overrides)
-    if task != "causal":  # whose pad id is its last token
-        model.resize_token_embeddings(50)
+    """A model, its tokenizer, and rows of very uneven lengths and target counts."""
+    return *small(*HEADS[task], policy, **overrides), _rows(task, rows)
+
+
+@cache
+def _rows(task, rows):
     rng = np.random.default_rng(0)
 
     def row(number):
@@ -45,7 +80,7 @@ def job(task, rows=11, policy=None, **overrides):
         }
         return {"input_ids": ids, "labels": labels.get(task, number % 2)}
 
-    return model, tokenizer, datasets.Dataset.from_list([row(number) for number in range(rows)])
+    return datasets.Dataset.from_list([row(number) for number in range(rows)])
 
 
 def arguments(folder, kind=transformers.TrainingArguments, **options):
@@ -130,13 +165,33 @@ def resumable(folder, callbacks=None, **options):
     )
 
 
-if __name__ == "__main__":
-    command, folder = sys.argv[1:]
-    if command == "killed":
-        resumable(folder, [Kill()]).train()
-    else:
-        from tests.training.test_trl import run_uneven_pairs
+def run_rank(folder, rank):
+    from tests.training.test_trl import run_uneven_pairs
 
-        results = run_shared(folder), run_only_in_several(folder), run_uneven_pairs(folder)
-        torch.save(results, f"{folder}/rank{os.environ['RANK']}.pt")
-        torch.distributed.destroy_process_group()
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1"}
+    os.environ.update({name: str(value) for name, value in place.items()})
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
+    torch.save((run_shared(folder), run_only_in_several(folder), run_uneven_pairs(folder)), f"{folder}/rank{rank}.pt")
+    torch.distributed.destroy_process_group()
+
+
+def main(folder):
+    """Importing takes longer than the jobs do, so this process imports, and forks one for each."""
+    from tests.training.test_trl import HAS_TRL, small_tokenizer, trl
+
+    _ = hfpad.Trainer, HAS_TRL and (trl.DPOTrainer, trl.RewardTrainer, small_tokenizer())
+    for task in HEADS:
+        job(task)
+    fork = multiprocessing.get_context("fork").Process
+    runs = [fork(target=lambda: resumable(f"{folder}/killed", [Kill()]).train())]
+    runs += [fork(target=run_rank, args=(folder, rank)) for rank in range(2)]
+    for run in runs:
+        run.start()
+    for run in runs:
+        run.join(200)
+        run.kill()
+    torch.save([run.exitcode for run in runs], f"{folder}/exit_codes.pt")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -50,6 +50,7 @@ def test_the_budget_holds_where_a_stock_collator_pads_by_the_policy(auto, tmp_pa
     assert {batch["input_ids"].shape for batch in trainer.get_train_dataloader()} == {(2, 16)}
 
 
+@pytest.mark.filterwarnings("ignore:4 rows in, 4 out; 2 rows cut")
 @pytest.mark.parametrize("policy", [None, hfpad.Policy(8)])
 def test_a_checkpoint_holds_the_policy_and_the_label_names_and_resumes(policy, auto, tmp_path):
     def trainer_with(tok):
@@ -69,7 +70,8 @@ def test_a_checkpoint_holds_the_policy_and_the_label_names_and_resumes(policy, a
 
 def test_a_row_over_a_limit_that_no_policy_set_gets_advice_that_works():
     tok = hfpad.AutoTokenizer.from_pretrained(NAMES["t5"])
-    rows = [tok(" ".join([LONG] * 50), truncation=True, max_length=600)]
+    with pytest.warns(hfpad.HfpadWarning, match="1 row cut"):
+        rows = [tok(" ".join([LONG] * 50), truncation=True, max_length=600)]
     with pytest.raises(hfpad.HfpadError, match=r"over max_length=512.*allow longer ones with Policy\(max_length"):
         hfpad.Collator(tok)(rows)
     assert hfpad.Collator(tok.with_policy(hfpad.Policy(max_length=600)))(rows)["input_ids"].shape == (1, 600)

@@ -28,6 +28,7 @@ def trainer_for(folder, train, names=None, classes=2, head="ForSequenceClassific
     return hfpad.Trainer(model, args, train_dataset=train, processing_class=tokenizer, **kwargs)
 
 
+@pytest.mark.filterwarnings("ignore:This stream holds prepared rows but not their record")
 @pytest.mark.parametrize("form", [lambda rows: rows, Dataset.to_iterable_dataset], ids=["stored", "stream"])
 def test_a_test_set_that_was_prepared_alone_gets_the_training_sets_ids(form, tmp_path):
     trainer = trainer_for(tmp_path, prepared(["bad", "good", "mixed"]), classes=3)

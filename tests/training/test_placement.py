@@ -18,7 +18,8 @@ from tests.modeling.support import alone, forward_passes, no_warning
 from tests.support import assert_close, skip_if_old
 from tests.training.jobs import arguments, weights
 
-PROBE, HEAD_PROBE = 5, 4  # forward passes
+PROBE, HEAD_PROBE, NOISE_PROBE = 5, 4, 1  # forward passes; the last only in half precision
+expects_caution = pytest.mark.filterwarnings("ignore:.* gives outputs that differ by")
 
 
 def rows(labels=None):
@@ -41,6 +42,7 @@ def test_a_placed_model_is_tried_at_once_and_never_again(tmp_path):
     assert len(shapes) == PROBE + HEAD_PROBE + 2
 
 
+@expects_caution
 def test_a_model_that_padding_disturbs_trains_only_with_fixed_padding_or_none(tmp_path):
     extra = {"model_init": lambda: build("mobilebert", "MaskedLM")}
     with pytest.raises(HfpadError, match=r"differ by [\d.]+%.*Padding\('max_length'\)"):
@@ -51,6 +53,7 @@ def test_a_model_that_padding_disturbs_trains_only_with_fixed_padding_or_none(tm
         assert fixed.train().global_step == 1
 
 
+@expects_caution
 def test_another_librarys_batches_are_refused_too_unless_their_padding_is_fixed(tmp_path):
     tokenizer = word_tokenizer()
 
@@ -94,7 +97,7 @@ def test_under_bf16_full_eval_the_model_is_tried_once_it_is_cast(tmp_path):
     model.get_input_embeddings().register_forward_hook(lambda module, args, output: dtypes.append(output.dtype))
     with no_warning():
         trainer_for(model, tmp_path, bf16_full_eval=True).evaluate(rows())
-    assert dtypes == [torch.bfloat16] * (PROBE + HEAD_PROBE + 1)
+    assert dtypes == [torch.bfloat16] * (PROBE + NOISE_PROBE + HEAD_PROBE + 1)
 
 
 @pytest.mark.parametrize("padding", ["longest", "free"])
@@ -111,7 +114,7 @@ def test_a_sharded_model_is_not_run_before_the_engine_has_started(flag, padding,
             trainer = trainer_for(model, tmp_path, kind=Sharding, policy=Policy(padding=Padding(padding)))
         assert not shapes
         if padding == "longest":
-            with pytest.raises(HfpadError, match="differ by"):
+            with pytest.warns(hfpad.HfpadWarning, match="differ by"), pytest.raises(HfpadError, match="differ by"):
                 trainer.train()
         else:
             with no_warning():

@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+from functools import cache
 
 import pytest
 
@@ -28,6 +30,16 @@ def run(folder, form=None, resume_at=None, **options):
     return rows
 
 
+@pytest.fixture(scope="module")
+def saved_run(tmp_path_factory):
+    @cache
+    def folder_of(**options):
+        run(folder := tmp_path_factory.mktemp("saved"), **options)
+        return folder
+
+    return folder_of
+
+
 @pytest.mark.parametrize(
     ("saved", "changed", "message"),
     [
@@ -42,11 +54,11 @@ def run(folder, form=None, resume_at=None, **options):
         ({"form": stream}, {"form": None}, "rows=None"),
     ],
 )
-def test_what_would_repeat_or_miss_rows_is_refused(saved, changed, message, tmp_path):
-    run(tmp_path, **saved)
+def test_what_would_repeat_or_miss_rows_is_refused(saved, changed, message, saved_run, tmp_path):
+    shutil.copytree(saved_run(**saved), tmp_path, dirs_exist_ok=True)
     with pytest.raises(HfpadError, match=f"{message}.*ignore_data_skip"):
         run(tmp_path, resume_at=2, **{**saved, **changed})
-    assert run(tmp_path, resume_at=2, ignore_data_skip=True, **{**saved, **changed})
+    assert run(tmp_path, resume_at=2, ignore_data_skip=True, save_strategy="no", **{**saved, **changed})
 
 
 def test_a_stream_goes_on_with_its_next_row_under_another_accumulation(tmp_path):

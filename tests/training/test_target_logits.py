@@ -9,8 +9,9 @@ import transformers
 
 import hfpad
 from hfpad import Padding, Policy
-from hfpad.modeling import head as head_module
+from hfpad.modeling.head import output_layer
 from hfpad.modeling.head.output_layer import Head
+from tests.modeling.families import WORDS
 from tests.support import assert_close
 from tests.training.jobs import arguments, job, weights
 from tests.training.test_trainer import check_step
@@ -27,7 +28,7 @@ def calls(monkeypatch):
         return loss(self, hidden, labels)
 
     monkeypatch.setattr(Head, "loss", noted)
-    monkeypatch.setattr(head_module, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(output_layer, "CHUNK_LOGITS", 1)
     return seen
 
 
@@ -92,7 +93,7 @@ def test_a_compiled_model_is_not_compiled_again_at_each_step(calls, tmp_path):
 
 def test_a_metric_gets_its_logits(calls, tmp_path):
     trainer = trainer_for(tmp_path, compute_metrics=lambda found: {"classes": found.predictions.shape[-1]})
-    assert trainer.evaluate(trainer.train_dataset)["eval_classes"] == 50
+    assert trainer.evaluate(trainer.train_dataset)["eval_classes"] == WORDS
     assert not calls
     trainer.train()
     assert len(calls) == 2

@@ -1,7 +1,6 @@
 """A Trainer's results do not depend on batching."""
 
 import os
-import socket
 import subprocess
 import sys
 
@@ -14,6 +13,7 @@ import transformers
 
 import hfpad
 from hfpad import HfpadError, Padding, Policy
+from tests.modeling.families import END, START, WORDS
 from tests.support import ROOT, TEXTS, assert_close, either_side, tiny
 from tests.training.jobs import HEADS, arguments, job, resumable, run_shared, weights
 from tests.training.test_trl import run_uneven_pairs
@@ -93,6 +93,25 @@ def test_losses_and_collators_of_the_users_own(tmp_path):
     options = {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 3}
     for extra in ({"kind": Own}, {"compute_loss_func": summed}, {"data_collator": collator, "max_tokens": 40}):
         check_step("tagging", *job("tagging"), tmp_path, options, **extra)
+
+
+@pytest.mark.parametrize("calls_super", [True, False])
+def test_a_prediction_step_of_the_users_own_gets_the_exact_loss_and_the_order(calls_super, tmp_path):
+    class Own(hfpad.Trainer):
+        def prediction_step(self, model, inputs, *args, **kwargs):
+            if calls_super:
+                loss, logits, labels = super().prediction_step(model, dict(inputs), *args, **kwargs)
+                return 2 * loss, logits, labels
+            labels = inputs.pop("labels")
+            logits = model(**inputs).logits.detach()
+            return 2 * torch.nn.functional.cross_entropy(logits.transpose(1, 2), labels), logits, labels
+
+    model, tokenizer, data = job("tagging")
+    output = Own(model, arguments(tmp_path), processing_class=tokenizer, max_tokens=40).predict(data)
+    assert_close(output.metrics["test_loss"], 2 * mean_loss("tagging", model, data).item())
+    assert [row[: len(own)].tolist() for row, own in zip(output.label_ids, data["labels"], strict=True)] == data[
+        "labels"
+    ]
 
 
 def test_takes_a_plain_tokenizer_and_a_model_init(tmp_path):
@@ -183,11 +202,20 @@ def test_refuses_left_padding_for_a_classifier(tmp_path):
         hfpad.Trainer(model, arguments(tmp_path), processing_class=left)
 
 
-def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(tmp_path):
+@pytest.fixture(scope="module")
+def elsewhere(tmp_path_factory):
+    """The folder of the jobs that need processes of their own, and the exit codes of those."""
+    folder, loopback = tmp_path_factory.mktemp("jobs"), "lo0" if sys.platform == "darwin" else "lo"
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "0"}
+    subprocess.run([sys.executable, "-m", "tests.training.jobs", folder], cwd=ROOT, env=environment, check=True)
+    return folder, torch.load(folder / "exit_codes.pt")
+
+
+def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(elsewhere):
+    tmp_path, exit_codes = elsewhere
     unbroken = resumable(tmp_path / "unbroken")
     unbroken.train()
-    killed = subprocess.run([sys.executable, "-m", "tests.training.jobs", "killed", tmp_path / "killed"], cwd=ROOT)
-    assert killed.returncode == -9
+    assert exit_codes[0] == -9
     epoch = unbroken.state.max_steps // 3
     assert 7 % epoch  # The last checkpoint is in the middle of an epoch.
     for folder, checkpoint in [("killed", True), ("other", str(tmp_path / "unbroken" / f"checkpoint-{epoch}"))]:
@@ -196,24 +224,18 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(tmp_path):
         assert_close(weights(resumed.model), weights(unbroken.model), 1e-6)
 
     last = tmp_path / "killed" / "checkpoint-7"
-    assert transformers.AutoTokenizer.from_pretrained(last)("Chai")["input_ids"] == [101, 15775, 2072, 102]
-    assert transformers.AutoModel.from_pretrained(last).config.vocab_size == 50
+    assert transformers.AutoTokenizer.from_pretrained(last)("t7 t9")["input_ids"] == [START, 7, 9, END]
+    assert transformers.AutoModel.from_pretrained(last).config.vocab_size == WORDS
     with pytest.raises(HfpadError, match=r"seed=42, not 1.*ignore_data_skip"):
         resumable(tmp_path / "other", data_seed=1).train(str(last))
 
 
-def test_two_processes_give_the_step_and_the_predictions_of_one(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launch = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    command = [sys.executable, "-m", *launch, "-m", "tests.training.jobs", "shared", tmp_path]
-    subprocess.run(command, cwd=ROOT, env=environment, check=True, timeout=200)
-
+def test_two_processes_give_the_step_and_the_predictions_of_one(elsewhere, tmp_path):
+    folder, exit_codes = elsewhere
+    assert exit_codes[1:] == [0, 0]
     expected, expected_pairs = run_shared(tmp_path), run_uneven_pairs(tmp_path)
     for rank in range(2):
-        results, others, pairs = torch.load(tmp_path / f"rank{rank}.pt", weights_only=False)
+        results, others, pairs = torch.load(folder / f"rank{rank}.pt", weights_only=False)
         assert others == {"refused": [False, False, True, True], "split": 2}
         for two, one in zip(pairs, expected_pairs, strict=True):
             assert_close(two, one)

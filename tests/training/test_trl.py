@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import hfpad
-from tests.support import LONG, assert_close, stock, tiny
-from tests.training.jobs import arguments, weights
+from tests.support import LONG, assert_close, stock
+from tests.training.jobs import arguments, small_model, weights
 
 try:
     import trl
@@ -45,8 +45,9 @@ def build(name, folder, *, mixed=True, options=SMALL, rows=None, tokenizer=None,
     """A trainer whose arguments all go by position."""
     method, settings = JOBS[name]
     head = "ForSequenceClassification" if method == "Reward" else "ForCausalLM"
-    model, _ = tiny("llama", head, num_labels=1)
-    model.resize_token_embeddings(320)
+    model = copy.deepcopy(
+        small_model("llama", head, num_labels=1, vocab_size=320, pad_token_id=small_tokenizer().pad_token_id)
+    )
     models = [model, copy.deepcopy(model)] if method == "DPO" else [model]
     settings = {"bf16": False, "gradient_checkpointing": False, "pad_to_multiple_of": 4, **settings, **options}
     args = arguments(folder, getattr(trl, f"{method}Config"), **settings)
