@@ -33,7 +33,11 @@ _LEFT_ALONE = (
 
 @contextlib.contextmanager
 def state_kept(*roots: Any) -> Iterator[None]:
-    """Afterwards these objects, and those that they hold, have the attributes, items and random states of now."""
+    """On exit, put back the attributes, items and random states of these objects and of all that they hold.
+
+    This writes into the objects of users and of other libraries. Working on copies would be safer, but a Trainer cannot
+    be copied, and a copy of a closure or a function still shares its generator. Only what has changed is written.
+    """
     undoers = [undo for each in reachable(*roots) if (undo := _undoer(each)) is not None]
     try:
         yield

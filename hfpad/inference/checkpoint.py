@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from hfpad.errors import HfpadError, cite, warn
 from hfpad.inference.checkpoint_folder import UnreachableError, folders_of
 from hfpad.inference.layers import Layer
@@ -75,7 +77,7 @@ class Checkpoint:
     activation: Any = None
 
     @classmethod
-    def of(cls, model: Any, tokenizer: Any, *, is_reranker: bool) -> Checkpoint:
+    def of(cls, model: torch.nn.Module, tokenizer: Any, *, is_reranker: bool) -> Checkpoint:
         """Read sentence-transformers' object, or else the files where the model was loaded from.
 
         As in that library, an embedding model's modules do not apply to a reranker that was made of it, or the reverse.
@@ -95,7 +97,7 @@ class Checkpoint:
         return text.lower() if self.lowercases else text
 
 
-def transformer_of(model: Any) -> Any:
+def transformer_of(model: torch.nn.Module) -> Any:
     """The transformers model in a `SentenceTransformer` or a `CrossEncoder`, and any other model as it is."""
     if not is_library_object(model):
         return model
@@ -121,7 +123,7 @@ def window_of(tokenizer: Any, model_limit: int | None) -> int | None:
     return next(iter(windows), model_limit)
 
 
-def _saved_with(model: Any, tokenizer: Any) -> SavedModel:
+def _saved_with(model: torch.nn.Module, tokenizer: Any) -> SavedModel:
     folders = folders_of(tokenizer, model)
     first, *others = [*map(SavedModel.read, folders)] or [SavedModel()]
     for folder, other in zip(folders[1:], others, strict=True):

@@ -20,6 +20,7 @@ import huggingface_hub
 import safetensors
 import torch
 import transformers
+from transformers import PreTrainedModel
 
 from hfpad.errors import HfpadError, cite
 
@@ -74,7 +75,7 @@ class Folder:
         return file and json.loads(file.read_text("utf-8"))
 
 
-def folders_of(tokenizer: Any, model: Any = None) -> list[Folder]:
+def folders_of(tokenizer: Any, model: PreTrainedModel | None = None) -> list[Folder]:
     """The folders that a model, or else the tokenizer, may have been loaded from. Usually there is one."""
     # A model with an adapter has its base's name, and the tokenizer is stored with the adapter.
     is_adapted = hasattr(model, "peft_config") and tokenizer.name_or_path
@@ -129,7 +130,7 @@ def _has_model(path: Path) -> bool:
     return has_weights and config.is_file() and b'"model_type"' in config.read_bytes()
 
 
-def _distance(model: Any, path: Path) -> float:
+def _distance(model: PreTrainedModel, path: Path) -> float:
     """How far the first rows of a few of the model's matrices are from a folder's. Training moves them little."""
     matrices = {
         name.replace("base_layer.", ""): value

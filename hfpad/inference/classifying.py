@@ -17,7 +17,7 @@ from hfpad.tasks.base import Rows
 
 
 def classify(
-    model: Any,
+    model: torch.nn.Module,
     tok: Any,
     texts: Any,
     *,

@@ -30,7 +30,7 @@ _OTHER_NAMES = {"last": "lasttoken", "last_token": "lasttoken"}
 
 
 def embed(
-    model: Any,
+    model: torch.nn.Module,
     tok: Any,
     texts: Any,
     *,
@@ -80,7 +80,7 @@ def embed(
     return embeddings[0] if isinstance(texts, str) else embeddings
 
 
-def _checkpoint(model: Any, tokenizer: Any, pooling: str | None) -> Checkpoint:
+def _checkpoint(model: torch.nn.Module, tokenizer: Any, pooling: str | None) -> Checkpoint:
     """The checkpoint's settings, with the call's pooling if it has one."""
     if pooling is not None:
         pooling = _OTHER_NAMES.get(str(pooling), pooling)

@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
+from transformers import PreTrainedModel
+
 from hfpad.chat.stopping import stop_ids, with_stop_ids
 from hfpad.encoding.configuring import probe_tokens
 from hfpad.encoding.holder import setup_of
@@ -26,7 +29,7 @@ _FROM_THE_PROMPT = {"inputs", "input_ids", "inputs_embeds", "attention_mask", "p
 
 
 def generate(
-    model: Any,
+    model: torch.nn.Module,
     tok: Any,
     prompts: Any,
     *,
@@ -91,7 +94,7 @@ def generate(
     return results[0] if is_one_chat or isinstance(prompts, str) else results
 
 
-def _options(model: Any, kwargs: dict[str, Any]) -> GenerationOptions:
+def _options(model: PreTrainedModel, kwargs: dict[str, Any]) -> GenerationOptions:
     """The call's options, checked, and with a limit on the new tokens."""
     options = GenerationOptions(model, kwargs)
     options.refuse_extra_outputs()

@@ -12,15 +12,18 @@ import torch
 
 from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array, Ragged, ranges
+from hfpad.batches.layout import BatchLayout
 from hfpad.batches.padding import pad_rows
 from hfpad.inference.runner import ACCELERATOR_TOKENS, Inputs, Runner
 from hfpad.modeling.facts.model_facts import unwrap
 from hfpad.modeling.head.at_targets import head_input
-from hfpad.modeling.head.output_layer import Head
-from hfpad.modeling.head.reading import read_head
-from hfpad.modeling.model_state import input_device
+from hfpad.modeling.head.output_layer import Head, is_hooked
+from hfpad.modeling.head.reading import has_output_hooks, read_head
+from hfpad.modeling.model_state import input_device, state_of_model
 from hfpad.modeling.padding_free.flattening import shares_prefixes
 from hfpad.modeling.padding_free.prefix_sharing import sharing_prefixes
+from hfpad.modeling.probes.probe import ModelProbe
+from hfpad.modeling.threads import turn
 from hfpad.planning.batches import Budget
 from hfpad.planning.prefix_trees import batch_by_prefix, plan_prefixes
 from hfpad.schema import STANDARD
@@ -63,20 +66,30 @@ class LogProbs(contextlib.ExitStack):
         ids = rows.input_ids
         head = self._head if len(ids.values) >= TOKENS_TO_TRY_HEAD else None
         batches = self._shared_batches(rows) if head and self._should_share(ids) else self._runner.batches(rows)
-        for chosen, cells, inputs in batches:
+        for chosen, layout, inputs in batches:
             places = ranges(ids.starts[chosen], ids.lengths[chosen])
             is_read = is_wanted[places]
-            places, (row, column) = places[is_read], np.argwhere(cells)[is_read].T
+            places, (row, column) = places[is_read], np.argwhere(layout.is_real)[is_read].T
             given = {**inputs, **self._options}
-            outputs = head_input(self._model, head, given) if head else self._model(**given)["logits"]
-            outputs = self._runner.text_columns(outputs, cells)[row, column]
+            with self._runner.running():
+                outputs = head_input(self._model, head, given) if head else self._model(**given)["logits"]
+            outputs = self._runner.text_columns(outputs, layout)[row, column]
             for chunk in head.chunks(len(places)) if head else [slice(None)]:
                 yield places[chunk], head.logits(outputs[chunk]) if head else outputs.float()
 
     @cached_property
     def _head(self) -> Head | None:
-        head = read_head(unwrap(self._model), with_loss=False)
-        return head if isinstance(head, Head) else None
+        """The model's head. Other calls wait for its trial, so it is kept, unless a hook or a tensor may change it."""
+        model = unwrap(self._model)
+        kept: list[Head] = ModelProbe(model).once(("head", state_of_model(model)), list)
+        with turn(model):
+            if kept and not has_output_hooks(model) and not is_hooked(kept[0].layer):
+                return kept[0]
+        if not isinstance(head := read_head(model, with_loss=False), Head):
+            return None
+        if not has_output_hooks(model) and not any(step.tensors for step in head.steps):
+            kept[:] = [head]
+        return head
 
     @cached_property
     def _can_share(self) -> bool:
@@ -90,14 +103,18 @@ class LogProbs(contextlib.ExitStack):
         is_worth_a_trial = saved >= TOKENS_TO_TRY_SHARING or shares_prefixes(self._model)
         return bool(saved >= len(ids.values) / 10 and is_worth_a_trial and self._can_share)
 
-    def _shared_batches(self, rows: Rows) -> Iterator[tuple[Array, Array, Inputs]]:
+    def _shared_batches(self, rows: Rows) -> Iterator[tuple[Array, BatchLayout, Inputs]]:
         """As `Runner.batches`, but flat, and of rows that begin alike."""
         ids = rows.input_ids
         usual = CPU_SHARED_TOKENS if self._device.type == "cpu" else ACCELERATOR_TOKENS
         budget = Budget(self._batch_size, self._max_tokens or max(usual, 2 * int(ids.lengths.max())))
         for chosen in self._runner.counted(rows, lambda: batch_by_prefix(ids, budget)):
-            flat, layout = pad_rows({"input_ids": ids.take(chosen)}, STANDARD, self._runner.setup, flat=True)
-            yield chosen, layout.cells, {name: self._placed(each) for name, each in flat.items()}
+            flat, _ = pad_rows({"input_ids": ids.take(chosen)}, STANDARD, self._runner.setup, flat=True)
+            yield (
+                chosen,
+                BatchLayout.flat(ids.lengths[chosen]),
+                {name: self._placed(each) for name, each in flat.items()},
+            )
 
     def _placed(self, value: Any) -> Any:
         return torch.from_numpy(value).to(self._device) if isinstance(value, np.ndarray) else value

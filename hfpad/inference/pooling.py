@@ -44,10 +44,12 @@ def _pooled(runner: Runner, rows: Rows, counted: Ragged, firsts: Array, checkpoi
         mode: counted.like(_weights(mode, counted.like(is_pooled), counted.values & is_pooled)) for mode in modes
     }
     windows: dict[str, Array] = {}
-    for chosen, cells, inputs in runner.batches(rows):
-        hidden = runner.text_columns(_token_states(run_backbone(runner.model, inputs), checkpoint), cells)
+    for chosen, layout, inputs in runner.batches(rows):
+        with runner.running("states"):
+            output = run_backbone(runner.model, inputs)
+        hidden = runner.text_columns(_token_states(output, checkpoint), layout)
         for mode in modes:
-            weight = torch.from_numpy(weights[mode].take(chosen).padded(cells, 0)).to(hidden)[:, None]
+            weight = torch.from_numpy(weights[mode].take(chosen).padded(layout.is_real, 0)).to(hidden)[:, None]
             real = hidden.masked_fill(weight.mT == 0, -torch.inf if mode == "max" else 0)  # Padding may hold NaN.
             if mode not in windows:
                 windows[mode] = np.empty((len(rows.source), hidden.shape[-1]))

@@ -36,7 +36,9 @@ _OPTIONS = (*_WINDOW_OPTIONS, *_RUN_OPTIONS, *_DECODER_OPTIONS)
 _NEEDLESS_OPTIONS = ("padding", "num_workers")  # Any pipeline takes them, and they change no answer.
 
 
-def pipeline(task: str = TASK, model: Any = None, *, tokenizer: Any = None, **kwargs: Any) -> QuestionAnsweringPipeline:
+def pipeline(
+    task: str = TASK, model: str | torch.nn.Module | None = None, *, tokenizer: Any = None, **kwargs: Any
+) -> QuestionAnsweringPipeline:
     """Make a question-answering pipeline for contexts of any length.
 
         qa = hfpad.pipeline("question-answering")
@@ -80,7 +82,7 @@ class QuestionAnsweringPipeline(transformers.Pipeline):
     _load_processor = _load_image_processor = _load_video_processor = _load_feature_extractor = False
     _load_tokenizer = True
 
-    def __init__(self, model: Any, tokenizer: Any, **kwargs: Any) -> None:
+    def __init__(self, model: transformers.PreTrainedModel, tokenizer: Any, **kwargs: Any) -> None:
         self._tok = as_hfpad_tokenizer(tokenizer)
         super().__init__(model=model, tokenizer=setup_of(self._tok, "pipeline").vocabulary.tokenizer, **kwargs)
         self._forward_params.setdefault("batch_size", self._batch_size)

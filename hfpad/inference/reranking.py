@@ -38,7 +38,7 @@ _DOCUMENT_SLIDES = Truncation("only_second")
 
 
 def rerank(
-    model: Any,
+    model: torch.nn.Module,
     tok: Any,
     query: str,
     documents: Any,
@@ -91,7 +91,7 @@ def rerank(
     return sorted(results, key=lambda result: -result["logit"])[:top_k]
 
 
-def _checkpoint(model: Any, tokenizer: Any) -> Checkpoint:
+def _checkpoint(model: torch.nn.Module, tokenizer: Any) -> Checkpoint:
     """The checkpoint's settings; or for a plain transformers model, those that `CrossEncoder` would give it."""
     inner = unwrap(transformer_of(model))
     is_classifier, is_generator = has_head(inner, "ForSequenceClassification"), inner.can_generate()

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
 from tqdm.auto import tqdm
+from transformers import PreTrainedModel
 
 from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array, Ragged, ranges
+from hfpad.batches.layout import BatchLayout, layout_of
 from hfpad.batches.padding import pad_rows
 from hfpad.encoding.configuring import probe_tokens
 from hfpad.encoding.encoder import Encoder
@@ -24,9 +26,12 @@ from hfpad.ledger import Ledger, warn_of_losses
 from hfpad.modeling.facts.batch_parts import Sharing, sharing_at_width, split_batch, strictest
 from hfpad.modeling.facts.batch_watch import counting_problem, times_held
 from hfpad.modeling.facts.model_facts import other_side, unwrap
-from hfpad.modeling.model_state import input_device
-from hfpad.modeling.pad_token import embedding_rows, own_pad_id, with_pad_token
+from hfpad.modeling.facts.structure import skips_pad_id
+from hfpad.modeling.last_token import caller_reads
+from hfpad.modeling.model_state import evaluating, input_device
+from hfpad.modeling.pad_token import NO_TOKEN, embedding_rows, lent_pad_id, own_pad_id
 from hfpad.modeling.probes.padding import probed_facts
+from hfpad.modeling.threads import variable_set
 from hfpad.planning.batches import BatchPlanner, Budget
 from hfpad.policies import Policy, Truncation, Windows
 from hfpad.schema import STANDARD, TOKEN_INPUTS
@@ -48,12 +53,12 @@ class Runner:
     """Runs a model over the rows of one call.
 
     Args:
-        setup: One that knows this model; see `setup_for`.
+        setup: The tokenizer's setup for this model, from `setup_for`.
         progress: Show a progress bar if the call takes more than a second.
     """
 
     def __init__(
-        self, model: Any, setup: Setup, batch_size: int | None, max_tokens: int | None, progress: bool
+        self, model: torch.nn.Module, setup: Setup, batch_size: int | None, max_tokens: int | None, progress: bool
     ) -> None:
         self.model = model
         self.setup = setup
@@ -61,10 +66,15 @@ class Runner:
         self.ledger = Ledger()
         self._device = input_device(model)
         self._own_pad_id = own_pad_id(model)
+        self._lent_pad_id = _pad_id_to_lend(unwrap(model), setup) if self._own_pad_id is None else None
         self._budget = None if batch_size is None and max_tokens is None else Budget(batch_size, max_tokens)
         self._progress = progress
         self._bar: Any = None
         self._switches: Any = None
+        if setup.pad_id >= (embedding_rows(model) or setup.pad_id + 1):
+            raise HfpadError(
+                f"The model has no embedding for the pad id {setup.pad_id}. Call tok.configure(model) first."
+            )
 
     def map(
         self, work: Callable[[list[T]], Iterable[Any]], items: Iterable[T], size: Callable[[T], int], remedy: str = ""
@@ -80,7 +90,7 @@ class Runner:
             with tqdm(total=total, unit=" texts", delay=1, disable=not self._progress) as self._bar:
                 for block in _blocks(items, size):
                     try:
-                        with with_pad_token(self.model, self.setup.pad_id) as self._switches:
+                        with evaluating(self.model) as self._switches:
                             results = list(work(block))
                     except RowError as error:
                         raise error.renumbered(range(done, done + len(block))) from None
@@ -134,60 +144,61 @@ class Runner:
             )
             raise RowError(np.unique(rows.source[ids.row_numbers()[outside]]), problem)
 
-    def batches(self, rows: Rows) -> Iterator[tuple[Array, Array, Inputs]]:
-        """Yield batches that give each row its answer alone: the rows, where they lie, and the model's inputs."""
+    def batches(self, rows: Rows) -> Iterator[tuple[Array, BatchLayout, Inputs]]:
+        """Yield batches that give each row its answer alone: the rows, their layout, and the model's inputs."""
         facts = self.setup.facts
         for chosen, padded in self.padded_batches(rows):
             sharing = strictest(self._sharing, sharing_at_width(facts, padded["attention_mask"], self.setup.side))
             for part, inputs in split_batch(padded, sharing, facts.counted_id):
-                if facts.skips_pad_id:
-                    inputs = self._padded_for_the_head(inputs, rows.input_ids.take(chosen[part]))
-                yield chosen[part], to_numpy(inputs["attention_mask"]).astype(bool), inputs
-                self._switches.restore()
+                if facts.skips_pad_id and self._own_pad_id is not None:
+                    inputs["input_ids"] = inputs["input_ids"].where(inputs["attention_mask"] != 0, self._own_pad_id)
+                yield chosen[part], layout_of(inputs), inputs
 
-    def outputs(self, rows: Rows) -> Iterator[tuple[Array, Array, Any]]:
+    @contextmanager
+    def running(self, reads: Literal["logits", "states"] = "logits") -> Iterator[None]:
+        """Around each forward pass. Other threads' passes may run beside it."""
+        loan = nullcontext() if self._lent_pad_id is None else lent_pad_id(self.model, self._lent_pad_id)
+        with self._switches.running(), variable_set(caller_reads, reads), loan:
+            yield
+
+    def outputs(self, rows: Rows) -> Iterator[tuple[Array, BatchLayout, Any]]:
         """As `batches`, with the model's output in place of its inputs."""
-        for chosen, cells, inputs in self.batches(rows):
+        for chosen, layout, inputs in self.batches(rows):
             try:
-                output = self.model(**inputs)
+                with self.running():
+                    output = self.model(**inputs)
             except (AssertionError, ValueError) as error:
                 if self._has_extra_separators(rows.input_ids.take(chosen)):
                     raise RowError(rows.source[chosen], counting_problem(self.setup.facts)) from error
                 raise
-            yield chosen, cells, output
+            yield chosen, layout, output
 
     def per_token(self, rows: Rows, read: Callable[[Any], torch.Tensor]) -> Ragged:
         """What `read` takes from the model's output, for each token of each row."""
-        layout, values = rows.input_ids, None
-        for chosen, cells, output in self.outputs(rows):
-            found = to_numpy(self.text_columns(read(output), cells).float())[cells]
+        ids, values = rows.input_ids, None
+        for chosen, layout, output in self.outputs(rows):
+            found = to_numpy(self.text_columns(read(output), layout).float())[layout.is_real]
             if values is None:
-                values = np.empty((len(layout.values), *found.shape[1:]), np.float32)
-            values[ranges(layout.starts[chosen], layout.lengths[chosen])] = found
+                values = np.empty((len(ids.values), *found.shape[1:]), np.float32)
+            values[ranges(ids.starts[chosen], layout.lengths)] = found
         assert values is not None
-        return layout.like(values)
+        return ids.like(values)
 
     @staticmethod
-    def text_columns(per_token: torch.Tensor, cells: Array) -> torch.Tensor:
+    def text_columns(per_token: torch.Tensor, layout: BatchLayout) -> torch.Tensor:
         """An output without the columns of a learned prompt, which come first."""
-        return per_token[:, -cells.shape[1] :]
+        return per_token[:, -layout.is_real.shape[1] :]
 
     @property
     def _sharing(self) -> Sharing:
         facts, side = self.setup.facts, self.setup.side
         if facts.rows_interact:
             return "none"
+        if facts.skips_pad_id and self._own_pad_id is None and side == "right":
+            return "equal_lengths"
         # A row that is always padded to one width has one answer, and the model may have been trained on that.
         is_fixed = self.setup.policy.padding.strategy == "max_length" and facts.objection(side) is None
         return "any" if is_fixed or facts.is_exact(side) else "equal_lengths"
-
-    def _padded_for_the_head(self, inputs: Inputs, ids: Ragged) -> Inputs:
-        """For a head that skips the pad id: pad with the model's own, or if it has none, with one that ends no row."""
-        pad_id = self._own_pad_id
-        if pad_id is None:
-            pad_id = min(set(range(len(ids) + 1)) - set(ids.values[ids.starts + ids.lengths - 1].tolist()))
-        unwrap(self.model).config.get_text_config().pad_token_id = pad_id  # `map` puts its own back.
-        return {**inputs, "input_ids": inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, pad_id)}
 
     def _has_extra_separators(self, ids: Ragged) -> bool:
         counted = self.setup.facts.counted_id
@@ -197,7 +208,9 @@ class Runner:
         return bool(times_held(ids, counted).max() > usual)
 
 
-def setup_for(model: Any, tok: Any, adapt: Callable[[Policy, int | None], Policy], *, with_head: bool = True) -> Setup:
+def setup_for(
+    model: torch.nn.Module, tok: Any, adapt: Callable[[Policy, int | None], Policy], *, with_head: bool = True
+) -> Setup:
     """A tokenizer's setup for this model, under the policy `adapt(its own policy, the model's limit)`.
 
     The model is tried, and if padding disturbs it on one side only, the setup pads on the other.
@@ -210,10 +223,20 @@ def setup_for(model: Any, tok: Any, adapt: Callable[[Policy, int | None], Policy
             f"Only embed and rerank take a {type(model).__name__}. Pass its transformers model, model[0].auto_model."
         )
     own = setup_of(as_hfpad_tokenizer(tok), "Inference")
-    facts = probed_facts(model, probe_tokens(own.vocabulary), with_head=with_head)
+    tokens, pad_id = probe_tokens(own.vocabulary), own_pad_id(model)
+    if pad_id is not None and skips_pad_id(unwrap(model)):
+        tokens = replace(tokens, pad_id=pad_id)
+    facts = probed_facts(model, tokens, with_head=with_head)
     side = min(own.side, other_side(own.side), key=lambda side: (not facts.is_exact(side), bool(facts.objection(side))))
+    if facts.skips_pad_id and pad_id is None and facts.is_exact("left"):
+        side = "left"  # With no pad id to skip, its head reads the last column.
     policy = replace(own.asked, padding=replace(own.asked.padding, side=side))
     return Setup.resolve(own.vocabulary, adapt(policy, model_limit(own.vocabulary, facts)), facts, is_watched=False)
+
+
+def _pad_id_to_lend(model: PreTrainedModel, setup: Setup) -> int | None:
+    """Without one, a decoder's classifier refuses a batch, and an encoder-decoder cannot make its decoder's ids."""
+    return setup.pad_id if model.config.is_encoder_decoder else NO_TOKEN if skips_pad_id(model) else None
 
 
 def whole_texts(policy: Policy, model_limit: int | None) -> Policy:

@@ -65,7 +65,7 @@ class SavedModel:
         return cls(modules, {key: value for key, value in settings.items() if key != "__version__"})
 
     @classmethod
-    def of_object(cls, model: Any) -> SavedModel:
+    def of_object(cls, model: torch.nn.Module) -> SavedModel:
         """What a `SentenceTransformer` or a `CrossEncoder` holds now, which need not be what it was loaded with."""
         settings = {name: getattr(model, name, None) for name in _OBJECT_SETTINGS}
         return cls(tuple(map(_describe_module, model.children())), settings)
@@ -76,7 +76,7 @@ class SavedModel:
         return repr(([(module.kind, module.config) for module in self.modules], self.settings, sums))
 
 
-def is_library_object(model: Any) -> bool:
+def is_library_object(model: torch.nn.Module) -> bool:
     """Whether it is one of sentence-transformers' models, which is found out without importing that library."""
     return any(base.__module__.startswith(_LIBRARY) for base in type(model).__mro__)
 

@@ -8,6 +8,7 @@ from itertools import chain, islice
 from typing import Any
 
 import numpy as np
+import torch
 
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.encoding.encoder import Encoder
@@ -28,7 +29,7 @@ Score = dict[str, Any]
 
 
 def score(
-    model: Any,
+    model: torch.nn.Module,
     tok: Any,
     texts: Any,
     continuations: Any = None,

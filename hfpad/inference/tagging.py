@@ -30,7 +30,7 @@ WINDOW, OVERLAP = 128, 64
 
 
 def tag(
-    model: Any,
+    model: torch.nn.Module,
     tok: Any,
     texts: Any,
     *,

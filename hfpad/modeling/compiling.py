@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
 
+from hfpad.modeling.threads import books
+
 F = TypeVar("F", bound=Callable[..., Any])
+
+_to_skip: list[CodeType] = []
 
 
 def uncompiled(function: F) -> F:
@@ -17,8 +22,18 @@ def uncompiled(function: F) -> F:
 
 def passed_over(function: F) -> F:
     """No graph starts at this function. It may be part of its caller's, and what it calls is compiled."""
-    torch._dynamo.eval_frame.skip_code(function.__code__)
+    _to_skip.append(function.__code__)
     return function
+
+
+def skip_frames() -> None:
+    """Tell dynamo of the functions that are `passed_over`.
+
+    Its public `disable(recursive=False)` would break the caller's graph too, and cannot mark another library's code.
+    """
+    with books:
+        while _to_skip:
+            torch._dynamo.eval_frame.skip_code(_to_skip.pop())
 
 
 def pass_over_decorators(modules: Iterable[torch.nn.Module]) -> None:
@@ -31,3 +46,4 @@ def pass_over_decorators(modules: Iterable[torch.nn.Module]) -> None:
         forward: Any = kind.forward
         while hasattr(forward, "__wrapped__") and hasattr(forward, "__code__"):
             forward = passed_over(forward).__wrapped__
+    skip_frames()

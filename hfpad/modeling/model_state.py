@@ -1,68 +1,104 @@
-"""What every probe shares: running a user's model without leaving a trace, and measuring how far two outputs differ."""
+"""Running a user's model without leaving a trace, while other threads may be running it too."""
 
 from __future__ import annotations
 
 import contextlib
-import math
+import logging
 import random
+import threading
 import warnings
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
 from hfpad.modeling.facts.model_facts import unwrap
+from hfpad.modeling.stand_in import lasting_forward
+from hfpad.modeling.threads import books, lent, turn
 
-# Relative errors. A position that is wrong makes about 1; rounding in float32 makes about 1e-6.
-TOLERANCE = 5e-3
-TOLERANCE_IN_HALF_PRECISION = 0.1
+_evaluations: list[set[torch.nn.Module]] = []  # The modules of each `evaluating` in progress.
+_own_modes: dict[torch.nn.Module, tuple[bool, bool]] = {}  # Of those modules: was it training, and was it unscaled?
 
 
 class Switches:
-    """The settings that a model changes by itself as it runs, as they are now.
+    """A snapshot of the settings that a model changes by itself as it runs.
 
     BigBird, for one, swaps its sparse attention for full attention at the first short input, and never swaps back.
     Dynamic NTK keeps the rotary frequencies of the longest input so far. Elsewhere only submodules and string
     attributes are kept: numbers and flags go with caches, which must stay in step with them.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model, self._is_stateful = model, False
         self._kept: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        for module in model.modules():
-            own = vars(module)
-            if "dynamic" in str(own.get("rope_type")):
-                self._kept += [(own, dict(own)), (module._buffers, dict(module._buffers))]
-            elif strings := {name: value for name, value in own.items() if isinstance(value, str)}:
-                self._kept.append((own, strings))
-            if module._modules:
-                self._kept.append((module._modules, dict(module._modules)))
+        with turn(model):
+            for module in model.modules():
+                own = dict(vars(module))
+                if "dynamic" in str(own.get("rope_type")):
+                    own = {name: value for name, value in own.items() if isinstance(value, int | float | torch.Tensor)}
+                    self._kept += [(vars(module), own), (module._buffers, dict(module._buffers))]
+                elif strings := {name: value for name, value in own.items() if isinstance(value, str)}:
+                    self._kept.append((vars(module), strings))
+                if module._modules:
+                    self._kept.append((module._modules, dict(module._modules)))
+                self._is_stateful |= _is_stateful(module)
 
     def restore(self) -> None:
         for holder, values in self._kept:
             holder.update(values)
 
+    @contextlib.contextmanager
+    def running(self, *, alone: bool = False) -> Iterator[None]:
+        """A turn to run the model, which then gets its switches back. A model that keeps state runs alone."""
+        with turn(self._model, alone=alone or self._is_stateful):
+            try:
+                yield
+            finally:
+                self.restore()
+
+
+def _is_stateful(module: torch.nn.Module) -> bool:
+    """Whether it writes to itself as it runs, as BigBird, RWKV, RecurrentGemma, M-RoPE and offloaded layers do."""
+    keeps_state = vars(module).keys() & {"layers_are_rescaled", "recurrent_states", "rope_deltas"}
+    is_offloaded = any(getattr(hook, "offload", False) for hook in _hooks_of(module))
+    return bool(keeps_state) or is_offloaded or rescales(module) or hasattr(type(module), "set_attention_type")
+
+
+def rescales(module: torch.nn.Module) -> bool:
+    """Whether it is a rotary embedding whose frequencies depend on the longest position: LongRoPE or dynamic NTK."""
+    kind = str(vars(module).get("rope_type"))  # a name, or a name for each type of layer
+    return "dynamic" in kind or "longrope" in kind
+
 
 @contextlib.contextmanager
-def evaluating(model: Any) -> Iterator[Switches]:
-    """Evaluation mode and no gradients. Afterwards each module has its own mode and its switches back."""
-    modes, switches = {module: module.training for module in model.modules()}, Switches(model)
-    # RWKV divides its weights in place when it first runs in evaluation mode.
-    unscaled = [module for module in modes if getattr(module, "layers_are_rescaled", None) is False]
+def evaluating(model: torch.nn.Module) -> Iterator[Switches]:
+    """Evaluation mode and no gradients. A module gets its own mode back when the last call that uses it ends."""
+    modules, switches = set(model.modules()), Switches(model)
+    with turn(model), books:
+        new = modules - _own_modes.keys()
+        _own_modes.update({each: (each.training, vars(each).get("layers_are_rescaled") is False) for each in new})
+        _evaluations.append(modules)
     try:
         with torch.no_grad():
-            model.eval()
+            with turn(model), books:
+                model.eval()
             yield switches
     finally:
-        switches.restore()
         torch.clear_autocast_cache()  # Weights that were cast without gradients must not serve a training step.
-        for module in unscaled:
+        with switches.running(), books:
+            _evaluations.remove(modules)
+            _hand_back(model, {each: _own_modes.pop(each) for each in modules.difference(*_evaluations)})
+
+
+def _hand_back(model: torch.nn.Module, modes: dict[Any, tuple[bool, bool]]) -> None:
+    if _own_modes.keys().isdisjoint(model.modules()) and model in modes:
+        model.train(modes[model][0])  # Hub kernels follow this call, and not the flags.
+    for module, (was_training, was_unscaled) in modes.items():
+        if was_unscaled:  # RWKV divides its weights in place when it first runs in evaluation mode.
             module.training = True
             module._rescale_layers()
-        model.train(modes[model])  # Hub kernels follow this call, and not the flags.
-        for module, mode in modes.items():
-            module.training = mode
+        module.training = was_training
 
 
 @contextlib.contextmanager
@@ -79,65 +115,83 @@ def random_state_kept(device: torch.device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def on_trial(model: Any) -> Iterator[Switches]:
-    """`evaluating`, with no trace left in the random state."""
-    with random_state_kept(input_device(model)), evaluating(model) as switches:
-        yield switches
+def on_trial(model: torch.nn.Module) -> Iterator[Switches]:
+    """`evaluating`, with no trace left in the random state. hfpad's other calls wait, so a trial may change the model.
+
+    A user's own thread does not wait: wrap a trial's hooks in `threads.in_this_thread`.
+    """
+    with turn(model, alone=True), random_state_kept(input_device(model)), evaluating(model) as switches:
+        try:
+            yield switches
+        finally:
+            model.eval()  # for the calls that are waiting
 
 
 @contextlib.contextmanager
 def unnoticed() -> Iterator[None]:
-    """Keep a probe's made-up inputs out of the user's logs, and out of `torch.compile`'s cache of graphs."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(max(verbosity, transformers.logging.ERROR))
-    try:
-        with warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
+    """Hide this thread's warnings and transformers' logs, and keep made-up inputs out of `torch.compile`'s cache.
+
+    `warnings.catch_warnings` and the logging level would act on every thread, so both filters ask who is calling.
+    """
+    owner, filters = threading.get_ident(), warnings.filters
+
+    class AnyWarningHere(type):
+        def __subclasscheck__(cls, category: type) -> bool:
+            return threading.get_ident() == owner
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return threading.get_ident() != owner or record.levelno >= logging.ERROR or "transformers" not in record.name
+
+    with contextlib.ExitStack() as undo:
+        category: Any = AnyWarningHere("Unnoticed", (Warning,), {})
+        warnings.simplefilter("ignore", category)
+        undo.callback(lambda: _drop_filter(category, filters, warnings.filters))
+        for handler in (*logging.getLogger("transformers").handlers, *logging.root.handlers):
+            handler.addFilter(is_shown)
+            undo.callback(handler.removeFilter, is_shown)
+        undo.enter_context(lent("stance", _eager()))
+        yield
 
 
-def input_device(model: Any) -> torch.device:
+def _drop_filter(category: type, *lists: Any) -> None:
+    """From the list that it was put in, and from any copy that another thread's `catch_warnings` has made."""
+    for filters in lists:
+        with contextlib.suppress(ValueError):
+            filters.remove(("ignore", None, category, None, 0))
+
+
+@contextlib.contextmanager
+def _eager() -> Iterator[None]:
+    with torch.compiler.set_stance("force_eager"):  # It takes effect when it is made, not when it is entered.
+        yield
+
+
+def input_device(model: torch.nn.Module) -> torch.device:
     """Where a model's inputs go. Offloaded weights lie on the meta device; accelerate's hook says where they run."""
     device = next((weight.device for weight in model.parameters()), torch.device("cpu"))
     if device.type != "meta":
         return device
-    hooks = (getattr(module, "_hf_hook", None) for module in model.modules())
-    places = (getattr(part, "execution_device", None) for hook in hooks for part in getattr(hook, "hooks", [hook]))
+    places = (getattr(hook, "execution_device", None) for module in model.modules() for hook in _hooks_of(module))
     return next((torch.device(place) for place in places if place is not None), device)
 
 
-def is_half_precision(model: Any) -> bool:
+def _hooks_of(module: torch.nn.Module) -> list[Any]:
+    hook = vars(module).get("_hf_hook")
+    return getattr(hook, "hooks", [hook])
+
+
+def is_half_precision(model: torch.nn.Module) -> bool:
     """Whether it computes in 16 bits or fewer, by its weights or under autocast."""
     device = input_device(model).type
     is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     return is_autocast or any(weight.dtype.itemsize < 4 for weight in model.parameters())
 
 
-def state_of_model(model: Any) -> Hashable:
-    """A value that changes when a model is moved, cast, given other settings or layers, or wrapped in hooks."""
+def state_of_model(model: torch.nn.Module) -> Hashable:
+    """A value that changes when a model is moved, cast or given other settings or layers; but not by a call's loans."""
     inner = unwrap(model)
-    layers = tuple((id(module), id(vars(module).get("forward"))) for module in model.modules())
-    settings = inner.config.to_json_string(use_diff=False), inner.config._attn_implementation
-    return input_device(model), inner.dtype, is_half_precision(model), settings, layers
-
-
-def tolerance_of(model: Any) -> float:
-    """The largest `relative_error` that rounding explains, in the precision that the model runs in here."""
-    return TOLERANCE_IN_HALF_PRECISION if is_half_precision(model) else TOLERANCE
-
-
-def magnitude(values: torch.Tensor) -> float:
-    """The root mean square."""
-    return float(torch.linalg.vector_norm(values.detach().float())) / max(values.numel(), 1) ** 0.5
-
-
-def relative_error(actual: torch.Tensor, expected: torch.Tensor, scale: float | None = None) -> float:
-    """The magnitude of the difference over `scale`, by default that of `expected`; infinite where either holds NaN.
-
-    >>> round(relative_error(torch.tensor([3.0, 5.0]), torch.tensor([3.0, 4.0])), 3)
-    0.2
-    """
-    error = magnitude(actual.float() - expected.float()) / max(magnitude(expected) if scale is None else scale, 1e-30)
-    return math.inf if math.isnan(error) else error
+    with turn(model), books:
+        layers = tuple((id(module), id(lasting_forward(module))) for module in model.modules())
+        attention = str(inner.config._attn_implementation).removeprefix("hfpad_")
+        settings = repr({**inner.config.to_dict(), "pad_token_id": None})
+    return input_device(model), inner.dtype, is_half_precision(model), attention, settings, layers

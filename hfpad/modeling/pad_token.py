@@ -8,13 +8,18 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import transformers
 
 from hfpad.errors import HfpadError, warn
 from hfpad.modeling.facts.model_facts import unwrap
-from hfpad.modeling.model_state import Switches, evaluating, input_device, random_state_kept
+from hfpad.modeling.model_state import input_device, random_state_kept
+from hfpad.modeling.threads import attribute_set, lent, turn
+
+NO_TOKEN = -1
+"""A pad id that no token has."""
 
 
-def embedding_rows(model: Any) -> int | None:
+def embedding_rows(model: torch.nn.Module) -> int | None:
     """How many ids a model can embed, or None if it has no table of them, as a model that hashes characters."""
     inner = unwrap(model)
     embedding = _input_embedding(inner)
@@ -24,13 +29,14 @@ def embedding_rows(model: Any) -> int | None:
     return rows or getattr(inner.config.get_text_config(), "vocab_size", None)
 
 
-def own_pad_id(model: Any) -> int | None:
+def own_pad_id(model: torch.nn.Module) -> int | None:
     """The pad id in a model's config, if it is one that the model can embed."""
-    pad_id = getattr(unwrap(model).config.get_text_config(), "pad_token_id", None)
+    with turn(model):  # and not one that a trial has set
+        pad_id = getattr(unwrap(model).config.get_text_config(), "pad_token_id", None)
     return pad_id if isinstance(pad_id, int) and 0 <= pad_id < (embedding_rows(model) or pad_id + 1) else None
 
 
-def _input_embedding(model: Any) -> Any | None:
+def _input_embedding(model: transformers.PreTrainedModel) -> torch.nn.Module | None:
     try:
         return model.get_input_embeddings()
     except NotImplementedError:
@@ -38,33 +44,25 @@ def _input_embedding(model: Any) -> Any | None:
 
 
 @contextlib.contextmanager
-def pad_id_in_config(model: Any, pad_id: int | None) -> Iterator[None]:
-    """Lend a model a pad id. A decoder's classifier finds the end of each row by it."""
-    config = unwrap(model).config.get_text_config()
-    before = getattr(config, "pad_token_id", None)
-    config.pad_token_id = pad_id
-    try:
+def pad_id_in_config(model: torch.nn.Module, pad_id: int | None) -> Iterator[None]:
+    """Set the config's pad id, by which a decoder's classifier finds each row's end. hfpad's other calls wait."""
+    with turn(model, alone=True), attribute_set(unwrap(model).config.get_text_config(), "pad_token_id", pad_id):
         yield
-    finally:
-        config.pad_token_id = before
 
 
-@contextlib.contextmanager
-def with_pad_token(model: Any, pad_id: int) -> Iterator[Switches]:
-    """Run a model for inference with this pad id, and hand it back as it was."""
-    if pad_id >= (embedding_rows(model) or pad_id + 1):
-        raise HfpadError(f"The model has no embedding for the pad id {pad_id}. Call tok.configure(model) first.")
-    with pad_id_in_config(model, pad_id), evaluating(model) as switches:
-        yield switches
+def lent_pad_id(model: torch.nn.Module, pad_id: int) -> contextlib.AbstractContextManager[Any]:
+    """Lend a pad id to a model that has none. With `NO_TOKEN`, a decoder's classifier still reads the last column."""
+    config = unwrap(model).config.get_text_config()
+    return lent((id(config), "pad_token_id"), attribute_set(config, "pad_token_id", pad_id))
 
 
-def set_pad_token(model: Any, pad_id: int, *, is_added: bool = False) -> None:
+def set_pad_token(wrapper: torch.nn.Module, pad_id: int, *, is_added: bool = False) -> None:
     """Write the pad id into a model's configs, and give it an embedding row if it has none.
 
     Args:
         is_added: Whether the policy asked for a new pad token, which explains one missing row.
     """
-    model = unwrap(model)
+    model = unwrap(wrapper)
     rows = embedding_rows(model)
     if rows is not None and pad_id >= rows:
         _check_can_grow(model, pad_id)
@@ -79,8 +77,8 @@ def set_pad_token(model: Any, pad_id: int, *, is_added: bool = False) -> None:
             config.pad_token_id = pad_id
 
 
-def _check_can_grow(model: Any, pad_id: int) -> None:
-    """transformers would grow the embedding first, and only then fail on the output layer."""
+def _check_can_grow(model: transformers.PreTrainedModel, pad_id: int) -> None:
+    """Refuse before resizing: transformers would grow the embedding, and only then fail on the output layer."""
     has_plain_head = isinstance(model.get_output_embeddings(), torch.nn.Linear | torch.nn.Embedding | None)
     if not has_plain_head or not isinstance(_input_embedding(model), torch.nn.Embedding):
         raise HfpadError(
@@ -89,8 +87,8 @@ def _check_can_grow(model: Any, pad_id: int) -> None:
         )
 
 
-def _grow_embedding(model: Any, rows: int, pad_id: int) -> None:
-    """Each new row is the mean of the old ones, so a new token's logit is the mean logit.
+def _grow_embedding(model: transformers.PreTrainedModel, rows: int, pad_id: int) -> None:
+    """Add rows up to the pad id. Each is the mean of the old ones, so a new token's logit is the mean logit.
 
     Its probability is then at most 1 / `rows` after any text, by Jensen's inequality, and a trained model gives it far
     less. A row of zeros has no such bound: GPT-2's logits are all far below 0.

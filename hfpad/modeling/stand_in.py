@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
-from hfpad.modeling.compiling import passed_over
+import torch
+
+from hfpad.modeling.compiling import passed_over, skip_frames, uncompiled
+from hfpad.modeling.threads import books
 
 S = TypeVar("S", bound="StandIn")
 
@@ -18,15 +23,21 @@ _MARK = "_hfpad_stand_in"
 class StandIn:
     """Takes the place of a module's `forward`. A subclass says in `run` what happens instead."""
 
-    def __init__(self, module: Any) -> None:
-        self.module = module
+    is_lent = False  # It is there only while some calls of hfpad's last, and passes on all others.
+
+    def __new__(cls: type[S], *_: Any) -> S:
+        skip_frames()  # Not in `__init__`, which unpickling skips.
+        return super().__new__(cls)
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self.module: Any = module
         self._replaced = vars(module).get("forward")  # accelerate's, if it has put one there
         self._is_installed = False
         parameters = self.__signature__.parameters.values()
         self.defaults = {p.name: p.default for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
     @classmethod
-    def on(cls: type[S], module: Any) -> S | None:
+    def on(cls: type[S], module: torch.nn.Module) -> S | None:
         """The stand-in that a module has, even if its `forward` has since been wrapped again."""
         found = vars(module).get(_MARK)
         return found if isinstance(found, cls) else None
@@ -40,14 +51,14 @@ class StandIn:
         return inspect.signature(self.original)
 
     def install(self) -> None:
-        """A `forward` that was set since this one was made stays: it may be a wrapper that still holds this one."""
+        """Become the module's `forward`, unless another was set meanwhile: that may be a wrapper around this one."""
         self._is_installed, own = True, vars(self.module)
         own.update({_MARK: self, "_replicate_for_data_parallel": self._replicate})
         if own.get("forward") == self._replaced:
             own["forward"] = self
 
     def renewed(self: S) -> S:
-        """This stand-in, or a new one in front of whatever has taken its place. accelerate only wraps it.
+        """This stand-in if the module still calls it, even through accelerate; or else a newly installed copy.
 
         A model with hub kernels sets the `forward` of its layers anew whenever `train` or `eval` changes its mode.
         """
@@ -60,13 +71,13 @@ class StandIn:
         return twin
 
     def remove(self) -> None:
-        """Inside a later wrapper it cannot be taken out, so there it passes every call on."""
+        """Give the module its `forward` back. If a later wrapper holds this one, it passes every call on."""
         self._is_installed, own = False, vars(self.module)
         del own[_MARK], own["_replicate_for_data_parallel"]
         if own.get("forward") is self:
-            del own["forward"]
-            if self._replaced:
-                own["forward"] = self._replaced
+            own["forward"] = self.original  # in one step, for other threads
+            if not self._replaced:
+                del own["forward"]
 
     @passed_over
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -85,3 +96,43 @@ class StandIn:
         twin.install()
         twin.module.forward = twin
         return twin.module
+
+
+class _ByThread(StandIn):
+    """Gives each call to the function that its thread has chosen, if any."""
+
+    is_lent = True
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__(module)
+        self.functions: dict[int, Callable[..., Any]] = {}
+
+    @passed_over
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return self._chosen()(*args, **kwargs)
+
+    @uncompiled
+    def _chosen(self) -> Callable[..., Any]:
+        return self.functions.get(threading.get_ident(), self.original)
+
+
+@contextlib.contextmanager
+def replaced_forward(module: torch.nn.Module, function: Callable[..., Any]) -> Iterator[None]:
+    """For a while, this thread's calls of a module go to `function(its own forward, *args, **kwargs)`."""
+    with books:
+        stand_in = _ByThread.on(module) or _ByThread(module)
+        stand_in.install()
+        stand_in.functions[threading.get_ident()] = partial(function, stand_in.original)
+    try:
+        yield
+    finally:
+        with books:
+            del stand_in.functions[threading.get_ident()]
+            if not stand_in.functions:
+                stand_in.remove()
+
+
+def lasting_forward(module: torch.nn.Module) -> Callable[..., Any] | None:
+    """The `forward` that is set on a module itself, apart from a stand-in that is only lent."""
+    forward = vars(module).get("forward")
+    return forward._replaced if isinstance(forward, StandIn) and forward.is_lent else forward

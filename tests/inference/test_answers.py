@@ -48,6 +48,7 @@ def test_equals_the_obvious_search(seed, size, longest, may_decline):
 
 
 @pytest.mark.parametrize("name", ["modernbert", "smollm", "roberta", "xlmr", "bert"])
+@pytest.mark.filterwarnings("ignore:.*10 unknown tokens:hfpad.errors.HfpadWarning")  # BERT lacks some Chinese.
 def test_gold_spans_go_to_tokens_and_back(name):
     examples = hfpad.read_squad(data_file("xquad.en.json")).select(range(0, 1190, 3))
     prepared = tok(name, Policy.for_qa()).prepare(examples, tasks.QuestionAnswering(answers="answers"))
@@ -100,7 +101,8 @@ def test_gives_the_pipelines_answers_from_trainer_predict(side, tmp_path):
 
 def test_a_skipped_example_and_a_context_without_tokens_get_the_empty_answer():
     examples = datasets.Dataset.from_dict({"question": ["Who?"] * 3, "context": [None, "\u200b", "Me"]})
-    prepared = tok().prepare(examples, tasks.QuestionAnswering(), on_invalid="skip")
+    with pytest.warns(hfpad.HfpadWarning, match="1 row skipped"):
+        prepared = tok().prepare(examples, tasks.QuestionAnswering(), on_invalid="skip")
     answers = decode_answers(prepared, examples, *np.zeros((2, 2, 8)))
     assert [(answer["answer"], answer["score"]) for answer in answers] == [("", 0), ("", 1), ("Me", 0.5)]
 

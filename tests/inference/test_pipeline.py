@@ -105,6 +105,7 @@ def test_a_squad2_model_declines_when_asked_to(context):
 @either_side
 @pytest.mark.parametrize("name", ["bert", "modernbert", "xlmr"])
 @pytest.mark.parametrize("language", ["en", "de", "zh"])
+@pytest.mark.filterwarnings("ignore:.*1,163 unknown tokens:hfpad.errors.HfpadWarning")  # BERT on Chinese
 def test_the_answer_is_always_its_slice_and_does_not_depend_on_the_batch(name, language, side):
     examples = hfpad.read_squad(data_file(f"xquad.{language}.json")).to_list()[::150]
     qa, options = random_reader(name, side), {"max_seq_len": 128, "doc_stride": 32, "top_k": 3}

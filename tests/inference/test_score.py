@@ -189,11 +189,20 @@ def test_a_model_is_tried_for_sharing_again_only_once_it_has_changed():
         sizes.clear()
         hfpad.score(change() if change else model, WORDS, text(SHOTS), [" t50", " t51"])
         passes.append(len(sizes))
-    assert passes[0] == passes[2] > passes[1] == 2  # the head's trial, and the one batch
+    assert passes[0] == passes[2] > passes[1] == 1  # the one batch
     reference = weakref.ref(model)
     del model, change
     gc.collect()
     assert reference() is None
+
+
+def test_a_head_that_has_changed_since_the_last_call_is_read_again():
+    model = build("gemma2", "CausalLM")
+    check(model)
+    model.config.final_logit_softcapping = 0.5
+    check(model)
+    model.lm_head.register_forward_hook(lambda module, args, logits: -logits)
+    check(model)
 
 
 def test_a_model_that_sees_ahead_is_refused():

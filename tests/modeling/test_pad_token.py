@@ -40,7 +40,8 @@ def test_new_rows_take_no_more_than_their_share_of_the_probability(kind, head, s
         else:
             layer.weight -= model.base_model(ids)[0][0].mean(0)
     before, state = model(ids, labels=ids).loss, torch.get_rng_state()
-    configured(model, ADD, tokenizer=NO_PAD).save_pretrained(tmp_path)
+    with pytest.warns(hfpad.HfpadWarning, match="was grown") if rows < WORDS else no_warning():
+        configured(model, ADD, tokenizer=NO_PAD).save_pretrained(tmp_path)
     assert torch.equal(torch.get_rng_state(), state)
     assert model.config.vocab_size == max(rows, WORDS + 1)
     model.save_pretrained(tmp_path)

@@ -27,8 +27,15 @@ class Continuations:
         tokenizer: The transformers tokenizer, for stop strings.
     """
 
-    def __init__(self, model: Any, tokenizer: Any, tokens: ProbeTokens, options: GenerationOptions) -> None:
-        self._model, self._options, self._facts = model, options, ModelFacts.of(model)
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        tokenizer: transformers.PreTrainedTokenizerBase,
+        tokens: ProbeTokens,
+        options: GenerationOptions,
+    ) -> None:
+        self._model: Any = model  # A wrapper passes `generate` on.
+        self._options, self._facts = options, ModelFacts.of(model)
         self._switches = Switches(model)
         self._sharing = sharing_in_generation(model, tokens, self._facts, options.arguments.get("use_cache"))
         self._arguments = {"pad_token_id": tokens.pad_id, **options.arguments, "return_dict_in_generate": False}
@@ -59,7 +66,7 @@ class Continuations:
         return strictest(self._sharing, at_width, options.sharing(int(mask.sum(1).min())))
 
     def _in_step(self, parts: list[Part]) -> list[Part]:
-        """The ranks of a sharded model must call it equally often, so one with fewer parts repeats its last."""
+        """Repeat the last part until all ranks have as many: they must call a sharded model equally often."""
         if not (self._options["synced_gpus"] and torch.distributed.is_initialized()):
             return parts
         most = torch.tensor(len(parts), device=parts[0][1]["input_ids"].device)
@@ -74,10 +81,9 @@ class Continuations:
                 inputs = {**inputs, "input_ids": ids.where(mask, ids[:, -1:])}
             if processors := options["logits_processor"]:
                 arguments["logits_processor"] = transformers.LogitsProcessorList(map(_without_ids, processors))
-        try:
+        # A static cache's size, and an assistant's settings, are kept on the models.
+        with self._switches.running(alone=bool(options["cache_implementation"] or options["assistant_model"])):
             output = self._model.generate(**inputs, **arguments)
-        finally:
-            self._switches.restore()
 
         start = ids.shape[1] if options.is_decoder else 1
         ends = [output.shape[1]] if len(output) == 1 else self._ends(output, start)
@@ -108,5 +114,5 @@ class _UnreadableIds(torch.Tensor):
 
 
 def _without_ids(processor: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """A processor that only changes scores is safe in a padded batch. One that reads the ids is stopped as it tries."""
+    """Wrap a logits processor to raise `_IdsWereRead` if it reads the ids. If it does not, padding cannot matter."""
     return lambda ids, scores: processor(ids.as_subclass(_UnreadableIds), scores)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import transformers
+
 from hfpad.errors import HfpadError
 from hfpad.modeling.facts.batch_parts import Sharing
 
@@ -29,9 +31,9 @@ _EXTRA_OUTPUTS = (
 
 
 class GenerationOptions:
-    """A call's arguments, over the generation config that it names, over the model's."""
+    """Looks an option up in a call's arguments, then in its `generation_config`, then in the model's."""
 
-    def __init__(self, model: Any, arguments: Mapping[str, Any]) -> None:
+    def __init__(self, model: transformers.PreTrainedModel, arguments: Mapping[str, Any]) -> None:
         self.arguments = dict(arguments)
         self.is_decoder = not model.config.is_encoder_decoder
         self._configs = (arguments.get("generation_config"), model.generation_config)
@@ -68,7 +70,7 @@ class GenerationOptions:
         return "equal_lengths" if sees_padding else "any"
 
     def _tokens_looked_back(self) -> int:
-        """Some settings treat a prompt that is shorter than this otherwise, and padding would make it look longer."""
+        """How many earlier tokens the options match against. Padding would make a shorter prompt look long enough."""
         bias = self["sequence_bias"] or ()
         biased = bias if isinstance(bias, Mapping) else [sequence for sequence, _ in bias]
         forced = 0 if self["forced_bos_token_id"] is None else 2  # It follows a prompt of one token.

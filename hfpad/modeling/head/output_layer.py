@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import transformers
 from torch.utils.checkpoint import checkpoint
 
 from hfpad.schema import IGNORE
@@ -48,13 +49,13 @@ class Head:
     steps: tuple[Step, ...]
     shift: int
 
-    def is_of(self, model: Any) -> bool:
+    def is_of(self, model: transformers.PreTrainedModel) -> bool:
         """Whether the model still has this output layer, as it was."""
         layer = self.layer
         return model.get_output_embeddings() is layer and layer.forward == self.project and not is_hooked(layer)
 
     def at_targets(self, hidden: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """From a batch's hidden states and labels, those that have a term in the loss, one pair a row."""
+        """The hidden states that predict a label, as `(targets, hidden size)`, and those labels."""
         labels = F.pad(labels.to(hidden.device)[..., self.shift :], (0, self.shift), value=IGNORE).flatten()
         places = (labels != IGNORE).nonzero()[:, 0]
         return hidden.flatten(0, -2).index_select(0, places), labels[places]
@@ -70,7 +71,7 @@ class Head:
         return logits[0]
 
     def chunks(self, rows: int) -> Iterator[slice]:
-        """Each chunk passes over the whole weight, so a wide model's are larger. No rows still make one chunk."""
+        """One or more slices of rows to project. Each reads the whole weight, so a wide model's are larger."""
         size = max(CHUNK_LOGITS // self.shape[0], min(self.shape[1], _WIDE_CHUNK_ROWS))
         return (slice(start, start + size) for start in range(0, max(rows, 1), size))
 
@@ -123,7 +124,7 @@ class _LinearLoss(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        """The weight's gradient is too large to copy, so it is given away. Under `retain_graph` it is made again."""
+        """Scale the stored gradients in place, as they are too large to copy. A second call computes them again."""
         gradients, ctx.gradients = ctx.gradients or ctx.compute(*ctx.saved_tensors)[1], None
         return None, None, None, *(None if gradient is None else gradient.mul_(scale) for gradient in gradients)
 

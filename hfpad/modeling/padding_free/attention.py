@@ -73,7 +73,7 @@ def _mask(base: str, **request: Any) -> Any:
 @passed_over
 def _attention(
     base: str,
-    module: Any,
+    module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -81,7 +81,8 @@ def _attention(
     *args: Any,
     **options: Any,
 ) -> tuple[torch.Tensor, Any]:
-    attend = _eager_of(module.__class__) if base == "eager" else transformers.AttentionInterface()[base]
+    kind: type = module.__class__
+    attend = _eager_of(kind) if base == "eager" else transformers.AttentionInterface()[base]
     if not isinstance(attention_mask, SegmentMasks):
         return attend(module, query, key, value, attention_mask, *args, **options)
     return _attend_apart(attend, base, module, (query, key, value), attention_mask, args, options), None
@@ -91,7 +92,7 @@ def _attention(
 def _attend_apart(
     attend: Callable[..., Any],
     base: str,
-    module: Any,
+    module: torch.nn.Module,
     inputs: Sequence[torch.Tensor],
     masks: SegmentMasks,
     args: Sequence[Any],
@@ -111,8 +112,8 @@ def _attend_apart(
 
 
 @cache
-def _eager_of(kind: Any) -> Callable[..., Any]:
-    """Eager attention is not in the registry: each model's file has its own."""
+def _eager_of(kind: type) -> Callable[..., Any]:
+    """The eager attention of a layer's class. It is not in the registry: each model's file has its own."""
     files = (sys.modules[base.__module__] for base in kind.__mro__)
     return next(file.eager_attention_forward for file in files if hasattr(file, "eager_attention_forward"))
 
@@ -147,7 +148,9 @@ def _kernel_applies(states: list[torch.Tensor], options: Mapping[str, Any]) -> b
     return not any(torch.is_tensor(option) or option for option in asked)  # dropout, a soft cap, a bias
 
 
-def _fused(module: Any, states: list[torch.Tensor], segments: Segments, options: Mapping[str, Any]) -> torch.Tensor:
+def _fused(
+    module: torch.nn.Module, states: list[torch.Tensor], segments: Segments, options: Mapping[str, Any]
+) -> torch.Tensor:
     kernel, dtype, heads = _kernel(), _kernel_dtype(states[2]), states[0].shape[1]
     assert kernel is not None
     assert dtype is not None

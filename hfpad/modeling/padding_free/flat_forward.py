@@ -3,31 +3,81 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+import transformers
 
 from hfpad.arrays.convert import to_numpy
-from hfpad.arrays.ragged import Array, Ragged
+from hfpad.batches.layout import BOUNDARY_KEYS, BatchLayout, layout_of
 from hfpad.errors import HfpadError
 from hfpad.modeling.compiling import pass_over_decorators, passed_over, uncompiled
 from hfpad.modeling.facts.adapters import virtual_tokens
 from hfpad.modeling.facts.model_facts import ModelFacts
 from hfpad.modeling.facts.structure import forward_parameters, pools
+from hfpad.modeling.model_state import rescales
 from hfpad.modeling.padding_free.attention import BASES, PREFIX
+from hfpad.modeling.padding_free.embeddings import FlatRotary, noise_by_sequence
 from hfpad.modeling.padding_free.flat_ids import FlatIds
-from hfpad.modeling.padding_free.mixers import BOUNDS, FlatMixer, marked_mask
-from hfpad.modeling.padding_free.neftune import noise_by_sequence
-from hfpad.modeling.padding_free.rotary import FlatRotary, find_rescaling_rotaries
-from hfpad.modeling.padding_free.scatter import CACHES, NoCache, Scatter, pending, scatter_before_pooler
+from hfpad.modeling.padding_free.mixers import FlatMixer, marked_mask
 from hfpad.modeling.padding_free.segments import Segments, running
 from hfpad.modeling.stand_in import StandIn
-from hfpad.planning.prefix_trees import PrefixTree, plan_prefixes
+from hfpad.planning.prefix_trees import PrefixTree
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "mm_token_type_ids", "position_ids")
 _SWITCHES = ("use_cache", "return_dict", "output_attentions", "output_hidden_states", "output_router_logits")
+_CACHES = ("cache", "past_key_values")  # What transformers calls a cache, and what it used to.
+
+_pending: ContextVar[Scatter | None] = ContextVar("hfpad_scatter", default=None)
+"""The Scatter of the forward pass in progress."""
+
+asked_to_share: ContextVar[torch.nn.Module | None] = ContextVar("hfpad_asked_to_share", default=None)
+"""The backbone that is to share prefixes in this thread's calls only."""
+
+
+class NoCache(transformers.DynamicCache):
+    """Takes the place of a cache that was not made. Passing it back is an error, where None would lose the context."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter:
+    """Puts the outputs of a flat row back in the shape of the caller's batch.
+
+    Attributes:
+        size: How many tokens the row has.
+        tokens: For each cell of the batch its token, or `size` for padding. None if the batch is that row.
+        owes_cache: Whether stock code would have returned a cache.
+    """
+
+    size: int
+    tokens: torch.Tensor | None
+    owes_cache: bool = False
+
+    @uncompiled
+    def __call__(self, output: Any) -> Any:
+        if self.owes_cache and is_dataclass(output):
+            caches = {field.name: NoCache() for field in fields(output) if field.name in _CACHES}
+            output = replace(output, **caches)  # type: ignore[type-var]
+        return output if self.tokens is None else self._scattered(output, self.tokens)
+
+    def _scattered(self, output: Any, tokens: torch.Tensor, name: str = "") -> Any:
+        if isinstance(output, dict):
+            for key in list(output):
+                output[key] = self._scattered(output[key], tokens, key)
+        elif isinstance(output, tuple):
+            return tuple(self._scattered(part, tokens, name) for part in output)
+        elif torch.is_tensor(output) and output.ndim == 3 and output.shape[:2] == (1, self.size):
+            return _gather(output[0], tokens).unflatten(0, tokens.shape)
+        elif torch.is_tensor(output) and name == "router_logits":  # which have one axis for rows and columns
+            return _gather(output, tokens)
+        return output
+
+
+def _gather(flat: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.pad(flat, (0, 0, 0, 1)).index_select(0, tokens.flatten().to(flat.device))
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,9 +90,9 @@ class _FlatCall:
 class FlatForward(StandIn):
     """Stands in for a backbone's `forward`.
 
-    A flat batch, known by its `cu_seq_lens_q` or by position ids that restart, runs as it is. A padded batch is
-    flattened, and its outputs are scattered back with zeros at the padding. With an input that is not understood here,
-    such as an image, a flat batch is refused and a padded one goes through untouched.
+    A flat batch runs as it is. A padded batch is flattened, and its outputs are scattered back with zeros at the
+    padding. With an input that is not understood here, such as an image, a flat batch is refused and a padded one goes
+    through untouched.
 
     Attributes:
         attention: The model's own attention implementation.
@@ -52,8 +102,15 @@ class FlatForward(StandIn):
         takes_token_types: Whether token types other than 0 work in a flat row.
     """
 
-    def __init__(self, model: Any, backbone: Any, attention: str, mixers: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        model: transformers.PreTrainedModel,
+        backbone: torch.nn.Module,
+        attention: str,
+        mixers: Sequence[torch.nn.Module],
+    ) -> None:
         super().__init__(backbone)
+        self.is_lent = asked_to_share.get() is backbone
         self.attention = attention
         self.mixers = [FlatMixer(mixer) for mixer in mixers]
         self.may_fuse = False
@@ -63,16 +120,17 @@ class FlatForward(StandIn):
         self.pools = pools(model)
         layers = {type(module): module for module in backbone.modules()}.values()
         self._inner_inputs = {name for layer in layers for name in forward_parameters(layer)}
-        self._rotaries = [FlatRotary(rotary) for rotary in find_rescaling_rotaries(backbone)]
+        self._rotaries = [FlatRotary(module) for module in backbone.modules() if rescales(module)]
         self._facts = ModelFacts.of(model)
         self._hooks: list[Any] = []
 
-    def attach(self, wrapper: Any) -> None:
-        """Install it, and all that it needs in the backbone and in the user's wrapper."""
+    def attach(self, wrapper: torch.nn.Module) -> None:
+        """Install this stand-in, those of the backbone's layers, and the hooks that they need."""
         for stand_in in (self, *self.mixers, *self._rotaries):
+            stand_in.is_lent = self.is_lent
             stand_in.install()
         pass_over_decorators(wrapper.modules())
-        self._hooks += scatter_before_pooler(self.module)
+        self._hooks += _scatter_before_pooler(self.module)
         if virtual_tokens(wrapper):
             self.keeps_padding = False
             self._hooks.append(wrapper.register_forward_pre_hook(_refuse_flat_batches, with_kwargs=True))
@@ -94,58 +152,56 @@ class FlatForward(StandIn):
     @passed_over
     def run(self, *args: Any, **kwargs: Any) -> Any:
         call = self._plan(args, kwargs)
-        return self._run_flat(call) if isinstance(call, _FlatCall) else self.original(*args, **kwargs | call)
-
-    @passed_over
-    def _run_flat(self, call: _FlatCall) -> Any:
-        marks = running.set(call.segments), pending.set(call.scatter)
+        if not isinstance(call, _FlatCall):
+            return self.original(*args, **kwargs | call)
+        marks = running.set(call.segments), _pending.set(call.scatter)
         try:
             with noise_by_sequence(self.module.get_input_embeddings(), call.segments):
                 return call.scatter(self.original(**call.inputs))
         finally:
             running.reset(marks[0])
-            pending.reset(marks[1])
+            _pending.reset(marks[1])
 
     @uncompiled
     def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _FlatCall | dict[str, Any]:
         """The flat call to make in place of this one; or else the arguments to add to this one, usually none."""
+        if self.is_lent and asked_to_share.get() is not self.module:
+            return {}
         given = {name: value for name, value in self.by_name(args, kwargs).items() if value is not None}
-        if any(isinstance(given.get(name), NoCache) for name in CACHES):
+        if any(isinstance(given.get(name), NoCache) for name in _CACHES):
             raise HfpadError("The call before this one ran without padding, and kept no cache. Give it use_cache=True.")
         is_declared = "cu_seq_lens_q" in given or isinstance(given.get("input_ids"), FlatIds)
-        if (is_real := _real_cells(given)) is None:
+        if not _is_plain_batch(given):
             if is_declared:
                 raise _refusal("in this shape, or with this attention mask")
             return {}
-        positions = given.get("position_ids")
-        if positions is not None and positions.shape[1:] == is_real.shape and (positions == positions[0]).all():
+        layout, positions = layout_of(given), given.get("position_ids")
+        if positions is not None and positions.shape[1:] == layout.is_real.shape and (positions == positions[0]).all():
             given["position_ids"] = positions[0]  # For text, all axes of M-RoPE agree.
 
-        lengths = (
-            _declared_lengths(given, is_real) if "cu_seq_lens_q" in given else _lengths_by_position(given, is_real)
-        )
-        is_packed = len(lengths) > is_real.any(1).sum()
-        is_flat, obstacle = is_declared or is_packed, self._obstacle(given)
+        is_flat, obstacle = is_declared or layout.is_flat, self._obstacle(given)
         if is_flat and obstacle:
             raise _refusal(f"with {obstacle}")
-        if is_packed and self.pools:
+        if layout.is_packed and self.pools:
             raise HfpadError("This model's head gives one answer a row, so it cannot take several sequences in one.")
-        if not is_flat and (obstacle or self.keeps_padding or given.get("use_cache") or not len(lengths)):
+        if not is_flat and (obstacle or self.keeps_padding or given.get("use_cache") or not layout.lengths.any()):
             return {}
-        if not is_flat and _have_holes(is_real):
-            return self._positions_past_padding(given, is_real)
-        rescales = self._rescales(given, lengths)  # A prefix is then not the same in a long row and in a short one.
-        tree = PrefixTree.unshared(lengths) if rescales else self._tree(given, is_real, lengths)
-        if not is_flat and tree.own.sum() == is_real.size:
+        if not is_flat and layout.has_holes:
+            return self._positions_past_padding(given, layout)
+        layout = replace(layout, lengths=layout.lengths[layout.lengths > 0])  # An empty row has no place in a flat one.
+        is_rescaled = self._rescales(given, layout)  # A prefix is then not the same in a long row and in a short one.
+        tree = layout.tree if is_rescaled else self._tree(given, layout)
+        if not is_flat and tree.own.sum() == layout.is_real.size:
             return {}
-        segments = Segments(tree, _tokens(given).device, self.may_fuse, rescales)
-        return self._flatten(given, is_real, segments, owes_cache=not is_flat and self._would_cache(given))
+        segments = Segments(tree, _tokens(given).device, self.may_fuse, is_rescaled)
+        return self._flatten(given, layout, segments, owes_cache=not is_flat and self._would_cache(given))
 
-    def _positions_past_padding(self, given: Mapping[str, Any], is_real: Array) -> dict[str, Any]:
+    def _positions_past_padding(self, given: Mapping[str, Any], layout: BatchLayout) -> dict[str, Any]:
         """Position ids that count from each row's first token, as they would if the batch were flattened."""
-        if "position_ids" in given or self._facts.position_pad_id is not None or not is_real.argmax(1).any():
+        firsts = layout.is_real.argmax(1)
+        if "position_ids" in given or self._facts.position_pad_id is not None or not firsts.any():
             return {}
-        positions = np.maximum(np.arange(is_real.shape[1]) - is_real.argmax(1)[:, None], 0)
+        positions = np.maximum(np.arange(layout.is_real.shape[1]) - firsts[:, None], 0)
         return {"position_ids": torch.from_numpy(positions).to(_tokens(given).device)}
 
     def _would_cache(self, given: Mapping[str, Any]) -> bool:
@@ -153,24 +209,25 @@ class FlatForward(StandIn):
         by_default = getattr(self.module.config.get_text_config(), "use_cache", False)
         return self._generates and not self.module.training and given.get("use_cache", by_default)
 
-    def _rescales(self, given: Mapping[str, Any], lengths: Array) -> bool:
+    def _rescales(self, given: Mapping[str, Any], layout: BatchLayout) -> bool:
         """Whether a sequence is so long that the rotary embedding takes other frequencies for it."""
         if not self._rotaries or self._facts.threshold is None:
             return False
-        longest = given["position_ids"].max() + 1 if "position_ids" in given else lengths.max()
+        longest = given["position_ids"].max() + 1 if "position_ids" in given else layout.lengths.max()
         return bool(longest >= self._facts.threshold.tokens)
 
-    def _tree(self, given: Mapping[str, Any], is_real: Array, lengths: Array) -> PrefixTree:
-        """Equal embeddings may each want their own gradient, and token types may make a prefix bidirectional."""
+    def _tree(self, given: Mapping[str, Any], layout: BatchLayout) -> PrefixTree:
+        """Plan the shared prefixes. There are none with embeddings, which each need a gradient, or with token types."""
         config = self.module.config.get_text_config()
         is_causal = given.get("is_causal", getattr(config, "is_causal", True))
-        may_share = self.shares_prefixes and is_causal and "inputs_embeds" not in given
+        is_asked = self.shares_prefixes or (asked_to_share.get() is self.module and not self.is_lent)
+        may_share = is_asked and is_causal and "inputs_embeds" not in given
         if not may_share or ("token_type_ids" in given and given["token_type_ids"].any()):
-            return PrefixTree.unshared(lengths)
+            return layout.tree
         ids = to_numpy(given["input_ids"]).astype(np.int64)
         if "position_ids" in given:  # A token at another position is another token.
             ids = ids + (to_numpy(given["position_ids"]).astype(np.int64) << 32)
-        return plan_prefixes(Ragged.from_lengths(ids[is_real], lengths), config.hidden_size)
+        return layout.sharing_prefixes(ids, hidden_size=config.hidden_size).tree
 
     def _obstacle(self, given: Mapping[str, Any]) -> str | None:
         """The inputs that keep this call from being flattened, if any do."""
@@ -180,28 +237,30 @@ class FlatForward(StandIn):
                 is_obstacle = value.ndim > 2
             elif name in ("token_type_ids", "mm_token_type_ids"):
                 is_obstacle = not (name == "token_type_ids" and self.takes_token_types) and value.any()
-            elif name in (*_PER_TOKEN, *BOUNDS, *_SWITCHES, "attention_mask"):
+            elif name in (*_PER_TOKEN, *BOUNDARY_KEYS, *_SWITCHES, "attention_mask"):
                 is_obstacle = name == "output_attentions" and value
             elif name in self.defaults:
                 is_obstacle = value is not self.defaults[name]
             else:  # `**kwargs` carry it to the layers. One that no layer takes, such as a loss's weights, is harmless.
-                is_obstacle = name in CACHES or (name in self._inner_inputs and torch.is_tensor(value))
+                is_obstacle = name in _CACHES or (name in self._inner_inputs and torch.is_tensor(value))
             if is_obstacle:
                 found.append("position ids of several axes" if name == "position_ids" else name)
         return ", ".join(found) or None
 
-    def _flatten(self, given: dict[str, Any], is_real: Array, segments: Segments, *, owes_cache: bool) -> _FlatCall:
+    def _flatten(
+        self, given: dict[str, Any], layout: BatchLayout, segments: Segments, *, owes_cache: bool
+    ) -> _FlatCall:
         expected = PREFIX + self.attention if self.attention in BASES else self.attention
         if self.module.config._attn_implementation != expected:
             raise HfpadError("The model's attention was changed after padding_free checked it. Call that again.")
         self.renew()
-        tree, device = segments.tree, segments.device
+        tree, device, is_real = segments.tree, segments.device, layout.is_real
         cells = torch.from_numpy(np.flatnonzero(is_real)[tree.computed]).to(device)
 
-        inputs = {name: value for name, value in given.items() if name not in (*BOUNDS, "attention_mask")}
+        inputs = {name: value for name, value in given.items() if name not in (*BOUNDARY_KEYS, "attention_mask")}
         for name in given.keys() & _PER_TOKEN:
             values = given[name].expand(*is_real.shape, *given[name].shape[2:])
-            inputs[name] = values.flatten(0, 1).index_select(0, cells)[None]  # which is no `FlatIds`
+            inputs[name] = values.flatten(0, 1).index_select(0, cells)[None]  # `index_select` strips the guard.
         inputs["position_ids"] = self._positions(inputs, tree)
         if "use_cache" in self.defaults:
             inputs["use_cache"] = False
@@ -209,9 +268,10 @@ class FlatForward(StandIn):
             inputs["attention_mask"] = marked_mask(segments)
         elif self.attention in BASES:  # With no mask, transformers would look for the boundaries itself.
             inputs["attention_mask"] = torch.ones_like(inputs["position_ids"])
-        if self.attention not in BASES:
-            for side in "qk":
-                inputs |= {f"cu_seq_lens_{side}": segments.bounds, f"max_length_{side}": int(tree.lengths.max())}
+        if self.attention not in BASES:  # FlashAttention's calls are the model's own, and take the stock keys.
+            stock = BatchLayout.flat(tree.lengths).model_inputs()
+            for name in stock.keys() & BOUNDARY_KEYS:
+                inputs[name] = stock[name] if isinstance(stock[name], int) else segments.bounds
 
         tokens = np.full(is_real.shape, len(cells))
         tokens[is_real] = tree.sources.values
@@ -244,50 +304,33 @@ def _refusal(how: str) -> HfpadError:
     )
 
 
-def _real_cells(given: Mapping[str, Any]) -> Array | None:
-    """Where the tokens are. None if the call is no plain batch, as with a mask over a cache or one of the caller's."""
+def _is_plain_batch(given: Mapping[str, Any]) -> bool:
+    """Whether it has rows of tokens, and no mask over a cache or of the caller's own. No value is read."""
     tokens = _tokens(given)
     if tokens is None or tokens.ndim != (2 if "input_ids" in given else 3):
-        return None
-    if "attention_mask" not in given:
-        return np.ones(tokens.shape[:2], bool)
-    mask = given["attention_mask"]
-    return to_numpy(mask) != 0 if getattr(mask, "shape", None) == tokens.shape[:2] else None
+        return False
+    return "attention_mask" not in given or getattr(given["attention_mask"], "shape", None) == tokens.shape[:2]
 
 
-def _have_holes(is_real: Array) -> bool:
-    """Whether a row has more than one run of tokens."""
-    return bool((np.diff(is_real, axis=1, prepend=False, append=False).sum(1) > 2).any())
+def _scatter_before_pooler(backbone: transformers.PreTrainedModel) -> list[Any]:
+    """Hook the backbone so that its pooler, which reads column 0 of each row, gets the padded shape."""
+    if not isinstance(pooler := getattr(backbone, "pooler", None), torch.nn.Module):
+        return []
+    if hasattr(backbone, "encoder"):  # ALBERT's pooler is given only that column.
+        return [backbone.encoder.register_forward_hook(_scatter_pending)]
+    return [pooler.register_forward_pre_hook(_scatter_pending)]
 
 
-def _declared_lengths(given: Mapping[str, Any], is_real: Array) -> Array:
-    bounds = to_numpy(given["cu_seq_lens_q"]).astype(np.int64).ravel()
-    lengths = np.diff(bounds)
-    if not len(lengths) or bounds[0] or bounds[-1] != is_real.sum() or lengths.min() < 0:
-        raise HfpadError(
-            f"cu_seq_lens_q does not describe this batch of {is_real.sum():,} tokens. "
-            "Nothing may add tokens to a flat batch or split it, as prompt tuning and DataParallel do."
-        )
-    return lengths[lengths > 0]
-
-
-def _lengths_by_position(given: Mapping[str, Any], is_real: Array) -> Array:
-    """A sequence begins with its row, and wherever the row's first position comes again, on every axis it has."""
-    lengths, positions = is_real.sum(1), given.get("position_ids")
-    lengths = lengths[lengths > 0]
-    if positions is None or positions.shape[-2:] not in (is_real.shape, (1, is_real.shape[1])) or not len(lengths):
-        return lengths
-    axes = np.broadcast_to(to_numpy(positions), (*positions.shape[:-2], *is_real.shape))[..., is_real]
-    begins = np.atleast_2d(axes == np.repeat(axes[..., lengths.cumsum() - lengths], lengths, -1)).all(0)
-    return np.diff(np.flatnonzero(begins), append=lengths.sum())
+@uncompiled
+def _scatter_pending(module: torch.nn.Module, *inputs_and_output: Any) -> Any:
+    scatter = _pending.get()
+    return None if scatter is None else scatter(inputs_and_output[-1])
 
 
 @uncompiled
 def _refuse_flat_batches(wrapper: torch.nn.Module, args: Any, given: Mapping[str, Any]) -> None:
-    """PEFT would put one prompt before the whole row, and drop the position ids that keep its sequences apart."""
-    positions = given.get("position_ids")
-    restarts = positions is not None and given.get("attention_mask") is None and (positions.diff() < 1).any()
-    if restarts or "cu_seq_lens_q" in given:
+    """A hook for PEFT's wrapper, which would put one prompt before the whole row, and drop its position ids."""
+    if layout_of({"input_ids": args[0], **given} if args else given).is_flat:
         raise HfpadError(
             "A model with a learned prompt cannot take a flat batch, since each sequence needs the prompt. Give it "
             "padded batches, whose padding it skips. hfpad's collator makes those after tok.configure(model)."

@@ -14,8 +14,8 @@ _MOVES = ("to", "cpu", "cuda", "pin_memory", "long", "view", "reshape", "contigu
 class FlatIds(torch.Tensor):
     """The `input_ids` of a flat batch: an ordinary tensor, except that it cannot be embedded.
 
-    A stock model would take a flat batch without a word, and let its examples see each other. A model that went
-    through `padding_free` takes the guard off first. It stays on through moves and reshapes, and nothing else.
+    A stock model would accept a flat batch, and let its examples see each other. A model that went
+    through `padding_free` takes the guard off first. Moves and reshapes keep the guard; other operations strip it.
     """
 
     @classmethod

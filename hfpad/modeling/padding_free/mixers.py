@@ -1,28 +1,18 @@
-"""The layers of a hybrid that mix tokens without attention: short convolutions, state spaces, linear attention.
-
-A mixer must be told where sequences begin by an argument, since gradient checkpointing runs it again long after the
-forward pass, with nothing but its arguments. The only one that every hybrid passes down is the padding mask. So a flat
-row's mask marks where later sequences begin, `1 1 1 1.5 1`. As booleans or as integers it still says "no padding".
-"""
+"""The layers of a hybrid that mix tokens without attention: short convolutions, state spaces, linear attention."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
-from hfpad.arrays.convert import to_numpy
+from hfpad.batches.layout import BOUNDARY_KEYS, layout_of
 from hfpad.modeling.compiling import passed_over, uncompiled
 from hfpad.modeling.padding_free.attention import SegmentMasks
 from hfpad.modeling.padding_free.segments import Rectangles, Segments
 from hfpad.modeling.stand_in import StandIn
-from hfpad.planning.prefix_trees import PrefixTree
-
-BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
-"""The arguments in which transformers gives a flat row's boundaries to kernels."""
 
 
 def find_mixers(module: torch.nn.Module) -> list[torch.nn.Module]:
@@ -38,6 +28,12 @@ def find_mixers(module: torch.nn.Module) -> list[torch.nn.Module]:
 
 
 def marked_mask(segments: Segments) -> torch.Tensor:
+    """A padding mask that also says where later sequences begin: `1 1 1 1.5 1`. `_segments_in` reads it.
+
+    A mixer must learn the boundaries from an argument, since gradient checkpointing runs it again with nothing else.
+    The mask is the only one that every hybrid passes down, and they drop a mask of ones. As booleans or as integers
+    this one still says "no padding".
+    """
     return 1 + segments.numbers.diff(prepend=segments.numbers[:, :1]).float() / 2
 
 
@@ -51,7 +47,7 @@ class FlatMixer(StandIn):
     _trusted: tuple[Any, ...] = ()  # Hub kernels bring one `forward` for training and another for inference.
 
     def trust_kernels(self, is_trusted: bool) -> None:
-        """Leave the boundaries to the `forward` that the mixer has now, or to none."""
+        """Trust the mixer's present `forward` to keep sequences apart; or, if False, trust none of them any more."""
         self._trusted = (*self._trusted, self._replaced) if is_trusted else ()
 
     @passed_over
@@ -61,7 +57,7 @@ class FlatMixer(StandIn):
         marked = [mask for mask in masks.values() if isinstance(mask, SegmentMasks) or _may_be_marked(mask)]
         if not marked or (segments := _segments_in(marked[0])) is None:
             return self.original(*args, **kwargs)
-        inputs = {name: None if name in masks else value for name, value in given.items() if name not in BOUNDS}
+        inputs = {name: None if name in masks else value for name, value in given.items() if name not in BOUNDARY_KEYS}
         return self._run_apart(inputs, segments)
 
     @uncompiled
@@ -79,14 +75,14 @@ def _may_be_marked(mask: Any) -> bool:
 
 @uncompiled
 def _segments_in(mask: Any) -> Segments | None:
-    """Every layer gets the same tensor, and the answer is kept on it, so that only the first waits for the device."""
-    if "segments" not in vars(mask) and len(starts := np.flatnonzero(to_numpy(mask > 1))):
-        mask.segments = Segments(PrefixTree.unshared(np.diff(starts, prepend=0, append=mask.shape[1])), mask.device)
+    """The Segments of a `marked_mask`. They are kept on the tensor, so only the first layer waits for the device."""
+    if "segments" not in vars(mask) and (begins := mask > 1).any():
+        mask.segments = Segments(layout_of({"input_ids": mask, "seq_idx": begins.cumsum(1)}).tree, mask.device)
     return getattr(mask, "segments", None)
 
 
 def _split(value: Any, rectangles: Rectangles, size: int) -> Sequence[Any]:
-    """An argument for each group: its own part of whatever has a value for each token."""
+    """One argument, for each group's call. A value for each token is split, and any other is repeated."""
     if torch.is_tensor(value) and value.shape[:2] == (1, size):
         return rectangles.split(value[0])
     if isinstance(value, tuple) and value:

@@ -3,46 +3,84 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
-from collections.abc import Hashable, Iterator, Mapping
+import logging
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
+import torch
+import transformers
+
+from hfpad.batches.layout import BOUNDARY_KEYS
 from hfpad.errors import HfpadError
+from hfpad.modeling.facts.adapters import virtual_tokens
+from hfpad.modeling.facts.backbone import module_under_head
+from hfpad.modeling.facts.model_facts import unwrap
 from hfpad.modeling.model_state import state_of_model
-from hfpad.modeling.padding_free.flat_forward import FlatForward
-from hfpad.modeling.padding_free.flattening import attach, flat_forward_of, padding_free, restorer_of, shares_prefixes
+from hfpad.modeling.padding_free.attention import BASES
+from hfpad.modeling.padding_free.flat_forward import FlatForward, asked_to_share
+from hfpad.modeling.padding_free.flat_probe import FlatTrial
+from hfpad.modeling.padding_free.flattening import attach, flat_forward_of, padding_free, restorer_of
+from hfpad.modeling.probes.probe import CouldNotTry, ModelProbe
+from hfpad.modeling.threads import lent, turn, variable_set
 
-_ROWS = ("input_ids", "attention_mask", "position_ids", "token_type_ids", "cu_seq_lens_q")
-
-# For each model, what it was like when it was last tried, and the forward that passed.
-_tried: weakref.WeakKeyDictionary[Any, tuple[Hashable, FlatForward | None]] = weakref.WeakKeyDictionary()
+_ROWS = ("input_ids", "attention_mask", "position_ids", "token_type_ids", *BOUNDARY_KEYS)
 
 
 @contextlib.contextmanager
-def sharing_prefixes(model: Any) -> Iterator[bool]:
-    """Make a model share prefixes in flat batches for a while, and say whether it can. It is then as it was."""
-    if shares_prefixes(model):
-        yield True
-        return
-    restore = restorer_of(model)
+def sharing_prefixes(wrapper: torch.nn.Module) -> Iterator[bool]:
+    """Make a model share prefixes in this thread's flat batches, and say whether it can. Others are not affected."""
+    model, forward, loan = unwrap(wrapper), None, contextlib.ExitStack()
+    probe, backbone = ModelProbe(model), module_under_head(model)
     try:
-        state = state_of_model(padding_free(model, enabled=False))
-        tried_in, forward = _tried.get(model, (None, None))
-        if tried_in != state:
-            with contextlib.suppress(HfpadError):
-                padding_free(model, share_prefixes=True)
-            forward = flat_forward_of(model) if shares_prefixes(model) else None
-            _tried[model] = state, forward
-            if forward is None:
-                padding_free(model, enabled=False)
-        elif forward:
-            attach(forward, model)
-        yield forward is not None
+        if not virtual_tokens(wrapper):
+            forward = probe.once(("sharing", state_of_model(model)), partial(_sharing_forward, probe, model))
+    except CouldNotTry as failure:
+        logging.getLogger("hfpad").warning("%s It shares no prefixes.", failure)
+    try:
+        if forward and forward.is_lent:
+            with turn(model):  # No trial has the model apart meanwhile.
+                loan.enter_context(lent((backbone, "sharing"), _attached(forward, model)))
+        with variable_set(asked_to_share, backbone if forward else None):
+            yield forward is not None
+    finally:
+        with turn(model):
+            loan.close()
+
+
+def _sharing_forward(probe: ModelProbe, model: transformers.PreTrainedModel) -> FlatForward | None:
+    """The model's own FlatForward, or if it has none, one to lend it. None if it cannot share prefixes."""
+    backbone = module_under_head(model)
+    with turn(model, alone=True):
+        if own := flat_forward_of(model):
+            if own.shares_prefixes:
+                return own
+            with probe.trial():
+                trial = FlatTrial(probe, model, backbone)
+                return own if own.attention in BASES and not own.mixers and trial.allows(trial.can_share) else None
+        restore = restorer_of(model)
+        try:
+            with variable_set(asked_to_share, backbone):
+                forward = flat_forward_of(padding_free(model, share_prefixes=True))
+        except CouldNotTry:
+            raise
+        except HfpadError:
+            return None
+        restore()
+        return forward if forward and forward.shares_prefixes else None
+
+
+@contextlib.contextmanager
+def _attached(forward: FlatForward, model: torch.nn.Module) -> Iterator[None]:
+    restore = restorer_of(model)
+    attach(forward, model)
+    try:
+        yield
     finally:
         restore()
 
 
-def borrowed_tokens(model: Any, batch: Mapping[str, Any]) -> int:
+def borrowed_tokens(model: torch.nn.Module, batch: Mapping[str, Any]) -> int:
     """How many of a batch's tokens the model will take from other rows, and not compute."""
     forward = flat_forward_of(model)
     return forward.count_borrowed({name: batch[name] for name in _ROWS if name in batch}) if forward else 0

@@ -13,7 +13,7 @@ import torch
 from hfpad.arrays.ragged import Array, Ragged, offsets_of
 from hfpad.planning.prefix_trees import PrefixTree
 
-# What one more call costs, so that padding by less than this is the faster way: on a CPU, and on an accelerator.
+# What one more call costs, on a CPU and on an accelerator. Less padding than this is cheaper than the call.
 _ATTENTION_CALL_IN_SCORES = (32**2, 256**2)
 _MIXER_CALL_IN_TOKENS = (8, 128)
 
@@ -64,7 +64,7 @@ class Segments:
         tree: What they share. The row holds only each sequence's own tokens: those are its queries, while its keys are
             all its tokens, wherever they lie.
         may_fuse: Whether torch's variable-length kernel may be used where it applies.
-        rescales: Whether one is so long that a rotary embedding takes other frequencies for it. None then shares.
+        rescales: Whether one is so long that a rotary embedding takes other frequencies for it. Nothing is shared.
     """
 
     tree: PrefixTree
@@ -78,12 +78,12 @@ class Segments:
 
     @cached_property
     def bounds(self) -> torch.Tensor:
-        """`cu_seq_lens_q`: where each sequence starts, and where the last one stops."""
+        """Where each sequence's queries start, and where the last one's stop."""
         return self._on_device(offsets_of(self.tree.own[self._active]))
 
     @cached_property
     def all_keys(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Where the keys of one sequence after another are in the row, and their `cu_seq_lens_k`."""
+        """The place in the row of each key, one sequence after another; and the bounds of each sequence's keys."""
         keys = self.tree.sources.take(self._active)
         return self._on_device(keys.values), self._on_device(keys.offsets)
 
@@ -94,7 +94,7 @@ class Segments:
 
     @cached_property
     def groups(self) -> list[Array]:
-        """The sequences that share a call to attention. Those that borrow nothing stay apart: they need no mask."""
+        """The sequences of each call to attention. Those with no shared prefix need no mask, and go apart."""
         tree, cost = self.tree, _ATTENTION_CALL_IN_SCORES[self.device.type != "cpu"]
         borrows = tree.shared[self._active] > 0
         kinds = self._active[~borrows], self._active[borrows]
@@ -127,7 +127,7 @@ class Segments:
 
 
 def _group(heights: Array, widths: Array, call_cost: int) -> list[Array]:
-    """Let the largest rectangle take in those that fit inside it and waste less than a call costs; and so on."""
+    """Group rectangles, largest first. One joins a group if it fits, and its padding costs less than another call."""
     areas, groups = heights * widths, []
     rest = np.argsort(-areas, kind="stable")
     while len(rest):
@@ -140,4 +140,4 @@ def _group(heights: Array, widths: Array, call_cost: int) -> list[Array]:
 
 
 running: ContextVar[Segments | None] = ContextVar("hfpad_segments", default=None)
-"""The row that a backbone is working on, while it makes its masks."""
+"""The Segments of the flat forward pass in progress. Layers get them in their masks."""
