@@ -61,6 +61,7 @@ def test_tags_are_read_from_the_texts_own_columns():
 
 
 @pytest.mark.parametrize("policy", [Policy(), Policy(32), Policy(32, windows=Windows(4))])
+@pytest.mark.filterwarnings("ignore:.*1 row cut:hfpad.errors.HfpadWarning")  # The longest text must fill the limit.
 def test_room_is_kept_for_the_prompt(policy):
     model = prompted("bert", max_position_embeddings=32)
     tok = configured(model, policy)
