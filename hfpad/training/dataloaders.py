@@ -92,8 +92,8 @@ class Loaders:
             batching = replace(batching, by_length=False, shuffle=shuffle)
         elif isinstance(trainer.max_tokens, int):
             batching = _with_budget(batching, args, trainer.max_tokens, internals.train_batch_size(trainer))
-        source = (dataset, collate) if is_own else internals.without_unused_columns(trainer, dataset, collate)
-        loader = Loader.of(*source, batching, with_extras=False, **_torch_options(args, is_training, is_stream))
+        rows, pruned = (dataset, collate) if is_own else internals.without_unused_columns(trainer, dataset, collate)
+        loader = Loader.of(rows, pruned, batching, with_extras=False, **_torch_options(args, is_training, is_stream))
         loader.label_names = self.labels.names if isinstance(collate, Relabelled) and collate.ids else None
         return loader
 

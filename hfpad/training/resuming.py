@@ -45,8 +45,9 @@ class EpochKeeper(transformers.TrainerCallback):
     def follow(self, loader: Any, checkpoint: str | Path | None, micro_batches: int) -> Any:
         """The loader to train on. With a checkpoint, it gives the batches that the saved run would have gone on to."""
         self.loader = loader if isinstance(loader, Loader) else None
-        if checkpoint is None or (progress := _progress(checkpoint)) is None:
-            return loader
+        if checkpoint is None or not Path(checkpoint, "trainer_state.json").is_file():
+            return loader  # Without that file, the Trainer takes the weights and begins at step 0.
+        progress = transformers.TrainerState.load_from_json(Path(checkpoint, "trainer_state.json"))
         if self.loader is None:
             _check_place(loader, checkpoint, progress, micro_batches)
             return loader
@@ -88,12 +89,6 @@ def _sample(loader: Loader) -> int | None:
     """A checksum of some of a dataset's rows. Without it, a sampler that does not group would compare only sizes."""
     rows = sampled_rows(loader.dataset.dataset) if isinstance(loader.dataset, IndexedSource) else []
     return loader.batching.measure.checksum(rows) if rows else None
-
-
-def _progress(checkpoint: str | Path) -> transformers.TrainerState | None:
-    """A checkpoint's `TrainerState`. Without one, the Trainer takes the weights and begins at step 0."""
-    path = Path(checkpoint, "trainer_state.json")
-    return transformers.TrainerState.load_from_json(path) if path.is_file() else None
 
 
 @contextlib.contextmanager

@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -37,32 +36,19 @@ from hfpad.training.objective import Objective
 _TARGETS = ("labels", "decoder_input_ids", "decoder_attention_mask")
 
 
-@dataclass(frozen=True)
-class SpeechCollator:
-    """A collator whose batches say where their padding is, and whose labels lack the decoder's start token.
-
-    Attributes:
-        name: The input that holds the frames.
-        side: Where the feature extractor pads.
-    """
-
-    collate: Collate
-    name: str
-    side: str
-    start_token: int | None
-
-    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Any:
-        clips: list[Any] = [row.get(self.name) for row in rows]  # before the collator, which may change the rows
-        batch: Any = self.collate(rows)
-        frames, labels = batch.get(self.name), batch.get("labels")
-        if "attention_mask" not in batch and torch.is_tensor(frames) and _has_time_second(frames, clips):
-            is_real = BatchLayout.padded([*map(len, clips)], width=frames.shape[1], side=self.side).is_real
-            if not is_real.all():
-                batch["attention_mask"] = torch.from_numpy(is_real).long()
-        is_shifted = torch.is_tensor(labels) and labels.ndim == 2 and "decoder_input_ids" not in batch
-        if is_shifted and self.start_token is not None:
-            batch["labels"] = without_start_token(labels, self.start_token)
-        return batch
+def _collate_clips(collate: Collate, name: str, side: str, start_token: int | None, rows: Sequence[Inputs]) -> Any:
+    """Collate, then add a mask for the frames in `name`, padded on `side`, and take the start token off the labels."""
+    clips: list[Any] = [row.get(name) for row in rows]  # before the collator, which may change the rows
+    batch: Any = collate(rows)
+    frames, labels = batch.get(name), batch.get("labels")
+    if "attention_mask" not in batch and torch.is_tensor(frames) and _has_time_second(frames, clips):
+        is_real = BatchLayout.padded([*map(len, clips)], width=frames.shape[1], side=side).is_real
+        if not is_real.all():
+            batch["attention_mask"] = torch.from_numpy(is_real).long()
+    is_shifted = torch.is_tensor(labels) and labels.ndim == 2 and "decoder_input_ids" not in batch
+    if is_shifted and start_token is not None:
+        batch["labels"] = without_start_token(labels, start_token)
+    return batch
 
 
 def _has_time_second(frames: torch.Tensor, clips: Sequence[Any]) -> bool:
@@ -95,8 +81,9 @@ class Speech:
         is_speech = find_model(model) is not None and main_input_of(model) in SPEECH_INPUTS
         return cls(model, may_split=may_split) if is_speech else None
 
-    def collator(self, collate: Collate, extractor: Any) -> SpeechCollator:
-        return SpeechCollator(collate, self._name, getattr(extractor, "padding_side", "right"), self._start_token)
+    def collator(self, collate: Collate, extractor: Any) -> Collate:
+        side = getattr(extractor, "padding_side", "right")
+        return partial(_collate_clips, collate, self._name, side, self._start_token)
 
     def unpadded(self, batch: Inputs, head: Schema) -> contextlib.AbstractContextManager[None]:
         """For a step, keep this batch's padding from the model's answers."""

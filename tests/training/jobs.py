@@ -1,6 +1,7 @@
 """Small training jobs. As a script it runs one that is killed midway, and the others on two ranks."""
 
 import copy
+import gc
 import multiprocessing
 import os
 import signal
@@ -182,6 +183,7 @@ def main(folder):
     _ = hfpad.Trainer, HAS_TRL and (trl.DPOTrainer, trl.RewardTrainer, small_tokenizer())
     for task in HEADS:
         job(task)
+    gc.freeze()  # Or every collection would walk through torch and transformers.
     fork = multiprocessing.get_context("fork").Process
     runs = [fork(target=lambda: resumable(f"{folder}/killed", [Kill()]).train())]
     runs += [fork(target=run_rank, args=(folder, rank)) for rank in range(2)]

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import hfpad
+from hfpad.modeling.last_token import read_last_token
 from tests.support import LONG, assert_close, stock
 from tests.training.jobs import arguments, small_model, weights
 
@@ -48,6 +49,7 @@ def build(name, folder, *, mixed=True, options=SMALL, rows=None, tokenizer=None,
     model = copy.deepcopy(
         small_model("llama", head, num_labels=1, vocab_size=320, pad_token_id=small_tokenizer().pad_token_id)
     )
+    read_last_token(model, small_tokenizer())  # as `configure` does; else a plain classifier skips an EOS that pads
     models = [model, copy.deepcopy(model)] if method == "DPO" else [model]
     settings = {"bf16": False, "gradient_checkpointing": False, "pad_to_multiple_of": 4, **settings, **options}
     args = arguments(folder, getattr(trl, f"{method}Config"), **settings)
