@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from multiprocessing.context import get_spawning_popen
 from typing import Any
@@ -23,7 +23,7 @@ from hfpad.data.record import find_record
 from hfpad.encoding.holder import setup_of
 from hfpad.encoding.setup import Setup
 from hfpad.errors import HfpadError, check_choice, cite
-from hfpad.modeling.facts.input_names import input_names
+from hfpad.modeling.facts.input_names import input_names, takes
 from hfpad.modeling.probes.speech import PADDED_FRAMES
 from hfpad.policies import Padding, Policy
 from hfpad.schema import STANDARD, Schema
@@ -49,6 +49,7 @@ class Collator:
         return_tensors: `"pt"`, `"np"`, or None for lists.
     """
 
+    _gives_type_ids = True
     _own_setup: Setup | None = None  # if there is no tokenizer to hold one
     _model_inputs: frozenset[str] = frozenset()  # those of a Trainer's model, which the tokenizer may not know
     _spawned_for: StockRun | None = None
@@ -95,6 +96,8 @@ class Collator:
         if run := self._spawned_for or StockRun.around(self):
             run.check(columns.values, [*pad_values, *TARGET_MASKS * self._makes_labels(columns)])
             setup, inputs = setup.padded_to_longest() if run.predicts and setup.is_free else setup, run.inputs
+        if not self._gives_type_ids:
+            columns.values.pop("token_type_ids", None)
         if inputs:
             own = [name for name in columns.values if name in inputs and is_left_out(name, self.schema, setup)]
             pad_values = {**pad_values, **{name: 0 for name in own if name not in pad_values}}
@@ -119,10 +122,11 @@ def reads(collator: Collator, name: str) -> bool:
     return is_named or is_telling(name) or is_model_input(name, collator.schema, collator.setup)
 
 
-def for_model(collator: Collator, model: torch.nn.Module) -> Collator:
-    """A copy that makes a key of every column that this model's `forward` names."""
+def for_model(collator: Collator, model: torch.nn.Module, wanted: Iterable[str] = ()) -> Collator:
+    """A copy that makes a key of every column that this model's `forward` names, and of those that a loss wants."""
     other = copy.copy(collator)
-    other._model_inputs = input_names(model)
+    other._model_inputs = input_names(model).union(wanted)
+    other._gives_type_ids = takes(model, "token_type_ids")
     return other
 
 

@@ -52,7 +52,10 @@ def collate_rows(
     if "input_ids" not in columns.values:
         others = f", only {cite(list(columns.values))}" if columns.values else ""  # A Trainer removes raw columns.
         raise HfpadError(f"These rows have no input_ids{others}. Use tok.prepare first.")
-    if (label := label_column(columns.values)) is not None:
+    label = label_column(columns.values)
+    # A class beside a language model's text, as IMDB has one, is no label of that model's.
+    is_class = label == "label" and not isinstance(columns.values["label"], Ragged)
+    if label is not None and not (is_class and (declared.copies_ids or declared.masking)):
         columns.rename(label, "labels", columns.numeric(label))
     if (declared.columns or pad_values) and len(columns.values["input_ids"]):
         declared.check_present(columns.values)

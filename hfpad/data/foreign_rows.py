@@ -144,7 +144,8 @@ def schema_of_batch(rows: Mapping[str, Any], known: Schema, setup: Setup, pad_va
         elif name != "labels" and name in _READ_BY_COLLATOR:
             column = _ROW_EXTRA
         elif column.role == "bookkeeping" and (name in pad_values or is_model_input(name, known, setup)):
-            column = Column("input", fill=pad_values.get(name, 0))
+            are_features = is_ragged and not fits and values.values.dtype.kind == "f" and _are_equal(values.lengths)
+            column = Column("input", per="row" if are_features else "token", fill=pad_values.get(name, 0))
         elif name in pad_values:
             column = replace(column, fill=pad_values[name])
         columns[name] = column

@@ -14,14 +14,15 @@ from transformers import TrainingArguments
 
 from hfpad.batches.layout import SEQ_LENGTHS
 from hfpad.collating.collator import Collator, for_dataset, for_model, never_flat, reads
-from hfpad.collating.columns import column_names
+from hfpad.collating.columns import as_column, column_names
 from hfpad.collating.stock_trainer import PACKED_PREDICTIONS
 from hfpad.data.record import declared_schema
 from hfpad.errors import HfpadError, count, warn
 from hfpad.loading.batching import Batching
-from hfpad.loading.gather import is_stored, lacks_targets, visible_columns
+from hfpad.loading.gather import first_row, is_stored, lacks_targets, visible_columns
 from hfpad.loading.lengths import Measure, has_pairs
 from hfpad.loading.loader import Loader, budget_schema, main_input_for
+from hfpad.modeling.facts.input_names import takes
 from hfpad.policies import Policy
 from hfpad.schema import Schema
 from hfpad.training import internals
@@ -34,6 +35,7 @@ from hfpad.training.collators import (
     stacking_collator,
 )
 from hfpad.training.labels import LabelContract, Relabelled
+from hfpad.training.objective import has_own_loss
 from hfpad.training.ranks import ranks_per_batch
 from hfpad.training.speech_batches import Speech
 
@@ -69,7 +71,7 @@ class Loaders:
         if is_own := isinstance(collator, Collator):
             if predicts and SEQ_LENGTHS in column_names(dataset):
                 raise HfpadError(PACKED_PREDICTIONS)
-            collator = for_model(for_dataset(collator, dataset), trainer.model)
+            collator = for_model(for_dataset(collator, dataset), trainer.model, _wanted(trainer, dataset))
             collator = never_flat(collator) if predicts else collator
         collate = stacking_collator if collator is transformers.default_data_collator else collator
         extractor = extractor_for(trainer.model, trainer.processing_class)
@@ -120,6 +122,19 @@ class Loaders:
             measure=Measure(main_input, args.length_column_name, getattr(collator, "max_length", None)),
             foreign_policy=None if is_own else foreign_policy(collator),
         )
+
+
+def _wanted(trainer: transformers.Trainer, dataset: Any) -> list[str]:
+    """The columns of numbers that the stock Trainer would hand to the user's own loss or `forward`.
+
+    Those are its `label_names`; and under `remove_unused_columns=False` all of them, unless `pad_values` chooses.
+    """
+    is_own_model = not type(trainer.model).forward.__module__.startswith(("transformers.", "peft.", "torch."))
+    is_read = has_own_loss(trainer) or (is_own_model and takes(trainer.model, "any other keyword"))
+    if trainer.args.remove_unused_columns or trainer.data_collator.pad_values or not is_read or dataset is None:
+        return trainer.label_names
+    row = first_row(dataset) if isinstance(dataset, Sized) and len(dataset) else {}
+    return [*trainer.label_names, *(name for name, cell in row.items() if not isinstance(as_column([cell]), list))]
 
 
 def _needs_stock_loader(trainer: transformers.Trainer, by_length: bool, is_training: bool, is_stream: bool) -> bool:

@@ -74,6 +74,10 @@ class LabelContract:
                 raise self._mismatch(names)
             return list(range(len(names)))
 
+        are_some_ids = all(name.isdecimal() and int(name) < len(self.names) for name in names)
+        if are_some_ids and not any(self.names):  # A CSV file has ids as text, and a split need not have them all.
+            return list(map(int, names))
+
         needed = range(len(names)) if is_training and len(names) <= len(self.names) else sorted(used)
         missing = [number for number in needed if ids[number] < 0]
         free = [place for place, name in enumerate(self.names) if name is None]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+
 import torch
 
 from hfpad.modeling.facts.model_facts import find_model
@@ -11,3 +13,9 @@ from hfpad.modeling.facts.structure import forward_parameters
 def input_names(model: torch.nn.Module) -> frozenset[str]:
     """The parameters of its `forward`, and of that of the transformers model in it."""
     return frozenset(name for each in (model, find_model(model) or model) for name in forward_parameters(each))
+
+
+def takes(model: torch.nn.Module, name: str) -> bool:
+    """Whether its own `forward` can be given this keyword."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    return any(each.name == name or each.kind == each.VAR_KEYWORD for each in parameters)
