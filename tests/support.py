@@ -24,6 +24,8 @@ NAMES = {
 }
 every_tokenizer = pytest.mark.parametrize("name", NAMES)
 either_side = pytest.mark.parametrize("side", ["right", "left"])
+expects_losses = pytest.mark.filterwarnings(r"ignore:[\d,]+ rows? in, [\d,]+ out;:hfpad.errors.HfpadWarning")
+"""For a test that cuts or skips on purpose, or has text that a vocabulary cannot spell."""
 
 SHORT = "Chai is life"
 LONG = "The Mumbai local at rush hour is an experience nobody ever forgets"

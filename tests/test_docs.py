@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests import reference
-from tests.support import ROOT
+from tests.support import ROOT, expects_losses
 from tests.training.test_trl import HAS_TRL
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -15,6 +15,8 @@ def code_of(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
 
 
+@expects_losses
+@pytest.mark.filterwarnings("ignore:hfpad.check found")
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -6,7 +6,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from hfpad import HfpadError, Padding, Policy, PolicyTokenizer, Truncation, Windows
-from tests.support import LONG, SHORT, every_tokenizer, plain_ids, stock, texts, tok
+from tests.support import LONG, SHORT, every_tokenizer, expects_losses, plain_ids, stock, texts, tok
 
 sides = st.sampled_from(["right", "left"])
 singles = st.tuples(st.lists(texts, min_size=1, max_size=4))
@@ -41,6 +41,7 @@ def assert_same(ours, theirs):
         assert ours.sequence_ids(row) == [number if is_real else None for number, is_real in expected]
 
 
+@expects_losses
 @every_tokenizer
 @given(
     singles | pairs,
@@ -66,6 +67,7 @@ def test_ids_and_masks(name, columns, limit, padding, multiple, truncation, pad_
         assert_same(ours, run_stock(stock(name), columns, policy))
 
 
+@expects_losses
 @every_tokenizer
 @given(singles | pairs, st.integers(1, 30), st.integers(0, 8), st.sampled_from([0, 1]), sides, sides)
 def test_windows(name, columns, step, stride, sliding, pad_side, cut_side):
@@ -93,6 +95,7 @@ def test_windows(name, columns, step, stride, sliding, pad_side, cut_side):
     assert ours.ledger.tokens_dropped == 0
 
 
+@expects_losses
 @every_tokenizer
 @given(
     st.lists(
@@ -111,6 +114,7 @@ def slow():
     return transformers.ByT5Tokenizer(), PolicyTokenizer(transformers.ByT5Tokenizer())
 
 
+@expects_losses
 @given(singles | pairs, st.integers(4, 40), sides, sides)
 def test_a_tokenizer_with_no_fast_backend(slow, columns, limit, pad_side, cut_side):
     assume(not any("</s>" in text for texts in columns for text in texts))

@@ -26,7 +26,7 @@ from hfpad import (
     Windows,
     padding_waste,
 )
-from tests.support import LONG, NAMES, SHORT, TEXTS, every_tokenizer, plain_ids, stock, texts, tok
+from tests.support import LONG, NAMES, SHORT, TEXTS, every_tokenizer, expects_losses, plain_ids, stock, texts, tok
 
 
 def test_cuts_pads_and_counts():
@@ -57,6 +57,7 @@ def test_pads_to_max_length():
     assert padding_waste(mask.sum(1), 16) == 11 / 32
 
 
+@expects_losses
 @pytest.mark.parametrize(
     ("padding", "widths"),
     [(Padding(multiple_of=8), [8, 8, 10]), (Padding("buckets", buckets=[4, 6]), [4, 6, 10])],
@@ -66,6 +67,7 @@ def test_no_batch_is_wider_than_max_length(padding, widths):
     assert [tokenizer(text)["input_ids"].shape[1] for text in ("Yes", SHORT, LONG)] == widths
 
 
+@expects_losses
 def test_cutting_the_middle_keeps_both_ends():
     tokenizer = tok(policy=Policy(7, truncation=Truncation(side="middle")))
     batch = tokenizer(["a b c d e f g h", "a b"], return_offsets_mapping=True)
@@ -81,6 +83,7 @@ def test_windows_keep_every_token_of_a_long_text():
     assert len({tuple(span) for span in batch.offset_mapping.reshape(-1, 2).tolist()} - {(0, 0)}) == 1800
 
 
+@expects_losses
 def test_a_pair_of_huge_texts():
     batch = tok(policy=Policy(128))("word " * 20_000, "more " * 20_000)
     assert batch["input_ids"].shape == (1, 128)
@@ -188,6 +191,7 @@ def test_the_template_is_learned_from_any_post_processor():
         assert dict(PolicyTokenizer(theirs)(*columns, return_tensors=None)) == dict(theirs(*columns))
 
 
+@expects_losses
 @every_tokenizer
 @given(texts)
 def test_escaped_text_makes_no_control_token(name, text):
@@ -199,6 +203,7 @@ def test_escaped_text_makes_no_control_token(name, text):
         assert ids == plain_ids(name, text)
 
 
+@expects_losses
 @pytest.mark.parametrize("name", ["xlmr", "t5", "roberta"])
 def test_escaping_keeps_the_characters_and_survives_pickling(name):
     escaping = pickle.loads(pickle.dumps(tok(name, Policy(special_text="escape"))))
@@ -207,6 +212,7 @@ def test_escaping_keeps_the_characters_and_survives_pickling(name):
     assert "/s> b" in escaping.decode(ids[:-1])
 
 
+@expects_losses
 def test_each_thread_gets_its_own_length():
     shared = tok()
 

@@ -17,7 +17,7 @@ from datasets.fingerprint import Hasher
 import hfpad
 from hfpad import HfpadError, Policy, PolicyTokenizer, Windows, tasks
 from tests.auto.support import auto, warmed
-from tests.support import LONG, NAMES, SHORT, TEXTS, stock, tiny, tok
+from tests.support import LONG, NAMES, SHORT, TEXTS, expects_losses, stock, tiny, tok
 
 ROWS = datasets.Dataset.from_dict({"text": TEXTS, "label": [0, 1, 0, 1]})
 
@@ -56,6 +56,7 @@ def lower_case(tokenizer):
     tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.Lowercase()
 
 
+@expects_losses
 @pytest.mark.parametrize(
     "change",
     [
@@ -135,6 +136,7 @@ def test_a_policy_tokenizer_refuses_tokens_that_were_added_behind_it(small):
         strict(LONG)
 
 
+@expects_losses
 @pytest.mark.parametrize("policy", [None, Policy.for_generation(4), Policy(4, pad_token=hfpad.PadToken("add"))])
 def test_training_a_new_vocabulary_keeps_the_policy(policy, small):
     own = auto(small, policy).train_new_from_iterator([LONG], 300, show_progress=False)
@@ -197,6 +199,7 @@ def test_a_new_chat_template_and_a_new_side_reach_tasks_and_collators():
     assert own.policy.padding.side == "left"
 
 
+@expects_losses
 def test_copies_are_whole_and_independent():
     own = auto("bert", Policy(8))
     own(LONG)
@@ -208,6 +211,7 @@ def test_copies_are_whole_and_independent():
         assert (len(own), own.truncation_side, own.policy) == (30522, "right", Policy(8))
 
 
+@expects_losses
 def test_use_does_not_change_the_hash(small):
     own = auto(small, Policy(8))
     before = Hasher.hash(own)
@@ -225,11 +229,13 @@ def test_the_fallback_does_not_change_the_hash_and_a_chosen_pad_token_does(small
     assert Hasher.hash(own) != before
 
 
+@expects_losses
 def test_other_processes(small):
     own = auto(small, Policy(8))
     assert ROWS.map(lambda row: own(row["text"]), num_proc=2)["input_ids"] == own(TEXTS)["input_ids"]
 
 
+@expects_losses
 def test_threads_with_other_settings():
     own, limits = auto("bert"), [4, 6, 8, 10] * 50
     with ThreadPoolExecutor(4) as pool:
@@ -290,6 +296,7 @@ def test_a_tokenizer_trained_from_it_works():
     assert new.ledger.rows_in == 1
 
 
+@expects_losses
 def test_what_takes_a_policy_tokenizer_takes_it():
     model, strict = tiny("bert", "ForSequenceClassification", Policy(8))
     own, task = auto("bert", Policy(8)), tasks.Classification("text", label="label")
@@ -337,6 +344,7 @@ def test_a_stage_written_in_python_is_left_to_stock(small):
     assert own(TEXTS * 20, return_offsets_mapping=True) == reference(TEXTS * 20, return_offsets_mapping=True)
 
 
+@expects_losses
 def test_mistrals_own_format(tmp_path):
     data = Path(pytest.importorskip("mistral_common").__file__).parent / "data"
     shutil.copy(max(data.glob("tekken_*.json")), tmp_path / "tekken.json")

@@ -9,13 +9,14 @@ import transformers
 import hfpad
 from hfpad import HfpadError, HfpadWarning, Ledger, Padding, PadToken, Policy, Truncation, Windows
 from tests.auto.support import assert_same, auto, byte_tokenizer_folder, warmed
-from tests.support import LONG, NAMES, SHORT, TEXTS, plain_ids, stock, tiny, tok
+from tests.support import LONG, NAMES, SHORT, TEXTS, expects_losses, plain_ids, stock, tiny, tok
 
 CUT = {"truncation": True, "max_length": 8}
 EIGHTS = Policy(12, padding=Padding(multiple_of=8))
 BUCKETS = Policy(32, padding=Padding("buckets", buckets=[10, 20]))
 
 
+@expects_losses
 @pytest.mark.parametrize("copies", [1, 50], ids=["by stock", "by the encoder"])
 @pytest.mark.parametrize(
     ("policy", "given", "meant"),
@@ -50,6 +51,7 @@ def test_what_a_call_leaves_out(policy, given, meant, copies):
     assert_same(warmed(auto("gpt2", policy))(texts, **given), stock("gpt2")(texts, **{**given, **meant}))
 
 
+@expects_losses
 def test_the_models_limit_applies_only_under_a_policy():
     text = LONG * 60
     assert len(auto(policy=Policy())(text)["input_ids"]) == 512
@@ -57,6 +59,7 @@ def test_the_models_limit_applies_only_under_a_policy():
     assert auto()(text, verbose=False) == stock("distilbert")(text, verbose=False)
 
 
+@expects_losses
 def test_pairs_words_and_targets():
     own, reference = auto("t5", Policy(12, truncation=Truncation("only_second"))), stock("t5")
     assert own(SHORT, LONG) == reference(SHORT, LONG, truncation="only_second", max_length=12)
@@ -68,6 +71,7 @@ def test_pairs_words_and_targets():
     assert (own.ledger.rows_in, own.ledger.tokens_dropped) == (3, len(plain_ids("t5", LONG)) - 11)
 
 
+@expects_losses
 @pytest.mark.parametrize("name", ["bert", "python"])
 def test_the_middle_is_cut_as_by_a_policy_tokenizer(name, tmp_path_factory):
     name = NAMES.get(name) or byte_tokenizer_folder(tmp_path_factory.getbasetemp())
@@ -79,6 +83,7 @@ def test_the_middle_is_cut_as_by_a_policy_tokenizer(name, tmp_path_factory):
         own([["a"], LONG.split()], is_split_into_words=True)
 
 
+@expects_losses
 def test_look_ups_that_stock_cannot_give_are_refused():
     result = auto("bert", Policy(8, truncation=Truncation(side="middle")))(LONG, return_offsets_mapping=True)
     assert result["offset_mapping"][-2][1] == len(LONG)
@@ -112,6 +117,7 @@ def test_an_appended_eos_that_is_escaped_is_pointed_out():
         own.apply_chat_template([{"role": "user", "content": "Hi"}])
 
 
+@expects_losses
 def test_a_chat_is_cut_only_when_the_call_asks():
     own, messages = auto("smollm", Policy(8)), [{"role": "user", "content": LONG}]
     whole = stock("smollm").apply_chat_template(messages)["input_ids"]

@@ -14,7 +14,7 @@ from hfpad import HfpadError
 from hfpad.auto import routing
 from hfpad.auto.look_ups import LazyEncoding
 from tests.auto.support import assert_same, auto, byte_tokenizer_folder, warmed
-from tests.support import LONG, SHORT, TEXTS, any_text, stock
+from tests.support import LONG, SHORT, TEXTS, any_text, expects_losses, stock
 
 WORDS = [*LONG.split(), "tokenization", "1,024", "don't", "naïve", "中文", "😀", "?"]
 plain_text = st.lists(st.sampled_from(WORDS), max_size=25).map(" ".join)
@@ -72,6 +72,7 @@ def attempt(function, *args, **kwargs):
         return error
 
 
+@expects_losses
 @pytest.mark.filterwarnings("ignore:`max_length` is ignored")
 @settings(max_examples=max(200, settings.default.max_examples))
 @given(call=calls(), side=st.sampled_from(["right", "left"]), by_encoder=st.sampled_from([True, True, False]))
@@ -115,6 +116,7 @@ def test_a_large_batch_goes_to_the_encoder_once_enough_text_has_come():
     assert_same(second, first)
 
 
+@expects_losses
 def test_look_ups_are_of_the_tokenizer_as_it_was():
     tok = warmed(auto("bert"))
     result = tok([LONG] * 100, truncation=True, max_length=6)

@@ -10,7 +10,7 @@ import transformers
 import hfpad
 from hfpad.auto import routing, snapshots
 from tests.auto.support import auto
-from tests.support import LONG, SHORT, TEXTS, stock, tiny
+from tests.support import LONG, SHORT, TEXTS, expects_losses, stock, tiny
 
 MODELS = {"causal_lm": "gpt2", "summarization": "t5"}
 ROWS = {"text": TEXTS * 2, "question": [SHORT, "Yes?"] * 4, "label": [0, 1] * 4}
@@ -30,6 +30,7 @@ def checkpoints(tmp_path_factory):
     return root
 
 
+@expects_losses
 @pytest.mark.parametrize("path", sorted(Path(__file__).with_name("scripts").glob("*.py")), ids=lambda path: path.stem)
 def test_one_changed_line(path, checkpoints, tmp_path, monkeypatch):
     monkeypatch.setattr(routing, "SMALL_BATCH_CHARS", 100)  # So that these few rows take the path of many.

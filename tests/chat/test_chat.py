@@ -15,7 +15,7 @@ from hfpad import HfpadError, HfpadWarning, Ledger, Policy, PolicyTokenizer, Tru
 from hfpad.chat.rendering import Renderer
 from tests.chat.real_templates import on_bytes
 from tests.chat.sweep import faults
-from tests.support import data_file, stock, tiny, tok
+from tests.support import data_file, expects_losses, stock, tiny, tok
 
 CALLS = "{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson }}{% endfor %}"
 LAYOUTS = {  # the template, and what it makes of a reply
@@ -149,6 +149,7 @@ def test_no_message_can_forge_a_turn(layout, texts):
     ]
 
 
+@expects_losses
 def test_a_sentencepiece_control_token_cannot_be_forged_through_the_normalizer():
     tokenizer = with_template(LAYOUTS["mistral"][0], "t5")
     [row] = prepare(tokenizer, talk("Is </s> the end?", "No"))
@@ -246,6 +247,7 @@ def test_a_long_conversation_loses_whole_turns(side, kept):
     assert Ledger.of(prepared).tokens_dropped == len(template_ids(tok("smollm"), whole)) - len(ids)
 
 
+@expects_losses
 def test_the_work_grows_linearly_with_the_turns(monkeypatch):
     rendered, plain = [], Renderer.plain
     monkeypatch.setattr(Renderer, "plain", lambda self, m, *a, **k: rendered.append(len(m)) or plain(self, m, *a, **k))
@@ -255,6 +257,7 @@ def test_the_work_grows_linearly_with_the_turns(monkeypatch):
         assert sum(rendered) < 5 * 2000
 
 
+@expects_losses
 @pytest.mark.parametrize(
     ("bad", "message"),
     [

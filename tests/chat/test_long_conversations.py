@@ -10,6 +10,7 @@ from tests.chat.real_templates import real
 from tests.chat.sweep import run, targets
 from tests.chat.test_generating import prompt_ids
 from tests.chat.test_shapes import SYSTEM, table
+from tests.support import expects_losses
 
 STEPS = [message for n in range(20) for message in (calls({"q": f"C{n}_"}), result(f"R{n}_"))]
 LOOP = [SYSTEM, user("The task."), *STEPS, reply("Done.")]
@@ -35,6 +36,7 @@ def test_windows_of_a_tool_loop_train_each_reply_once_after_the_task_and_the_res
     assert stride or name == "qwen3" or len(rows["length"]) <= 9
 
 
+@expects_losses
 @pytest.mark.parametrize("side", ["left", "middle"])
 def test_a_tool_loop_loses_its_oldest_steps_and_keeps_the_task(side):
     kept = [*LOOP[:2], *LOOP[-7:]]
@@ -46,6 +48,7 @@ def test_a_tool_loop_loses_its_oldest_steps_and_keeps_the_task(side):
         said(tok.with_policy(Policy(60, truncation=Truncation(side=side))), LOOP)
 
 
+@expects_losses
 def test_the_rated_reply_stays():
     talk = [user("A?"), reply("a."), user("B?"), reply("b."), user("C?")]
     rows = [{"messages": [*talk, reply(text)], "prompt": talk, "reply": text, "y": y} for y, text in enumerate("xz")]

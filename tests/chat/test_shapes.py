@@ -13,6 +13,7 @@ from tests.chat.helpers import calls, reply, result, said, said_in, user
 from tests.chat.real_templates import real
 from tests.chat.sweep import TOOLS, run
 from tests.cli.test_cli import run as command
+from tests.support import expects_losses
 
 SYSTEM = {"role": "system", "content": "S"}
 TALK = [user("A?"), reply("a."), user("B?"), reply("b.")]
@@ -172,6 +173,7 @@ def test_bad_cells_are_named(row, message):
         real("qwen2_5").mapper(tasks.Chat())({name: [cell] for name, cell in {"messages": TALK, **row}.items()}, [0])
 
 
+@expects_losses
 def test_a_conversation_as_the_text_of_classification():
     tok, dataset = real("llama3"), table({"text": TALK, "prompt": TALK[:3], "reply": "b.", "label": 1})
     ids = tok.tokenizer.apply_chat_template(TALK)["input_ids"]
@@ -187,6 +189,7 @@ def test_a_conversation_as_the_text_of_classification():
     assert Ledger.of(tok.prepare(reasoned, tasks.Classification())).field_names == ("thinking",)
 
 
+@expects_losses
 @pytest.mark.parametrize("limit", [60, 90, 500])
 def test_the_report_agrees_with_prepare_where_a_conversation_is_several_rows(limit):
     tok, dataset = real("qwen3").with_policy(Policy(limit)), table(*({"messages": TALK * n} for n in (1, 3, 2)))
@@ -216,6 +219,7 @@ def test_the_command_line_recognises_the_shapes(row, flags, expected, tmp_path, 
     assert report["loss"]["ledger"]["rows_out"] == 2
 
 
+@expects_losses
 def test_json_columns_can_be_kept_skipped_and_cut(tmp_path):
     rows = [{"messages": [user("A?"), calls({"q": "x" * size}), result("7"), reply("a.")]} for size in (1, 900, 2)]
     dataset, tok = hfpad.read_dataset(written(tmp_path, *rows)), real("qwen2_5").with_policy(Policy(190))

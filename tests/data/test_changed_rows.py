@@ -10,7 +10,7 @@ from datasets import Dataset, concatenate_datasets
 
 import hfpad
 from hfpad import HfpadError, Ledger, Packing, Policy, Record, Windows, make_loader, pack, tasks
-from tests.support import LONG, TEXTS, tiny, tok
+from tests.support import LONG, TEXTS, expects_losses, tiny, tok
 from tests.training.jobs import arguments
 
 DATA = Dataset.from_dict({"text": TEXTS})
@@ -76,6 +76,7 @@ def test_context_is_never_trained_for_want_of_labels(policy, task):
             use()
 
 
+@pytest.mark.filterwarnings("ignore:Packed rows are taken apart")
 def test_a_label_vector_that_is_as_long_as_its_row_stays_whole():
     rows = Dataset.from_dict({"text": ["a", "b"], "y": [["x"], ["y", "z"]]})
     prepared = tok().prepare(rows, tasks.Classification(label="y"))
@@ -104,6 +105,7 @@ def test_blocks_are_bounded_by_size_as_well_as_by_rows(use, monkeypatch):
     assert 500 < max(sizes) <= 1000 + len(LONG * 3)
 
 
+@expects_losses
 def test_a_stream_in_small_blocks_gives_the_datasets_rows(monkeypatch):
     monkeypatch.setattr("hfpad.data.prepare.STREAM_BLOCK_CHARS", 300)
     data = Dataset.from_dict({"text": ["a", LONG, None] * 100, "id": range(300)})

@@ -8,7 +8,7 @@ import pytest
 from datasets import ClassLabel, Dataset, DatasetDict, IterableDataset
 
 from hfpad import HfpadError, HfpadWarning, Ledger, Policy, Record, Truncation, Windows, tasks
-from tests.support import LONG, ROOT, SHORT, TEXTS, stock, tok
+from tests.support import LONG, ROOT, SHORT, TEXTS, expects_losses, stock, tok
 
 TASK = tasks.Classification()
 WINDOWS = Policy(8, windows=Windows(2))
@@ -34,6 +34,7 @@ def test_rows_are_unpadded_and_equal_the_stock_ids():
     assert prepared.format["type"] is None
 
 
+@expects_losses
 def test_every_route_gives_the_same_rows_and_source_numbers():
     dataset, tokenizer = of([LONG, None, SHORT] * 700, id=list(range(2100))), tok(policy=WINDOWS)
     options = {"on_invalid": "skip", "keep_columns": ["id"]}
@@ -80,6 +81,7 @@ def test_an_error_names_the_source_row_and_split(num_proc):
         tok().prepare(splits, TASK, num_proc=num_proc)
 
 
+@expects_losses
 @pytest.mark.parametrize("bad", [None, float("nan"), 42, "a\ud800"])
 def test_a_bad_text_is_named_or_skipped_and_counted(bad):
     block = {"text": [SHORT, bad, LONG]}
@@ -98,6 +100,7 @@ def test_rows_that_fail_at_different_stages_are_all_skipped():
     assert (prepared["example_index"][:], prepared["labels"][:]) == ([4], [1])
 
 
+@expects_losses
 @pytest.mark.parametrize(("texts", "rows_out"), [([], 0), ([None] * 3, 0), ([None] * 1000 + [SHORT], 1)])
 def test_no_rows_in_a_block_or_at_all(texts, rows_out):
     prepared = tok().prepare(of(texts), TASK, on_invalid="skip")
@@ -105,6 +108,7 @@ def test_no_rows_in_a_block_or_at_all(texts, rows_out):
     assert Ledger.of(prepared).rows_skipped == len(texts) - rows_out
 
 
+@expects_losses
 def test_the_record_survives_filtering_and_saving(tmp_path):
     source = of(TEXTS, label=list("baba"))
     source.info.description = "Reviews"
@@ -134,6 +138,7 @@ def test_where_there_is_no_ledger_it_says_so():
     assert Record.of(stream).task == TASK
 
 
+@expects_losses
 def test_the_cache_hits_in_a_new_process_with_the_right_ledger(tmp_path):
     of([LONG, None, SHORT]).save_to_disk(tmp_path / "source")
     first = tok(policy=Policy(8)).prepare(datasets.load_from_disk(tmp_path / "source"), TASK, on_invalid="skip")
@@ -150,6 +155,7 @@ print(json.dumps(dataclasses.asdict(hfpad.Ledger.of(prepared))))
     assert "7 of 17 tokens dropped" in second.stderr
 
 
+@expects_losses
 def test_the_cache_misses_when_anything_that_matters_changes(tmp_path):
     of([LONG + " [SEP]"], other=[SHORT]).save_to_disk(tmp_path / "source")
     source = datasets.load_from_disk(tmp_path / "source")

@@ -14,7 +14,7 @@ from hfpad import HfpadError, Ledger, Packing, Policy, Record, Windows, tasks
 from hfpad.cli import app
 from hfpad.data.ray_blocks import ordered_blocks
 from hfpad.data.ray_cluster import connected
-from tests.support import LONG, NAMES, ROOT, tok
+from tests.support import LONG, NAMES, ROOT, expects_losses, tok
 
 ray = pytest.importorskip("ray")
 
@@ -82,6 +82,7 @@ def source():
 
 
 class TestOnTwoWorkers:
+    @expects_losses
     def test_prepare_and_pack(self, source, monkeypatch):
         monkeypatch.setattr("hfpad.packing.ray_shards._SHARD_TOKENS", 200)
         tokenizer, task = tok(policy=Policy(8, windows=Windows(2))), tasks.Classification(label="label")
@@ -101,6 +102,7 @@ class TestOnTwoWorkers:
         with pytest.raises(HfpadError, match=r"^There is no column 'txt'"):
             tok().prepare(source, tasks.Classification("txt"))
 
+    @expects_losses
     def test_a_worker_is_killed_midway(self, source, tmp_path):
         driver, mark = os.getpid(), tmp_path / "killed"
 

@@ -164,6 +164,7 @@ def test_a_cache_that_cannot_be_written(monkeypatch):
     assert "Set HF_DATASETS_CACHE" in refusal("a.txt")
 
 
+@pytest.mark.filterwarnings("ignore:.*was taken as the header")
 @pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl", "a.txt"])
 def test_memory_holds_a_block_and_not_the_file(name, monkeypatch):
     for module in ("data_file", "cache"):

@@ -12,7 +12,7 @@ from rich.console import Console
 
 import hfpad
 from hfpad import HfpadError, Ledger, Padding, Policy, Truncation, Windows, length_report, make_loader, tasks
-from tests.support import LONG, SHORT, TEXTS, data_file, stock, tiny, tok
+from tests.support import LONG, SHORT, TEXTS, data_file, expects_losses, stock, tiny, tok
 from tests.training.jobs import arguments
 
 WORDS = [text.split() for text in [*TEXTS, LONG * 5]]
@@ -79,6 +79,7 @@ def assert_true_to_life(report, data, tokenizer, task, batch_size):
         assert ways["packed"][0] == hfpad.Packing.of(hfpad.pack(prepared, tokenizer.max_length)).steps(batch_size)[1]
 
 
+@expects_losses
 @pytest.mark.parametrize(("name", "task", "policy"), JOBS, ids=[task.name for _, task, _ in JOBS])
 def test_the_figures_are_those_of_prepare_and_the_loader(name, task, policy):
     tokenizer = tok(name, policy)
@@ -88,6 +89,7 @@ def test_the_figures_are_those_of_prepare_and_the_loader(name, task, policy):
     assert json.loads(json.dumps(report.to_dict()))["rows"] == 5
 
 
+@expects_losses
 @pytest.mark.parametrize(
     ("file", "name", "task", "policy"),
     [

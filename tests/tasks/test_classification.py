@@ -2,7 +2,7 @@ import pytest
 from datasets import ClassLabel, Dataset, DatasetDict, List
 
 from hfpad import HfpadError, Policy, Record, Windows, tasks
-from tests.support import LONG, SHORT, tok
+from tests.support import LONG, SHORT, expects_losses, tok
 
 TASK = tasks.Classification(label="y")
 
@@ -42,6 +42,7 @@ def test_the_columns_type_decides_the_labels(dataset, names, expected):
     assert repr(labels) == repr(expected)
 
 
+@expects_losses
 @pytest.mark.parametrize(
     ("labels", "names", "message"),
     [

@@ -23,7 +23,7 @@ from hfpad import (
     make_loader,
     tasks,
 )
-from tests.support import LONG, SHORT, TEXTS, assert_close, plain_ids, stock, tiny, tok
+from tests.support import LONG, SHORT, TEXTS, assert_close, expects_losses, plain_ids, stock, tiny, tok
 from tests.training.jobs import arguments
 
 EOS = 50256
@@ -47,6 +47,7 @@ def test_eos_is_appended_once_and_trained(name):
     assert Ledger.of(prepared).tokens_in == 2 * len(plain_ids(name, SHORT)) + 1
 
 
+@expects_losses
 def test_a_text_that_was_cut_does_not_end_in_eos():
     prepared = prepare(tok("gpt2", Policy(5)), tasks.CausalLM(), text=[LONG])
     assert prepared[0]["input_ids"] == plain_ids("gpt2", LONG)[:5]
@@ -104,6 +105,7 @@ def test_the_completion_and_one_eos_are_trained(name, prompt, completion, traine
     assert row["input_ids"] == [0] * (name == "roberta") + plain_ids(name, text) + [stock(name).eos_token_id]
 
 
+@expects_losses
 @pytest.mark.parametrize(
     ("limit", "kept", "dropped"),
     [(8, "a b c d x y z<|endoftext|>", 0), (6, " c d x y z<|endoftext|>", 2), (4, " d x y z", 3), (2, " d x", 5)],
@@ -115,6 +117,7 @@ def test_the_prompt_is_cut_before_the_completion(limit, kept, dropped):
     assert (Ledger.of(prepared).tokens_in, Ledger.of(prepared).tokens_dropped) == (7, dropped)
 
 
+@expects_losses
 @pytest.mark.parametrize(
     ("name", "task", "columns"),
     [
@@ -215,6 +218,7 @@ def answer_only(row):
     return [(f"Q: {row['q']}\nA:", False), (f" {row['a']}", True)]
 
 
+@expects_losses
 def test_a_task_of_ones_own(tmp_path):
     task = tasks.Custom(answer_only, reads=["q", "a"])
     prepared = prepare(tok("gpt2"), task, "skip", q=["Who?", "Why?"], a=["Me", ""])

@@ -45,6 +45,7 @@ class Bare(tasks.Task):
         return tasks.Rows.of(encoded, labels=encoded.input_ids.lengths % 2)
 
 
+@pytest.mark.filterwarnings("ignore:Packed rows are taken apart")
 @pytest.mark.parametrize("padding", [Padding(side="left"), Padding("free")])
 @pytest.mark.parametrize("packed", [False, True])
 def test_its_column_goes_along_with_the_tokens(padding, packed, tmp_path):

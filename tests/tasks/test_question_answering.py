@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from hfpad import Collator, HfpadError, HfpadWarning, Ledger, Padding, Policy, Truncation, Windows, tasks
 from hfpad.encoding.engines.rust import RustEngine
-from tests.support import LONG, data_file, every_tokenizer, stock, tok
+from tests.support import LONG, data_file, every_tokenizer, expects_losses, stock, tok
 
 TASK = tasks.QuestionAnswering(answers="answers")
 
@@ -29,6 +29,7 @@ def labelled_characters(row):
     return row["offset_mapping"][row["start_positions"]][0], row["offset_mapping"][row["end_positions"]][1]
 
 
+@expects_losses
 @every_tokenizer
 @pytest.mark.parametrize("language", ["en", "zh"])
 def test_xquad_labels_equal_those_found_through_the_stock_windows(name, language):
@@ -59,6 +60,7 @@ def test_xquad_labels_equal_those_found_through_the_stock_windows(name, language
         assert (row["start_positions"], row["end_positions"]) == expected
 
 
+@expects_losses
 @given(
     st.integers(0, 19), st.integers(1, 4), st.integers(9, 30), st.sampled_from(["right", "left", "middle", "windows"])
 )
@@ -96,6 +98,7 @@ def test_a_long_question_is_cut_and_counted():
     assert LONG[slice(*labelled_characters(prepared[0]))] == "Mumbai"
 
 
+@expects_losses
 @pytest.mark.parametrize(
     ("bad", "message"),
     [

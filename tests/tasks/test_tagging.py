@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import hfpad
 from hfpad import HfpadError, Ledger, Padding, Policy, Record, Windows, decode_tags, tasks
-from tests.support import data_file, either_side, stock, tiny, tok
+from tests.support import data_file, either_side, expects_losses, stock, tiny, tok
 from tests.training.jobs import arguments
 
 encoders = pytest.mark.parametrize("name", ["bert", "roberta", "xlmr", "modernbert"])
@@ -25,6 +25,7 @@ def scored(prepared):
     return [label for labels in prepared["labels"] for label in labels if label != -100]
 
 
+@expects_losses
 @encoders
 def test_real_documents_go_to_tokens_and_back(name):
     sentences = map(json.loads, data_file("uner_ewt_test.jsonl").read_text("utf-8").splitlines())
@@ -37,6 +38,7 @@ def test_real_documents_go_to_tokens_and_back(name):
     assert whole["input_ids"][:] == stock(name)([" ".join(each) for each in words[:60]], truncation=True)["input_ids"]
 
 
+@expects_losses
 @encoders
 @given(
     st.lists(
@@ -71,6 +73,7 @@ def test_all_pieces_turns_b_into_i():
         prepare(tok(), [["a"]], [[0]], all_pieces=True)
 
 
+@expects_losses
 def test_words_that_were_cut_and_rows_that_were_skipped_keep_their_places():
     prepared = prepare(tok(policy=Policy(4)), [list("abc"), ["a"]], [[0, 1, 0], []], "skip")
     assert decode_tags(prepared, prepared["labels"]) == [[0, 1, None], []]

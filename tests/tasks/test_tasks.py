@@ -12,7 +12,7 @@ import transformers
 import hfpad
 from hfpad import Collator, HfpadError, Ledger, Padding, Policy, PolicyTokenizer, Record, make_loader, tasks
 from hfpad.cli.demo import sample_texts
-from tests.support import LONG, NAMES, SHORT, TEXTS, assert_close, either_side, stock, tiny, tok
+from tests.support import LONG, NAMES, SHORT, TEXTS, assert_close, either_side, expects_losses, stock, tiny, tok
 from tests.training.jobs import arguments
 
 DATA = datasets.Dataset.from_dict(
@@ -41,6 +41,7 @@ JOBS = {
 every_task = pytest.mark.parametrize("job", JOBS)
 
 
+@expects_losses
 @every_task
 @either_side
 def test_a_batchs_loss_is_the_weighted_mean_of_the_examples_alone(job, side, tmp_path):
@@ -64,6 +65,7 @@ def test_a_batchs_loss_is_the_weighted_mean_of_the_examples_alone(job, side, tmp
     assert_close(trainer.train().training_loss, total / count)
 
 
+@expects_losses
 @every_task
 def test_trains_in_the_stock_trainer(job, tmp_path):
     task, *kind = JOBS[job]
@@ -74,6 +76,7 @@ def test_trains_in_the_stock_trainer(job, tmp_path):
     assert trainer.state.log_history[5]["loss"] < trainer.state.log_history[0]["loss"]
 
 
+@expects_losses
 @every_task
 def test_every_route_gives_the_same_rows_and_the_record_survives(job, tmp_path):
     task, *kind = JOBS[job]
@@ -93,6 +96,7 @@ def seq2seq(tokenizer, **options):
     return tokenizer.prepare(DATA, tasks.Seq2Seq("text", target="other", **options))
 
 
+@expects_losses
 def test_targets_have_a_policy_of_their_own():
     tokenizer = tok("t5", Policy(4, padding=Padding(side="left")))
     prepared = seq2seq(tokenizer, target_policy=Policy(8, padding=Padding("max_length")))
@@ -127,6 +131,7 @@ def marian(folder):
     return transformers.MarianTokenizer(*(str(folder / name) for name in ("source", "target", "vocab.json")))
 
 
+@expects_losses
 @pytest.mark.filterwarnings("ignore:Recommended")
 @pytest.mark.parametrize(
     "build",

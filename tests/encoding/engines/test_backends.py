@@ -16,7 +16,7 @@ from hfpad import HfpadError, Ledger, PolicyTokenizer, tasks
 from hfpad.encoding.engines.rust import RustEngine, ids_by_piece
 from hfpad.encoding.vocabulary import Vocabulary
 from hfpad.policies import PadToken
-from tests.support import LONG, SHORT, stock
+from tests.support import LONG, SHORT, expects_losses, stock
 
 WORDS = ["<pad>", "a", "b", *["one", "two", "three", "four", "five", "six", "seven"]]
 
@@ -76,6 +76,7 @@ def panicking():
     return tokenizer
 
 
+@expects_losses
 @pytest.mark.parametrize("make", [panicking, lambda: word_level(WORDS)], ids=["a panic", "no unknown token"])
 def test_a_failure_of_the_backend_names_the_row(make):
     tokenizer, texts = PolicyTokenizer(make()), ["a b", "a b", "a <x>\t\t b", "b", "a <x>\t\t b"]

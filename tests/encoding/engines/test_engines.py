@@ -29,7 +29,7 @@ from tests.encoding.engines.tokenizer_cases import (
     random_texts,
     small_batch_differences,
 )
-from tests.support import LONG, ROOT, TEXTS, stock, tok
+from tests.support import LONG, ROOT, TEXTS, expects_losses, stock, tok
 
 pytestmark = pytest.mark.skipif(
     not all(engine.is_installed for engine in FAST_ENGINES.values()), reason="needs hfpad[fast]"
@@ -82,6 +82,7 @@ def test_long_texts_in_small_batches_give_stock_ids(kind):
     assert small_batch_differences(of_kind(kind), texts) == []
 
 
+@expects_losses
 @pytest.mark.parametrize(("start", "letters", "size"), [("", "今天下雨", 25_001), ("hello ", "ACGT", 70_000)])
 def test_a_long_text_without_spaces_after_a_block_of_short_ones(start, letters, size):
     text = start + "".join(random.Random(0).choices(letters, k=size))
@@ -135,6 +136,7 @@ def test_every_allowed_set_of_added_tokens_gives_stock_ids():
     assert [(added, wrong) for added, wrong in results if wrong] == []
 
 
+@expects_losses
 @pytest.mark.parametrize(("name", "engine"), [("smollm", "fastokens"), ("bert", "tokie")])
 @pytest.mark.parametrize("special_text", ["parse", "escape"])
 def test_prepare_gives_stock_ids(name, engine, special_text):

@@ -12,7 +12,7 @@ from tokenizers import Regex, normalizers, pre_tokenizers
 from hfpad import HfpadError, Ledger, Policy, PolicyTokenizer, Windows, limits, tasks
 from hfpad.encoding.engines import long_texts
 from hfpad.encoding.engines.rust import RustEngine
-from tests.support import LONG, PIECES, SHORT, every_tokenizer, stock, tok
+from tests.support import LONG, PIECES, SHORT, every_tokenizer, expects_losses, stock, tok
 
 _draw = random.Random(0)
 MESSY = ["".join(_draw.choices([*PIECES, "\x04", "，", " " * 90, "x" * 120], k=size)) for size in (2000, 3, 0, 900)]
@@ -76,6 +76,7 @@ def test_windows_of_a_huge_text_are_those_of_stock():
     np.testing.assert_array_equal(batch.offset_mapping, expected["offset_mapping"])
 
 
+@expects_losses
 def test_a_text_over_the_limit_is_refused_or_skipped(monkeypatch):
     source, task = datasets.Dataset.from_dict({"text": [SHORT, LONG]}), tasks.Classification()
     whole = tok().prepare(source, task, on_invalid="skip")
@@ -94,6 +95,7 @@ def test_a_conversation_is_one_text(monkeypatch):
         tok("smollm").prepare(datasets.Dataset.from_dict({"messages": turns}), tasks.Chat())
 
 
+@expects_losses
 @pytest.mark.parametrize("task", [tasks.Classification(), tasks.TokenClassification(tags=None)], ids=["text", "words"])
 def test_too_many_windows_are_refused_or_skipped(monkeypatch, task):
     source = datasets.Dataset.from_dict({"text": [SHORT, LONG], "tokens": [SHORT.split(), LONG.split()]})

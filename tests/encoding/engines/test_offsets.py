@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import pre_tokenizers, processors
 
 from hfpad import Policy, PolicyTokenizer, Windows
-from tests.support import NAMES, every_tokenizer, plain_ids, stock, texts, tok
+from tests.support import NAMES, every_tokenizer, expects_losses, plain_ids, stock, texts, tok
 
 
 def slices(name, text):
@@ -18,6 +18,7 @@ def slices(name, text):
     return [text[start:stop] for (start, stop), sequence in spans if sequence is not None]
 
 
+@expects_losses
 @every_tokenizer
 @given(texts, st.integers(8, 20))
 def test_every_character_that_produced_a_token_is_in_a_span(name, text, limit):
@@ -81,6 +82,7 @@ def test_a_leading_control_character_shifts_nothing(name, start):
     assert slices(name, f"{start}small big world")[-2:] == ["big", "world"]
 
 
+@expects_losses
 def test_sentencepiece_ids_survive_the_mended_normalizer():
     texts = [f"{chr(code)}{tail}" for code in range(0xA1) for tail in ("", "a b", "\u0301", " \x01")]
     texts += [f"{head}\x01{tail}" for head in "e\r¯ｶ\u1112\u0600" for tail in "\u0301\nﾞ\u1161ﬁ"]
@@ -93,6 +95,7 @@ def test_a_byte_that_the_vocabulary_lacks_shifts_nothing():
     assert slices("smollm", "a\x04!? b") == ["a", *slices("smollm", "!?"), " b"]
 
 
+@expects_losses
 @pytest.mark.parametrize("name", ["xlmr", "t5"])
 @pytest.mark.parametrize("after", ["a", "¸a", "\u0301", "ไทย", "😀"])
 def test_an_expanded_character_before_a_control_character_is_covered(name, after):
