@@ -1,6 +1,7 @@
 """The span decoder, on logits made by hand, and the SQuAD metrics."""
 
 import math
+from functools import cache
 
 import datasets
 import numpy as np
@@ -21,7 +22,10 @@ def prepare(contexts, name="bert", policy=None):
 
 def peaks(prepared, column):
     """Logits that point at the labelled token, in the windows that hold the answer."""
-    rows = [np.eye(row["length"])[row[column]] * 30 * (row[column] > 0) for row in prepared]
+    rows = [
+        (np.arange(row["length"]) == row[column]) * 30.0 * (row[column] > 0)
+        for row in prepared.select_columns(["length", column])
+    ]
     return pad_sequences(rows, -100)
 
 
@@ -48,18 +52,18 @@ def test_equals_the_obvious_search(seed, size, longest, may_decline):
 
 
 @pytest.mark.parametrize("name", ["modernbert", "smollm", "roberta", "xlmr", "bert"])
-@pytest.mark.filterwarnings("ignore:.*10 unknown tokens:hfpad.errors.HfpadWarning")  # BERT lacks some Chinese.
+@pytest.mark.filterwarnings("ignore:.* unknown tokens:hfpad.errors.HfpadWarning")  # BERT lacks some Chinese.
 def test_gold_spans_go_to_tokens_and_back(name):
     examples = hfpad.read_squad(data_file("xquad.en.json")).select(range(0, 1190, 3))
     prepared = tok(name, Policy.for_qa()).prepare(examples, tasks.QuestionAnswering(answers="answers"))
     logits = [peaks(prepared, column) for column in ("start_positions", "end_positions")]
     found = decode_answers(prepared, examples, *logits, max_answer_len=64, align_to_words=False)
 
-    checked = 0
+    checked, whole = 0, tok(name, Policy(windows=Windows(0)))
+    spans_in = cache(lambda context: whole(context).offset_mapping.reshape(-1, 2).tolist())
     for example, answer in zip(examples, found, strict=True):
         context, [gold], [start] = example["context"], *example["answers"].values()
-        spans = tok(name, Policy(windows=Windows(0)))(context).offset_mapping.reshape(-1, 2).tolist()
-        edges = {edge for a, b in spans for edge in (b - len(context[a:b].lstrip()), b)}
+        edges = {edge for a, b in spans_in(context) for edge in (b - len(context[a:b].lstrip()), b)}
         assert gold in answer["answer"]
         if {start, start + len(gold)} <= edges:
             checked += 1

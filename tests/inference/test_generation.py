@@ -38,6 +38,7 @@ def assert_as_alone(model, prompts, options):
     assert [text.strip() for text in hfpad.generate(model, tokenizer(), prompts, **options)] == expected
 
 
+@cache
 def early_tokens():
     """Tokens that end some continuations early, at different steps."""
     return [new_ids(decoder(), prompt, **GREEDY)[step] for step, prompt in enumerate(PROMPTS[1:4])]

@@ -27,6 +27,7 @@ def reader(name=None):
     return hfpad.pipeline("question-answering", model=name, progress=False)
 
 
+@cache
 def random_reader(name="bert", side="right"):
     model, _ = tiny("bert", "ForQuestionAnswering", vocab_size=len(stock(name)))
     return hfpad.pipeline(model=model, tokenizer=tok(name, Policy(padding=Padding(side=side))), progress=False)
