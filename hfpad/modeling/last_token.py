@@ -52,7 +52,9 @@ def read_last_token(wrapper: torch.nn.Module, tokenizer: transformers.PreTrained
 
 
 @uncompiled
-def _move_last_state(config: Any, backbone: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], output: Any) -> Any:
+def _move_last_state(
+    config: Any, backbone: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], output: Any
+) -> Any:
     ids, mask = args[0] if args else kwargs.get("input_ids"), kwargs.get("attention_mask")
     if mask is None and ids is not None and len(ids) == 1:
         mask = torch.ones_like(ids)

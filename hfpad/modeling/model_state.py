@@ -82,7 +82,8 @@ def evaluating(model: torch.nn.Module) -> Iterator[Switches]:
     try:
         with torch.no_grad():
             with turn(model), books:
-                model.eval()
+                if any(each.training for each in modules):
+                    model.eval()
             yield switches
     finally:
         torch.clear_autocast_cache()  # Weights that were cast without gradients must not serve a training step.
@@ -92,13 +93,14 @@ def evaluating(model: torch.nn.Module) -> Iterator[Switches]:
 
 
 def _hand_back(model: torch.nn.Module, modes: dict[Any, tuple[bool, bool]]) -> None:
-    if _own_modes.keys().isdisjoint(model.modules()) and model in modes:
-        model.train(modes[model][0])  # Hub kernels follow this call, and not the flags.
+    if model in modes and modes[model][0] and _own_modes.keys().isdisjoint(model.modules()):
+        model.train()  # Hub kernels follow this call, and not the flags.
     for module, (was_training, was_unscaled) in modes.items():
         if was_unscaled:  # RWKV divides its weights in place when it first runs in evaluation mode.
             module.training = True
             module._rescale_layers()
-        module.training = was_training
+        if module.training != was_training:
+            module.training = was_training
 
 
 @contextlib.contextmanager
