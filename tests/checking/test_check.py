@@ -17,7 +17,7 @@ from tests.checking import setups
 from tests.checking.setups import FAULTY, SOUND, TEXTS, Parts, checked, table
 from tests.support import IS_LOWEST, NAMES
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = pytest.mark.filterwarnings("ignore:hfpad.check (found|could)")
 PARTS = Parts()
 NOTES = {"padding_waste", "shared_prefixes", "rows_at_the_limit", "prompt_is_trained"}
 KINDS = NOTES.union(*(kinds for _, kinds in FAULTY.values()))

@@ -93,10 +93,9 @@ class Comparison:
 
     def _consumed(self, answer: torch.Tensor) -> torch.Tensor:
         answer = answer.detach().float()
-        if answer.shape[-1] == self._words:
-            answer = answer.log_softmax(-1).where(answer > _MASKED, answer.amax(-1, keepdim=True) * 0)
-        answer = answer[..., :: math.ceil(answer.shape[-1] / _MOST_FEATURES)]
-        return answer.masked_fill(answer < _MASKED, 0)
+        sample = answer[..., :: math.ceil(answer.shape[-1] / _MOST_FEATURES)]
+        constant = answer.logsumexp(-1, keepdim=True) if answer.shape[-1] == self._words else 0
+        return (sample - constant).masked_fill(sample < _MASKED, 0)
 
 
 class _RandomRounding(TorchFunctionMode):
