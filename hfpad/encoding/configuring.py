@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
+import torch
 import transformers
 
 from hfpad.encoding.setup import Setup
@@ -20,7 +20,7 @@ from hfpad.modeling.probes.rows import TEXT, ProbeTokens
 from hfpad.policies import Policy
 
 
-def configured(setup: Setup, model: Any, *, probe: bool = True) -> Setup:
+def configured(setup: Setup, model: torch.nn.Module, *, probe: bool = True) -> Setup:
     """A setup that knows this model, which gets the setup's pad token. A model that is refused stays as it was."""
     if isinstance(model, transformers.PreTrainedConfig):
         raise HfpadError("configure takes a model. To describe one by its config, pass model=config instead.")
@@ -34,7 +34,9 @@ def configured(setup: Setup, model: Any, *, probe: bool = True) -> Setup:
     return setup.with_facts(replace(setup.facts, skips_pad_id=False)) if reads_last_token(unwrap(model)) else setup
 
 
-def described(vocabulary: Vocabulary, policy: Policy, model: Any) -> Setup:
+def described(
+    vocabulary: Vocabulary, policy: Policy, model: ModelFacts | transformers.PreTrainedConfig | torch.nn.Module
+) -> Setup:
     """A new setup for stored facts; for a config, which is read; or for a model, which is tried but not changed."""
     if isinstance(model, ModelFacts):
         facts = model
@@ -45,7 +47,7 @@ def described(vocabulary: Vocabulary, policy: Policy, model: Any) -> Setup:
     return Setup.resolve(vocabulary, policy, facts).announced()
 
 
-def as_run(facts: ModelFacts, model: Any) -> ModelFacts:
+def as_run(facts: ModelFacts, model: torch.nn.Module) -> ModelFacts:
     """Padding that a model skips, after `padding_free`, crosses no threshold."""
     forward = flat_forward_of(model)
     return replace(facts, threshold=None) if forward and not (forward.keeps_padding or facts.virtual_tokens) else facts

@@ -16,25 +16,25 @@ class _Reached(Exception):
     """Ends a forward pass at the backbone, and carries its output."""
 
 
-def backbone_of(model: Any) -> Any:
+def backbone_of(model: torch.nn.Module) -> Any:
     """The model without its head; of an encoder-decoder, the encoder."""
     inner = unwrap(model)
     return inner.get_encoder() if inner.config.is_encoder_decoder else inner.base_model
 
 
-def module_under_head(model: Any) -> Any:
+def module_under_head(model: torch.nn.Module) -> Any:
     """The module that a head calls with the ids. OPT's head reaches past its base model, to a decoder."""
     base = unwrap(model).base_model
     decoder = getattr(base, "decoder", None)
     return decoder if isinstance(decoder, transformers.PreTrainedModel) else base
 
 
-def run_backbone(model: Any, inputs: Mapping[str, torch.Tensor]) -> Any:
+def run_backbone(model: torch.nn.Module, inputs: Mapping[str, torch.Tensor]) -> Any:
     """The backbone's output. A learned prompt is added by PEFT's wrapper, so that is entered, and left at the head."""
     if not virtual_tokens(model):
         return backbone_of(model)(**inputs)
 
-    def stop(module: Any, args: Any, output: Any) -> None:
+    def stop(module: torch.nn.Module, args: Any, output: Any) -> None:
         raise _Reached(output)
 
     if unwrap(model).config.is_encoder_decoder:

@@ -27,7 +27,7 @@ class Classifier:
     has_stock_loss: bool
 
     @classmethod
-    def of(cls, wrapper: Any) -> Classifier | None:
+    def of(cls, wrapper: torch.nn.Module) -> Classifier | None:
         model = find_model(wrapper)
         labels_tokens = has_head(model, "ForTokenClassification")
         if model is None or not (labels_tokens or has_head(model, "ForSequenceClassification")):

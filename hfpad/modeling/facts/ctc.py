@@ -14,7 +14,7 @@ from hfpad.schema import IGNORE, Column, Schema
 CTC_LABELS = Schema({"labels": Column("target", per="target_token", fill=IGNORE)}, loss="rows")
 
 
-def ctc_reduction(wrapper: Any) -> str | None:
+def ctc_reduction(wrapper: torch.nn.Module) -> str | None:
     """Whether a model's CTC loss is the `"mean"` or the `"sum"` over its rows. None if it has another head."""
     model = find_model(wrapper)
     if model is None or not has_head(model, "ForCTC"):
@@ -22,7 +22,7 @@ def ctc_reduction(wrapper: Any) -> str | None:
     return getattr(model.config, "ctc_loss_reduction", "mean")
 
 
-def frame_counter(model: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
+def frame_counter(model: torch.nn.Module) -> Callable[[torch.Tensor], torch.Tensor] | None:
     """What turns the lengths of a CTC model's inputs into those of its logits. transformers has no public name."""
     names = ("_get_feat_extract_output_lengths", "_get_subsampling_output_length")
     return next((getattr(model, name) for name in names if hasattr(model, name)), None)

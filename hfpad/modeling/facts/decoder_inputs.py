@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from hfpad.modeling.facts.model_facts import find_model
@@ -22,7 +20,7 @@ def without_start_token(labels: torch.Tensor, start: int) -> torch.Tensor:
     return moved[:, :-1] if (moved[:, -1] == IGNORE).all() else moved
 
 
-def decoder_inputs_for(model: Any, labels: torch.Tensor) -> torch.Tensor | None:
+def decoder_inputs_for(model: torch.nn.Module, labels: torch.Tensor) -> torch.Tensor | None:
     """The labels shifted one step to the right, as the model would shift them. None if it needs no such inputs."""
     inner = find_model(model)
     if inner is None:

@@ -11,7 +11,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import transformers
 
@@ -20,6 +20,9 @@ from hfpad.modeling.facts import structure
 from hfpad.modeling.facts.adapters import virtual_columns, virtual_tokens
 from hfpad.modeling.facts.thresholds import Threshold, find_threshold
 from hfpad.settings import Settings
+
+if TYPE_CHECKING:
+    from torch.nn import Module
 
 _POSITION_TABLE = re.compile(r"(^|\.)(position_embeddings?|embed_positions|positions_embed|pos_emb|wpe)$")
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -80,7 +83,7 @@ class ModelFacts(Settings):
         return {"threshold": Threshold}
 
     @classmethod
-    def of(cls, model: Any) -> ModelFacts:
+    def of(cls, model: Module | transformers.PreTrainedConfig) -> ModelFacts:
         """Read a model, a wrapper around one (PEFT, DDP, compiled), or a config. Nothing is run."""
         if isinstance(model, transformers.PreTrainedConfig):
             skeleton = _skeleton(model)
@@ -92,7 +95,7 @@ class ModelFacts(Settings):
         return cls._read(model, inner, structure.labels_of(inner))
 
     @classmethod
-    def _read(cls, outer: Any, model: Any, labels: str | None) -> ModelFacts:
+    def _read(cls, outer: Module, model: transformers.PreTrainedModel, labels: str | None) -> ModelFacts:
         import torch
 
         inputs = {name for layer in _layers_around(outer, model) for name in structure.forward_parameters(layer)}
@@ -202,7 +205,7 @@ def other_side(side: str) -> Literal["left", "right"]:
     return "right" if side == "left" else "left"
 
 
-def find_model(wrapper: Any) -> Any | None:
+def find_model(wrapper: object) -> Any | None:
     """The transformers model in a wrapper, if it holds one."""
     import torch
 
@@ -210,7 +213,7 @@ def find_model(wrapper: Any) -> Any | None:
     return next((module for module in modules if isinstance(module, transformers.PreTrainedModel)), None)
 
 
-def unwrap(wrapper: Any) -> Any:
+def unwrap(wrapper: object) -> Any:
     """The transformers model in a wrapper, which must hold one."""
     model = find_model(wrapper)
     if model is None:
@@ -244,7 +247,7 @@ def _skeleton(config: Any) -> Any | None:
     return None
 
 
-def _layers_around(outer: Any, model: Any) -> list[Any]:
+def _layers_around(outer: Module, model: Module) -> list[Any]:
     """Every module from the outermost wrapper down to the model."""
     path = next(name for name, module in outer.named_modules() if module is model)
     layers = [outer]

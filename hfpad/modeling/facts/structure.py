@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 READS_LAST_TOKEN = "_hfpad_reads_last_token"
 
@@ -15,22 +19,22 @@ _LABELS_BY_HEAD = {
 }
 
 
-def forward_parameters(module: Any) -> set[str]:
+def forward_parameters(module: Module) -> set[str]:
     parameters = inspect.signature(module.forward).parameters.values()
     return {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
 
-def has_head(model: Any, suffixes: str | tuple[str, ...]) -> bool:
+def has_head(model: Module | None, suffixes: str | tuple[str, ...]) -> bool:
     """Whether a model's class, or one that it inherits from, is named like `ForMultipleChoice`."""
     return any(kind.__name__.endswith(suffixes) for kind in type(model).__mro__)
 
 
-def labels_of(model: Any) -> str | None:
+def labels_of(model: PreTrainedModel) -> str | None:
     generative = ("seq2seq" if model.config.is_encoder_decoder else "causal_lm") if model.can_generate() else None
     return next((task for head, task in _LABELS_BY_HEAD.items() if has_head(model, head)), generative)
 
 
-def is_decoder(config: Any) -> bool:
+def is_decoder(config: PreTrainedConfig) -> bool:
     from transformers.models.auto import modeling_auto
 
     return (
@@ -40,12 +44,12 @@ def is_decoder(config: Any) -> bool:
     )
 
 
-def pools(model: Any) -> bool:
+def pools(model: PreTrainedModel) -> bool:
     """Whether a model's head gives one answer for a whole row."""
     return has_head(model, (*_POOLING_HEADS, "ForQuestionAnswering"))
 
 
-def pooled_column(model: Any) -> Literal["first", "last"] | None:
+def pooled_column(model: PreTrainedModel) -> Literal["first", "last"] | None:
     config = model.config
     if not has_head(model, _POOLING_HEADS) or config.is_encoder_decoder:
         return None
@@ -55,17 +59,17 @@ def pooled_column(model: Any) -> Literal["first", "last"] | None:
     return None if is_masked_mean or skips_pad_id(model) else "first"
 
 
-def skips_pad_id(model: Any) -> bool:
+def skips_pad_id(model: PreTrainedModel) -> bool:
     """A decoder's classifier, whose output layer transformers calls `score`."""
     return has_head(model, _POOLING_HEADS) and (is_decoder(model.config) or hasattr(model, "score"))
 
 
-def reads_last_token(model: Any) -> bool:
+def reads_last_token(model: PreTrainedModel) -> bool:
     """Whether `last_token.py` has made such a head go by the mask."""
     return READS_LAST_TOKEN in vars(model)
 
 
-def counted_id(model: Any) -> int | None:
+def counted_id(model: PreTrainedModel) -> int | None:
     """BART's classifier reads the last EOS. Longformer's QA head finds the question by the separators."""
     config, number = model.config, None
     if config.is_encoder_decoder:

@@ -112,12 +112,13 @@ class ModelProbe:
             BatchFails: If only the batch fails, and both times.
         """
         try:
-            return self.run(batch)
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
+            return self._or_fails(batch)
+        except BatchFails:
             _log.info("%s failed on a trial batch.", type(self._inner).__name__, exc_info=True)
         reference.runs[0]()
+        return self._or_fails(batch)
+
+    def _or_fails(self, batch: Callable[[], T]) -> T:
         try:
             return self.run(batch)
         except Exception as error:
