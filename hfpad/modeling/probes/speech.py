@@ -1,12 +1,9 @@
-"""Speech models on padded frames. Many normalize or convolve over time, so that no mask hides the padding.
-
-Such a model runs once for each length in a batch, and its outputs are joined as if it had run once.
-"""
+"""Whether a mask hides padded frames from a speech model. Many normalize or convolve over time, and then none does."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +49,7 @@ class PaddedClips:
         """Whether the shortest clip gets the same output alone and padded on the right to twice its length."""
         if normalizes_over_time(model) or not _takes_mask(forward):
             return False
-        alone = self._rows(self.lengths.argmin()[None], forward)
+        alone = self._shortest()
         doubled = {key: torch.cat([alone[key], 0 * alone[key]], 1) for key in (self.name, "attention_mask")}
         probe = ModelProbe(model)
         with probe.trial():
@@ -63,31 +60,17 @@ class PaddedClips:
                 return False
             return reference.is_rounding(reference.difference(answer, tokens=len(reference.expected[0])))
 
-    def run_by_length(self, forward: Forward, share_of: Callable[[Inputs], float], fill: float) -> Any:
-        """The output that the clips get without their padding, filled up on the right.
-
-        Args:
-            share_of: For some of the rows, what their loss is multiplied by in the batch's.
-        """
-        lengths = self.lengths
-        groups = [(lengths == length).nonzero()[:, 0] for length in lengths.unique()]
-        parts = [self._rows(rows, forward) for rows in groups]
-        outputs = [forward(**part) for part in parts]
-        return _joined(outputs, [*map(share_of, parts)], torch.cat(groups).argsort().tolist(), fill)
-
-    def _rows(self, rows: torch.Tensor, forward: Forward) -> dict[str, Any]:
-        """The inputs for some rows of one length, with no padding."""
-        part = dict(self.inputs)
-        for key, values in part.items():
+    def _shortest(self) -> dict[str, Any]:
+        """The inputs for the shortest clip, with no padding."""
+        alone, row = dict(self.inputs), int(self.lengths.argmin())
+        for key, values in alone.items():
             if key in (self.name, "attention_mask"):
-                part[key] = values[rows][self.is_real[rows]].unflatten(0, (len(rows), -1))
+                alone[key] = values[row][self.is_real[row]][None]
             elif torch.is_tensor(values) and values.ndim:
                 if values.ndim > (2 if key in _TARGETS else 1):
                     raise HfpadError(f"These clips cannot be run apart with {key!r}. Use batches of one row.")
-                part[key] = values[rows]
-        if not _takes_mask(forward):
-            del part["attention_mask"]
-        return part
+                alone[key] = values[row][None]
+        return alone
 
 
 def first_output(output: Any) -> torch.Tensor | None:
@@ -99,21 +82,3 @@ def first_output(output: Any) -> torch.Tensor | None:
 def _takes_mask(forward: Forward) -> bool:
     parameters = inspect.signature(forward).parameters.values()
     return any(each.name == "attention_mask" or each.kind is each.VAR_KEYWORD for each in parameters)
-
-
-def _joined(parts: Sequence[Any], shares: Sequence[float], order: Sequence[int], fill: float) -> Any:
-    """Outputs as one: losses are added by their shares, and rows put in order. A cache becomes None."""
-    first = parts[0]
-    if isinstance(first, Mapping):
-        return type(first)(**{key: _joined([part[key] for part in parts], shares, order, fill) for key in first})
-    if isinstance(first, tuple):  # LayerDrop may leave some shorter.
-        return tuple(_joined(each, shares, order, fill) for each in zip(*parts, strict=False))
-    if not torch.is_tensor(first):
-        return None
-    if not first.ndim:  # A mean over no targets is NaN.
-        return sum(loss * share if share else loss.nan_to_num() * 0 for loss, share in zip(parts, shares, strict=True))
-    rows = [row for part in parts for row in part]
-    joined = first.new_full((len(rows), *map(max, zip(*(row.shape for row in rows), strict=True))), fill)
-    for place, number in enumerate(order):
-        joined[place][tuple(map(slice, rows[number].shape))] = rows[number]
-    return joined
