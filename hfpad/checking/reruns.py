@@ -19,6 +19,7 @@ from hfpad.checking.findings import NotRun
 from hfpad.checking.subject import Example, Subject, on_device
 from hfpad.modeling.facts.model_facts import find_model
 from hfpad.modeling.probes.probe import ModelProbe, answer_in
+from hfpad.modeling.threads import in_this_thread
 from hfpad.schema import IGNORE
 from hfpad.training.dry_run import step_losses
 
@@ -98,7 +99,7 @@ def _model_inputs(subject: Subject, batch: Mapping[str, Any]) -> dict[str, Any]:
 
         with contextlib.ExitStack() as hooks:
             for module in {subject.model} if inner is None else {subject.model, inner, inner.base_model}:
-                hooks.enter_context(module.register_forward_pre_hook(intercept, with_kwargs=True))
+                hooks.enter_context(module.register_forward_pre_hook(in_this_thread(intercept), with_kwargs=True))
             try:
                 step_losses(subject.trainer, [batch], is_plain=True)
             except _Intercepted as call:

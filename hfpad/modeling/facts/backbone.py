@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,8 +35,11 @@ def run_backbone(model: torch.nn.Module, inputs: Mapping[str, torch.Tensor]) -> 
     if not virtual_tokens(model):
         return backbone_of(model)(**inputs)
 
+    owner = threading.get_ident()
+
     def stop(module: torch.nn.Module, args: Any, output: Any) -> None:
-        raise _Reached(output)
+        if threading.get_ident() == owner:
+            raise _Reached(output)
 
     if unwrap(model).config.is_encoder_decoder:
         last, inputs = backbone_of(model), {**inputs, "decoder_input_ids": inputs["input_ids"][:, :1]}

@@ -20,6 +20,7 @@ from hfpad.modeling.head.at_targets import loss_only
 from hfpad.modeling.head.output_layer import Head, Step, is_hooked
 from hfpad.modeling.probes.probe import CouldNotTry, ModelProbe
 from hfpad.modeling.stand_in import StandIn
+from hfpad.modeling.threads import in_this_thread
 from hfpad.schema import IGNORE
 
 _CASTS = (torch.Tensor.float, torch.Tensor.to, torch.Tensor.type_as, torch.Tensor.contiguous)
@@ -128,7 +129,7 @@ class _Trace(TorchFunctionMode):
             calls.append((args[0], output))
             self._depths[id(output)] = 0, output
 
-        with layer.register_forward_hook(begin), self:
+        with layer.register_forward_hook(in_this_thread(begin)), self:
             self.loss = model(**inputs)["loss"]
         if len(calls) != 1 or calls[0][0].shape[:-1] != inputs["labels"].shape:
             raise _Unsuitable("it does not call its output layer once, on all tokens")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from hfpad.modeling.padding_free.flat_forward import FlatForward
 from hfpad.modeling.padding_free.flat_ids import FlatIds
 from hfpad.modeling.padding_free.mixers import find_mixers
 from hfpad.modeling.probes.probe import BatchFails, ModelProbe, answer_in
+from hfpad.modeling.threads import attribute_set, in_this_thread
 
 T = TypeVar("T")
 
@@ -75,7 +76,7 @@ class FlatTrial:
             embedded[0].split([len(row) for row in self._rows])[_SUSPECT].fill_(torch.nan)
             return embedded
 
-        with self._embedding.register_forward_hook(poison):
+        with self._embedding.register_forward_hook(in_this_thread(poison)):
             outputs = self._flat(self._rows)
         return any(output.isnan().any() for number, output in enumerate(outputs) if number != _SUSPECT)
 
@@ -97,9 +98,9 @@ class FlatTrial:
         trunk, other = self._rows[1], self._rows[0]
         branch = torch.cat([trunk[: len(trunk) * 3 // 4], other])[: len(trunk)]
         rows = [branch, trunk, other, trunk[: len(trunk) // 2], torch.cat([branch[:-3], other[:1]]), trunk]
-        with self._set(shares_prefixes=True):
+        with self._set("shares_prefixes", True):
             shared = self._flat(rows)
-        with self._set(shares_prefixes=False):
+        with self._set("shares_prefixes", False):
             return self._equal(shared, [partial(self._single, row) for row in rows])
 
     def can_take_token_types(self) -> bool:
@@ -109,7 +110,7 @@ class FlatTrial:
             return True  # It looks them up in a table, which may have only one row, or it ignores them.
         rows = self._rows[0], self._rows[_SUSPECT]
         types = torch.zeros_like(rows[0]), torch.ones_like(rows[1])
-        with self._set(takes_token_types=True):
+        with self._set("takes_token_types", True):
             flat = self._flat(rows, token_type_ids=torch.cat(types)[None])[1]
         return self._equal([flat], [partial(self._single, rows[1], token_type_ids=types[1][None])])
 
@@ -145,7 +146,7 @@ class FlatTrial:
             leaves.append(embedded.detach().requires_grad_())
             return leaves[-1].clone()
 
-        with torch.enable_grad(), self._embedding.register_forward_hook(cut):
+        with torch.enable_grad(), self._embedding.register_forward_hook(in_this_thread(cut)):
             output = run()
             mix = torch.arange(output.shape[-1], device=output.device).cos()
             [gradient] = torch.autograd.grad((output * mix).sum(), leaves[0])
@@ -162,15 +163,8 @@ class FlatTrial:
         ids, lengths = torch.cat(list(rows))[None], [len(row) for row in rows]
         for name, value in BatchLayout.flat(lengths).model_inputs().items():
             inputs[name] = value if isinstance(value, int) else torch.from_numpy(value).to(ids.device)
-        with self._set(pools=False):  # The head is not being run.
+        with self._set("pools", False):  # The head is not being run.
             return answer_in(self._model(input_ids=ids.as_subclass(FlatIds), **inputs))[0].split(lengths)
 
-    @contextlib.contextmanager
-    def _set(self, **settings: bool) -> Iterator[None]:
-        own = vars(FlatForward.on(self._backbone))
-        before = {name: own[name] for name in settings}
-        own.update(settings)
-        try:
-            yield
-        finally:
-            own.update(before)
+    def _set(self, name: str, value: bool) -> contextlib.AbstractContextManager[None]:
+        return attribute_set(FlatForward.on(self._backbone), name, value)

@@ -20,6 +20,7 @@ from hfpad.modeling.padding_free.attention import BASES, PREFIX, has_kernel
 from hfpad.modeling.padding_free.flat_forward import FlatForward
 from hfpad.modeling.padding_free.flat_probe import FlatTrial
 from hfpad.modeling.probes.probe import BatchFails, ModelProbe
+from hfpad.modeling.threads import turn
 
 M = TypeVar("M", bound=torch.nn.Module)
 
@@ -46,17 +47,18 @@ def padding_free(model: M, *, enabled: bool = True, share_prefixes: bool = False
     Raises:
         HfpadError: If its answers would change, or if it could not be tried. The model is then as it was.
     """
-    inner, restore = unwrap(model), restorer_of(model)
-    _undo(inner)
-    try:
-        if enabled and (fault := _fault_in_design(model) or _install(model, share_prefixes)):
-            raise HfpadError(
-                f"{type(inner).__name__} cannot run without padding: {fault}. Use length grouping instead, "
-                "with max_tokens or train_sampling_strategy='group_by_length', and a policy without Padding('free')."
-            )
-    except BaseException:
-        restore()
-        raise
+    with turn(inner := unwrap(model), alone=True):
+        restore = restorer_of(model)
+        _undo(inner)
+        try:
+            if enabled and (fault := _fault_in_design(model) or _install(model, share_prefixes)):
+                raise HfpadError(
+                    f"{type(inner).__name__} cannot run without padding: {fault}. Use length grouping instead, with "
+                    "max_tokens or train_sampling_strategy='group_by_length', and a policy without Padding('free')."
+                )
+        except BaseException:
+            restore()
+            raise
     return model
 
 

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 FLOAT32_TOLERANCE = 3e-4  # A wrong position makes about 1, and rounding in float32 about 1e-6.
 _TF32_TOLERANCE = 5e-3  # Other devices than a CPU may multiply float32 with fewer bits.
-_MARGIN = 3  # On pretrained models a right kernel differs by up to 1.6 times the noise.
+_MARGIN = 3  # On pretrained models a right kernel differs by up to twice the noise.
 _DRAWS = 6  # of the noise, at most. One says little about a head with a single logit.
 _MOST_FEATURES = 2048  # Of a large vocabulary, a sample is enough.
 _MASKED = -1e4  # A logit below this stands for minus infinity, and would drown all others.

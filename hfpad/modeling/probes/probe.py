@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import re
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
@@ -19,11 +18,11 @@ from hfpad.modeling.model_state import input_device, on_trial, random_state_kept
 from hfpad.modeling.pad_token import embedding_rows
 from hfpad.modeling.probes.comparison import Comparison
 from hfpad.modeling.probes.rows import TEXT, ProbeTokens
+from hfpad.modeling.threads import turn
 
 T = TypeVar("T")
 
 _NO_MEMORY = re.compile("out of memory|allocate memory|ALLOC_FAILED|bad_alloc")
-_locks: weakref.WeakKeyDictionary[torch.nn.Module, threading.RLock] = weakref.WeakKeyDictionary()
 _answers: weakref.WeakKeyDictionary[torch.nn.Module, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 _log = logging.getLogger("hfpad")
 
@@ -54,7 +53,6 @@ class ModelProbe:
             model = model.module
         self.model, self.device, self._tokens = model, input_device(model), tokens
         self._inner = find_model(model) or model
-        self._lock = _locks.setdefault(self._inner, threading.RLock())
 
     @cached_property
     def tokens(self) -> ProbeTokens:
@@ -67,17 +65,19 @@ class ModelProbe:
 
     def once(self, question: Hashable, ask: Callable[[], T]) -> T:
         """What `ask` returns, kept until the model is moved, cast or given other attention. An error is not kept."""
-        with self._lock:
-            inner, answers = unwrap(self.model), _answers.setdefault(self.model, {})
+        inner, answers = unwrap(self.model), _answers.setdefault(self.model, {})
+        with turn(self.model):  # No other trial has changed the model meanwhile.
             key = (question, self._tokens, self.device, inner.dtype, inner.config._attn_implementation)
-            if key not in answers:
-                answers[key] = ask()
-            return answers[key]
+        if key not in answers:
+            with turn(self.model, alone=True):
+                if key not in answers:  # Another thread may have asked first.
+                    answers[key] = ask()
+        return answers[key]
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
         """Have the model in evaluation mode, and hand it back as it was."""
-        with self._lock, on_trial(self.model) as self._switches, unnoticed():
+        with on_trial(self.model) as self._switches, unnoticed():
             yield
 
     @contextlib.contextmanager
