@@ -250,7 +250,7 @@ def _skeleton(config: Any) -> Any | None:
 def _layers_around(outer: Module, model: Module) -> list[Any]:
     """Every module from the outermost wrapper down to the model."""
     path = next(name for name, module in outer.named_modules() if module is model)
-    layers = [outer]
+    layers: list[Any] = [outer]
     for name in filter(None, path.split(".")):
         layers.append(layers[-1]._modules[name])
     return layers

@@ -131,7 +131,7 @@ class FlatTrial:
         return (
             not gradients.pop(_SUSPECT).any()
             and self._equal(outputs.split([len(row) for row in used]), alone)
-            and self._equal(gradients, [lambda run=run: self._with_gradient(run)[1] for run in alone])  # type: ignore[misc]
+            and self._equal(gradients, [lambda run=run: self._with_gradient(run)[1] for run in alone])
         )
 
     def _equal(self, answers: Sequence[torch.Tensor], runs: Sequence[Callable[[], torch.Tensor]]) -> bool:

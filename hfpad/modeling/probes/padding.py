@@ -85,7 +85,7 @@ class PaddingTrial:
 
     def __init__(self, probe: ModelProbe, rows: Sequence[list[int]], run: Callable[[Inputs], Any]) -> None:
         self._probe, self._rows, self._run = probe, rows, run
-        self.alone = probe.compare([lambda row=row: self._answers([row])[0] for row in rows])  # type: ignore[misc]
+        self.alone = probe.compare([lambda row=row: self._answers([row])[0] for row in rows])
         # An answer for each token may follow some columns that the model added, as for a learned prompt.
         added = {len(answer) - len(row) for answer, row in zip(self.alone.expected, rows, strict=True)}
         self._added_columns = added.pop() if len(added) == 1 and min(added) >= 0 else None
