@@ -15,8 +15,8 @@ MOVED = {  # For each module that is gone, the module that now holds each class.
     "hfpad.modeling.flat_forward": {"FlatForward": "hfpad.modeling.padding_free.flat_forward"},
     "hfpad.modeling.flat_ids": {"FlatIds": "hfpad.modeling.padding_free.flat_ids"},
     "hfpad.modeling.mixers": {"FlatMixer": "hfpad.modeling.padding_free.mixers"},
-    "hfpad.modeling.rotary": {"FlatRotary": "hfpad.modeling.padding_free.rotary"},
-    "hfpad.modeling.scatter": {"_scatter_pending": "hfpad.modeling.padding_free.scatter"},
+    "hfpad.modeling.rotary": {"FlatRotary": "hfpad.modeling.padding_free.embeddings"},
+    "hfpad.modeling.scatter": {"_scatter_pending": "hfpad.modeling.padding_free.flat_forward"},
     "hfpad.modeling.thresholds": {"Threshold": "hfpad.modeling.facts.thresholds"},
     "hfpad.report.figures": {"LengthReport": "hfpad.report.length_report", "Loss": "hfpad.report.statistics"},
 }

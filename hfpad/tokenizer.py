@@ -12,7 +12,7 @@ import transformers
 
 from hfpad.arrays.convert import TENSOR_KINDS, TensorKind, convert, to_numpy
 from hfpad.batches.batch import Batch
-from hfpad.batches.padding import pad_rows
+from hfpad.batches.pad_rows import pad_rows
 from hfpad.encoding.configuring import described
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.engines.copies import copy_tokenizer

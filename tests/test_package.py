@@ -1,10 +1,13 @@
 import ast
 import doctest
+import graphlib
 import importlib
 import inspect
 import re
 import subprocess
 import sys
+from collections import Counter
+from functools import cache
 
 import pytest
 import transformers
@@ -15,16 +18,27 @@ from hfpad.tasks.base import LABEL_KINDS
 from tests.support import ROOT
 
 ROOMS = """
-moved errors limits settings storage formats policies schema ledger arrays masks planning batches modeling encoding
-files chat tasks data packing tokenizer_base tokenizer auto collating loading training inference checking
+moved errors _compat limits settings storage formats policies schema ledger arrays masks planning batches modeling
+encoding files chat tasks data packing tokenizer_base tokenizer auto collating loading training inference checking
 report cli __main__
 """.split()  # noqa: SIM905
+IN_MODELING = ("facts", None, "probes", "padding_free", "head", "generation")  # None is for its own modules.
+SOURCES = {path.relative_to(ROOT).as_posix(): path.read_text() for path in sorted(ROOT.glob("hfpad/**/*.py"))}
+TREES = {path: ast.parse(source) for path, source in SOURCES.items()}
 
 
 def test_importing_loads_neither_torch_nor_transformers():
     script = (
         "import sys, hfpad, hfpad.cli; hfpad.Policy(8); hfpad.pad_sequences([[1]]); hfpad.Ledger();"
         "print([name for name in ('torch', 'transformers', 'datasets') if name in sys.modules])"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_tokenizing_and_loading_import_no_model_code():
+    script = (
+        "import sys, hfpad; hfpad.PolicyTokenizer, hfpad.AutoTokenizer, hfpad.length_report, hfpad.make_loader;"
+        "print([name for name in ('torch._dynamo', 'transformers.modeling_utils') if name in sys.modules])"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
 
@@ -36,24 +50,56 @@ def test_type_checkers_see_exactly_the_names_that_load():
     assert all(getattr(hfpad, name) for name in declared)
 
 
-@pytest.mark.parametrize("room", ROOMS)
-def test_imports_run_one_way(room):
-    for path in [*(ROOT / "hfpad").glob(f"{room}.py"), *(ROOT / "hfpad" / room).rglob("*.py")]:
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("hfpad"):
-                used = node.module.split(".")[1:2] or [alias.name for alias in node.names]
-                assert set(used) <= {"__version__", *ROOMS[: ROOMS.index(room) + 1]}, path
+@cache
+def imports():
+    """For each file, the files of hfpad that it imports from, wherever in it and even if only for types."""
+
+    def file_of(module):
+        return next(
+            (path for end in (".py", "/__init__.py") if (path := module.replace(".", "/") + end) in TREES), None
+        )
+
+    def imported(node):
+        return {file_of(f"{node.module}.{alias.name}") or file_of(node.module) for alias in node.names}
+
+    nodes = {
+        path: [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)] for path, tree in TREES.items()
+    }
+    found = {path: set().union(*map(imported, each)) - {None, "hfpad/__init__.py"} for path, each in nodes.items()}
+    return {path: used for path, used in found.items() if path != "hfpad/__init__.py"}
+
+
+def place_of(path):
+    room, *inner = path.removesuffix(".py").split("/")[1:]
+    return ROOMS.index(room), IN_MODELING.index(inner[0] if len(inner) > 1 else None) if room == "modeling" else 0
+
+
+def test_imports_run_one_way():
+    assert [(path, used) for path in imports() for used in imports()[path] if place_of(used) > place_of(path)] == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    assert len(list(graphlib.TopologicalSorter(imports()).static_order())) == len(imports())
+
+
+def test_no_two_modules_share_a_name():
+    names = Counter(path.rpartition("/")[2] for path in SOURCES)
+    assert {name for name, times in names.items() if times > 1} == {"__init__.py", "base.py"}
+
+
+def test_few_files_know_how_a_flat_batch_says_its_boundaries():
+    assert len([path for path, source in SOURCES.items() if "cu_seq_lens" in source]) <= 5
 
 
 def trees(room):
-    paths = [*(ROOT / "hfpad").glob(f"{room}.py"), *(ROOT / "hfpad" / room).rglob("*.py")]
-    return [(path.relative_to(ROOT).as_posix(), ast.parse(path.read_text())) for path in paths]
+    return [(path, tree) for path, tree in TREES.items() if path.startswith((f"hfpad/{room}.py", f"hfpad/{room}/"))]
 
 
 def is_private(name):
     return name.startswith("_") and not name.endswith("__")
 
 
+@cache
 def private_names(room):
     """Those that a room defines: its functions, classes and fields, and what it sets on `self`."""
     nodes = [node for _, tree in trees(room) for node in ast.walk(tree)]
@@ -76,23 +122,25 @@ def private_uses(tree):
 
 
 def test_no_room_reads_anothers_private_names():
-    of_other_libraries = {"_fingerprint", "_indices", "_is_accelerate_prepared"}
     defined = {room: private_names(room) for room in ROOMS}
-    for room in ROOMS:
-        others = set().union(*defined.values()) - defined[room] - of_other_libraries
+    for room in set(ROOMS) - {"_compat"}:
+        others = set().union(*defined.values()) - defined[room]
         for path, tree in trees(room):
             assert not others.intersection(private_uses(tree)), path
 
 
-def test_one_file_knows_what_is_private_to_the_trainer():
-    private = {
-        name for name in re.findall(r"self\.(_\w+)", inspect.getsource(transformers.Trainer)) if is_private(name)
-    }
-    private.add("current_gradient_accumulation_steps")
-    for path, tree in trees("training"):
-        used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-        used |= {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
-        assert path.endswith("internals.py") or not used & private, path
+def test_one_file_knows_what_is_private_to_other_libraries():
+    documented = {"_asdict", "_getframe", "_replace"}  # by Python itself
+    own = set().union(*map(private_names, ROOMS)) | documented | {"_compat"}
+    of_trainer = set(filter(is_private, re.findall(r"self\.(_\w+)", inspect.getsource(transformers.Trainer))))
+    of_trainer = of_trainer - {"_track_num_input_tokens"} | {"current_gradient_accumulation_steps"}  # an override
+    for path, tree in TREES.items() - {("hfpad/_compat.py", TREES["hfpad/_compat.py"])}:
+        assert not {name for name in private_uses(tree) if not name.startswith("_hfpad")} - own, path
+        assert not re.search(
+            r"from \w+(\.\w+)*\._[a-z]\w* import|\w\.__version__ *[<>=]", SOURCES[path].replace("hfpad._compat", "")
+        ), path
+        if path.startswith("hfpad/training/"):
+            assert not of_trainer & set(re.findall(r"\w+", SOURCES[path])), path
 
 
 def test_only_tasks_and_the_inferring_module_branch_on_a_tasks_name():

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hfpad import _compat
 from hfpad.arrays.arrow import from_arrow, is_list
 from hfpad.arrays.ragged import Array, Ragged, offsets_of
 
@@ -18,8 +19,9 @@ _PAGE = 2**30  # A view's offset has 32 bits, so a large chunk counts as several
 
 
 def row_order(dataset: Any) -> Array | None:
-    """Where a dataset's rows are in its table, after `shuffle` or `select`. `datasets` has no public name for this."""
-    return None if dataset._indices is None else dataset._indices.column(0).to_numpy().astype(np.int64)
+    """Where a dataset's rows are in its table, after `shuffle` or `select`."""
+    rows = _compat.selected_rows(dataset)
+    return None if rows is None else rows.to_numpy().astype(np.int64)
 
 
 def list_lengths(column: pa.ChunkedArray) -> Array:

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import inspect
-import traceback
 from collections.abc import Mapping, Sequence
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import transformers
 
+from hfpad import _compat
 from hfpad.arrays.convert import convert, flatten
 from hfpad.arrays.ragged import Array, Ragged, real_cells
 from hfpad.auto.calls import Call, has_stock_methods
 from hfpad.data.foreign_rows import LABEL_COLUMNS
 from hfpad.errors import HfpadError, warn
 from hfpad.schema import IGNORE
-
-_CALLERS = 8  # A stock collator is four frames up.
 
 
 def columns_of(features: Any) -> Any:
@@ -59,9 +55,8 @@ def check_eos_is_trained(columns: Any, tokenizer: Any, *, warns: bool) -> None:
 
 def _is_called_by_causal_collator() -> bool:
     """`pad` gets the same arguments from every collator, so only the stack tells."""
-    for frame, _ in islice(traceback.walk_stack(inspect.currentframe()), _CALLERS):
-        if frame.f_code.co_name in ("torch_call", "numpy_call"):
-            collator = frame.f_locals.get("self")
+    for _, variables in _compat.callers("torch_call", "numpy_call"):
+        if (collator := variables.get("self")) is not None:
             return isinstance(collator, transformers.DataCollatorForLanguageModeling) and not collator.mlm
     return False
 
@@ -79,7 +74,7 @@ def pad_to_tensors(tokenizer: Any, columns: Mapping[str, Any], call: Call, *, pa
     has_mask = call.get("return_attention_mask") or (
         call.get("return_attention_mask") is None and "attention_mask" in tokenizer.model_input_names
     )
-    if not has_mask or not has_stock_methods(tokenizer, transformers.PreTrainedTokenizerBase, "pad", "_pad"):
+    if not has_mask or not has_stock_methods(tokenizer, transformers.PreTrainedTokenizerBase, *_compat.PAD_METHODS):
         return None
     lengths = lengths_of(columns, tokenizer)
     width = lengths and call.width(tokenizer, max(lengths))

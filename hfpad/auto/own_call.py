@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import transformers
 
+from hfpad import _compat
 from hfpad.arrays.convert import TENSOR_KINDS, convert
 from hfpad.arrays.ragged import Array, Ragged, real_cells
 from hfpad.auto.calls import Call, has_stock_methods
@@ -33,7 +34,6 @@ _OF_ANY_TOKENIZER = {
     "return_special_tokens_mask",
 }
 _OF_FAST_TOKENIZERS = {*_OF_ANY_TOKENIZER, "return_offsets_mapping", "return_overflowing_tokens", "return_length"}
-_METHODS = ("__call__", "encode", "_encode_plus", "_convert_encoding", "prepare_for_model", "pad", "_pad")
 _PADDINGS = (True, False, "longest", "max_length", "do_not_pad")
 
 
@@ -49,7 +49,7 @@ def texts_of(call: Call, tokenizer: Any) -> list[list[str]] | None:
         return None
     if call.get("split_special_tokens") is False and tokenizer.split_special_tokens:
         return None
-    if not has_stock_methods(tokenizer, base, *_METHODS) or (is_fast and is_sampled(tokenizer)):
+    if not has_stock_methods(tokenizer, base, *_compat.ENCODE_METHODS) or (is_fast and is_sampled(tokenizer)):
         return None
 
     first, second = call.get("text"), call.get("text_pair")

@@ -70,11 +70,6 @@ class BatchLayout:
         return cls(np.ones((1, lengths.sum()), bool), lengths, np.zeros_like(lengths), np.arange(len(lengths)), True)
 
     @property
-    def cells(self) -> Array:
-        """Another name for `is_real`."""
-        return self.is_real
-
-    @property
     def is_packed(self) -> bool:
         """Whether some row holds several sequences."""
         return len(self.lengths) > len(self.is_real)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from hfpad._compat import overriding
 from hfpad.checking import id_checks, notes, output_checks, target_checks, trainer_checks
 from hfpad.checking.drawing import draw, plain_loader
 from hfpad.checking.findings import FAILED, CheckResult, Finding, NotRun, Problem, describe
@@ -21,7 +22,6 @@ from hfpad.loading.indexed import IndexedSource
 from hfpad.modeling.facts.model_facts import find_model
 from hfpad.modeling.pad_token import pad_id_in_config
 from hfpad.modeling.probes.probe import ModelProbe, is_out_of_memory
-from hfpad.training.trainer_base import overriding
 
 Check = Callable[[Subject], Problem | None]
 

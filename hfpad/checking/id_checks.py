@@ -13,7 +13,7 @@ from hfpad.checking.findings import NotRun, Problem, share
 from hfpad.checking.subject import Example, Subject
 from hfpad.data.record import find_record
 from hfpad.errors import cite
-from hfpad.modeling.facts.classifier import Classifier
+from hfpad.modeling.facts.heads import Classifier
 from hfpad.modeling.pad_token import embedding_rows
 from hfpad.schema import IGNORE
 from hfpad.training.labels import label_names_of

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
-import random
 import sys
 import types
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 import datasets
-import numpy as np
 import torch
 import transformers
 
+from hfpad import _compat
 from hfpad.encoding.vocabulary import Vocabulary
 from hfpad.ledger import Tally
 
@@ -33,12 +30,8 @@ _LEFT_ALONE = (
 
 @contextlib.contextmanager
 def state_kept(*roots: Any) -> Iterator[None]:
-    """On exit, put back the attributes, items and random states of these objects and of all that they hold.
-
-    This writes into the objects of users and of other libraries. Working on copies would be safer, but a Trainer cannot
-    be copied, and a copy of a closure or a function still shares its generator. Only what has changed is written.
-    """
-    undoers = [undo for each in reachable(*roots) if (undo := _undoer(each)) is not None]
+    """On exit, put back the attributes, items and random states of these objects and of all that they hold."""
+    undoers = [undo for each in reachable(*roots) if (undo := _compat.undoer(each)) is not None]
     try:
         yield
     finally:
@@ -83,35 +76,3 @@ def _parts(holder: Any) -> Iterator[Any]:
 def package_of(defined: Any) -> str:
     """The top-level package of a class or a function."""
     return str(getattr(defined, "__module__", "")).partition(".")[0]
-
-
-def _undoer(holder: Any) -> Callable[[], Any] | None:
-    if isinstance(holder, torch.Generator):
-        return functools.partial(holder.set_state, holder.get_state())
-    if isinstance(holder, np.random.RandomState):
-        return functools.partial(holder.set_state, holder.get_state())
-    if isinstance(holder, np.random.Generator):
-        return functools.partial(setattr, holder.bit_generator, "state", holder.bit_generator.state)
-    if type(holder) is random.Random:
-        return functools.partial(holder.setstate, holder.getstate())
-    if isinstance(holder, dict):
-        return functools.partial(_refill_dict, holder, dict(dict.items(holder)))
-    if isinstance(holder, set):  # such as the warnings that were given, which nobody sees during a check
-        return functools.partial(holder.intersection_update, set(holder))
-    if isinstance(holder, list | deque):
-        return functools.partial(_refill_list, holder, list(holder))
-    return None
-
-
-def _refill_dict(holder: dict[Any, Any], items: dict[Any, Any]) -> None:
-    for key in holder.keys() - items.keys():
-        del holder[key]
-    for key, value in items.items():
-        if key not in holder or dict.get(holder, key) is not value:
-            holder[key] = value
-
-
-def _refill_list(holder: Any, items: list[Any]) -> None:
-    if len(holder) != len(items) or any(map(operator.is_not, holder, items)):
-        holder.clear()
-        holder.extend(items)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from hfpad import _compat
 from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array
 from hfpad.batches.layout import SEQ_LENGTHS
@@ -212,9 +213,7 @@ class Subject:
         trainer = self.trainer
         if trainer and (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
             raise NotRun("The model is sharded. Run the check once without FSDP or DeepSpeed.")
-        needs_half = "flash" in str(
-            getattr(getattr(find_model(self.model), "config", None), "_attn_implementation", "")
-        )
+        needs_half = "flash" in str(_compat.attention_of(getattr(find_model(self.model), "config", None)))
         device = input_device(self.model).type
         is_single = needs_half and next(self.model.parameters()).dtype == torch.float32
         with torch.autocast(device, torch.bfloat16) if is_single else contextlib.nullcontext():

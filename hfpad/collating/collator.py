@@ -24,7 +24,7 @@ from hfpad.encoding.holder import setup_of
 from hfpad.encoding.setup import Setup
 from hfpad.errors import HfpadError, check_choice, cite
 from hfpad.modeling.facts.input_names import input_names, takes
-from hfpad.modeling.probes.speech import PADDED_FRAMES
+from hfpad.modeling.facts.structure import PADDED_FRAMES
 from hfpad.policies import Padding, Policy
 from hfpad.schema import STANDARD, Schema
 from hfpad.tasks.base import LABEL_KINDS, Task
@@ -126,7 +126,7 @@ def for_model(collator: Collator, model: torch.nn.Module, wanted: Iterable[str] 
     """A copy that makes a key of every column that this model's `forward` names, and of those that a loss wants."""
     other = copy.copy(collator)
     other._model_inputs = input_names(model).union(wanted)
-    other._gives_type_ids = takes(model, "token_type_ids")
+    other._gives_type_ids = takes(model.forward, "token_type_ids")
     return other
 
 

@@ -20,7 +20,7 @@ from hfpad.arrays.convert import TensorKind, convert
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.batches.batch import Batch
 from hfpad.batches.layout import BatchLayout, layout_of
-from hfpad.batches.padding import pad_rows, stack_vectors
+from hfpad.batches.pad_rows import pad_rows, stack_vectors
 from hfpad.collating.choices import fold_choices, has_choices, unfold_choices
 from hfpad.collating.columns import Columns, as_column
 from hfpad.collating.masking import MaskSeed, mask_tokens

@@ -6,18 +6,17 @@ the collator of neither, and offers no hook. So the collator finds the Trainer a
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from hfpad import _compat
 from hfpad.batches.layout import SEQ_LENGTHS
 from hfpad.collating.columns import column_names
 from hfpad.errors import HfpadError
 from hfpad.modeling.facts.input_names import input_names
-from hfpad.modeling.probes.speech import normalizes_over_time
+from hfpad.modeling.facts.structure import normalizes_over_time
 
-_METHODS = frozenset(("train", "evaluate", "predict"))
 PACKED_PREDICTIONS = "Predictions are one to a row, and these rows are packed. Leave this set unpacked."
 
 
@@ -40,11 +39,11 @@ class StockRun:
     @classmethod
     def around(cls, collator: object) -> StockRun | None:
         """The run that this collator is being called for. A forked worker still has its parent's frames."""
-        frame = inspect.currentframe()
-        while frame is not None and (method := frame.f_code.co_name) != "call_event":  # A callback has its own rows.
-            if method in _METHODS and getattr(trainer := frame.f_locals.get("self"), "data_collator", 0) is collator:
-                return cls._of(trainer, method, frame.f_locals) if hasattr(trainer, "compute_metrics") else None
-            frame = frame.f_back
+        for method, variables in _compat.callers("train", "evaluate", "predict", "call_event"):
+            if method == "call_event":  # A callback has its own rows.
+                break
+            if getattr(trainer := variables.get("self"), "data_collator", 0) is collator:
+                return cls._of(trainer, method, variables) if hasattr(trainer, "compute_metrics") else None
         return None
 
     @classmethod

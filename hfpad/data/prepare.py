@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from datasets.fingerprint import Hasher
 
-from hfpad import __version__
+from hfpad import __version__, _compat
 from hfpad.arrays.stored import row_order
 from hfpad.data.map_cache import cache_file, cached_shards
 from hfpad.data.mapper import Mapper, rows_per_block
@@ -71,7 +71,7 @@ def prepare(dataset: Any, mapper: Mapper, num_proc: int | None) -> Any:
             total += ledger
         else:
             prepared[name] = _map_stream(split, mappers[name])
-        run = f"{name}:{getattr(split, '_fingerprint', '')}"
+        run = f"{name}:{_compat.fingerprint(split)}"
         write_record(prepared[name], run, encoder.policy, task, encoder.vocabulary.identity, ledger)
 
     check_some_kept(total, task)
@@ -202,4 +202,4 @@ def _fingerprint(dataset: datasets.Dataset, mapper: Mapper) -> str:
     rules = (encoder.max_length, policy.truncation, policy.windows, policy.special_text, encoder.setup.has_type_ids)
     options = (mapper.on_invalid, mapper.keep_columns, mapper.limits)
     tokenizer, task = encoder.vocabulary.fingerprint, (mapper.task.cache_key(encoder), mapper.task.code_key(dataset))
-    return Hasher.hash([__version__, dataset._fingerprint, tokenizer, task, repr(rules), repr(options)])
+    return Hasher.hash([__version__, _compat.fingerprint(dataset), tokenizer, task, repr(rules), repr(options)])

@@ -6,8 +6,8 @@ import contextlib
 import os
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
+from hfpad import _compat
 from hfpad.errors import HfpadError
 
 
@@ -25,26 +25,9 @@ def connected(address: str, **options: Any) -> Iterator[None]:
     import ray
 
     try:
-        with _without_api_server() if address == "local" else contextlib.nullcontext():
+        with _compat.ray_without_api_server() if address == "local" else contextlib.nullcontext():
             connection = ray.init(address, **options)
         with connection:
             yield
     except (ConnectionError, ray.exceptions.RayError) as error:
         raise HfpadError(f"Ray at {address} failed: {error}") from error
-
-
-def _without_api_server() -> contextlib.AbstractContextManager[Any]:
-    """While in force, a new head node starts no API server.
-
-    With the dashboard off, that process has only the usage report to run, which asks the metadata addresses of three
-    clouds even when it is disabled. Ray has no setting that leaves the process out.
-    """
-    import ray
-
-    node = getattr(getattr(getattr(ray, "_private", None), "node", None), "Node", None)
-    if not hasattr(node, "start_api_server"):
-        raise HfpadError(
-            f"hfpad cannot start Ray {ray.__version__} without its requests to cloud metadata addresses. "
-            "Start a cluster yourself, and give its address, as in --ray auto."
-        )
-    return mock.patch.object(node, "start_api_server")

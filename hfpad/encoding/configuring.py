@@ -1,4 +1,7 @@
-"""Fitting a setup and a real model to each other."""
+"""Fitting a setup and a real model to each other.
+
+The code that runs a model is imported only once there is one: it takes seconds to load, and tokenizing needs none.
+"""
 
 from __future__ import annotations
 
@@ -12,16 +15,16 @@ from hfpad.encoding.vocabulary import Vocabulary
 from hfpad.errors import HfpadError
 from hfpad.modeling.facts.model_facts import ModelFacts, unwrap
 from hfpad.modeling.facts.structure import reads_last_token
-from hfpad.modeling.last_token import read_last_token
-from hfpad.modeling.pad_token import set_pad_token
-from hfpad.modeling.padding_free.flattening import flat_forward_of
-from hfpad.modeling.probes.padding import probed_facts, with_findings
 from hfpad.modeling.probes.rows import TEXT, ProbeTokens
 from hfpad.policies import Policy
 
 
 def configured(setup: Setup, model: torch.nn.Module, *, probe: bool = True) -> Setup:
     """A setup that knows this model, which gets the setup's pad token. A model that is refused stays as it was."""
+    from hfpad.modeling.last_token import read_last_token
+    from hfpad.modeling.pad_token import set_pad_token
+    from hfpad.modeling.probes.padded_rows import probed_facts, with_findings
+
     if isinstance(model, transformers.PreTrainedConfig):
         raise HfpadError("configure takes a model. To describe one by its config, pass model=config instead.")
     if probe:
@@ -43,12 +46,16 @@ def described(
     elif isinstance(model, transformers.PreTrainedConfig):
         facts = ModelFacts.of(model)
     else:
+        from hfpad.modeling.probes.padded_rows import probed_facts
+
         facts = as_run(probed_facts(model, probe_tokens(vocabulary)), model)
     return Setup.resolve(vocabulary, policy, facts).announced()
 
 
 def as_run(facts: ModelFacts, model: torch.nn.Module) -> ModelFacts:
     """Padding that a model skips, after `padding_free`, crosses no threshold."""
+    from hfpad.modeling.padding_free.flattening import flat_forward_of
+
     forward = flat_forward_of(model)
     return replace(facts, threshold=None) if forward and not (forward.keeps_padding or facts.virtual_tokens) else facts
 

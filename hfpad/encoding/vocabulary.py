@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hfpad import _compat
 from hfpad.arrays.ragged import Array
 from hfpad.encoding.engines.base import BackendError, Engine, Tokens
 from hfpad.encoding.engines.checked import CheckedEngine
@@ -80,12 +81,9 @@ class Vocabulary:
     @cached_property
     def for_targets(self) -> Vocabulary:
         """This vocabulary as `text_target` uses it: with another language's code, or another SentencePiece model."""
-        if not hasattr(self.tokenizer, "_switch_to_target_mode"):
+        if not _compat.has_target_mode(self.tokenizer):
             return self
-        # transformers switches modes inside each call, which threads could not share. This copy stays switched.
-        tokenizer = copy_tokenizer(self.tokenizer)
-        tokenizer._switch_to_target_mode()
-        tokenizer._in_target_context_manager = True
+        _compat.switch_to_targets(tokenizer := copy_tokenizer(self.tokenizer))
         return Vocabulary(tokenizer, self._fallback)
 
     @property

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import datasets
 import pyarrow as pa
 
+from hfpad import _compat
 from hfpad.errors import HfpadError, cite
 from hfpad.files.data_file import option
 
@@ -20,7 +20,7 @@ _SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.boo
 
 # A struct would give each tool's arguments the keys of all the others, in one order and one type, and a chat template
 # would print that. So they are stored as JSON, as is content that is a string in one message and parts in another.
-_HAS_JSON = hasattr(datasets, "Json")
+_HAS_JSON = _compat.has_json_feature()
 _ARGUMENTS = r".*\.(tool_calls\[](\.function)?|function_call)\.(arguments|parameters|args|input)"
 _VERBATIM = re.compile(rf"{_ARGUMENTS}|tools\[]|(chat_)?template_kwargs")
 _MAY_MIX = re.compile(r".+\[]\.content")

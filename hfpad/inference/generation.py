@@ -17,8 +17,8 @@ from hfpad.encoding.texts import as_list
 from hfpad.errors import HfpadError, check_int
 from hfpad.inference.runner import Runner
 from hfpad.modeling.facts.model_facts import ModelFacts, unwrap
+from hfpad.modeling.generation.arguments import GenerationOptions
 from hfpad.modeling.generation.continuations import Continuations
-from hfpad.modeling.generation.options import GenerationOptions
 from hfpad.policies import Policy
 from hfpad.tasks.generation_prompts import prompt_rows, template_arguments
 from hfpad.tokenizer import as_hfpad_tokenizer

@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from hfpad import _compat
 from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array, Ragged, ranges
 from hfpad.batches.layout import BatchLayout
-from hfpad.batches.padding import pad_rows
+from hfpad.batches.pad_rows import pad_rows
 from hfpad.inference.runner import ACCELERATOR_TOKENS, Inputs, Runner
 from hfpad.modeling.facts.model_facts import unwrap
 from hfpad.modeling.head.at_targets import head_input
 from hfpad.modeling.head.output_layer import Head, is_hooked
-from hfpad.modeling.head.reading import has_output_hooks, read_head
+from hfpad.modeling.head.reading import read_head
 from hfpad.modeling.model_state import input_device, state_of_model
 from hfpad.modeling.padding_free.flattening import shares_prefixes
 from hfpad.modeling.padding_free.prefix_sharing import sharing_prefixes
@@ -83,11 +84,11 @@ class LogProbs(contextlib.ExitStack):
         model = unwrap(self._model)
         kept: list[Head] = ModelProbe(model).once(("head", state_of_model(model)), list)
         with turn(model):
-            if kept and not has_output_hooks(model) and not is_hooked(kept[0].layer):
+            if kept and not _compat.has_hooks(model, on_output_only=True) and not is_hooked(kept[0].layer):
                 return kept[0]
         if not isinstance(head := read_head(model, with_loss=False), Head):
             return None
-        if not has_output_hooks(model) and not any(step.tensors for step in head.steps):
+        if not _compat.has_hooks(model, on_output_only=True) and not any(step.tensors for step in head.steps):
             kept[:] = [head]
         return head
 

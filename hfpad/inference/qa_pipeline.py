@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import replace
 from functools import partial
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 import transformers
 
+from hfpad import _compat
 from hfpad.arrays.ragged import Ragged
 from hfpad.encoding.holder import setup_of
 from hfpad.errors import HfpadError, RowError, check_int, cite, count, loading, suggest, warn
@@ -65,15 +65,8 @@ def pipeline(
 
 def register_pipelines() -> None:
     """Make `transformers.pipeline("question-answering")` give hfpad's pipeline."""
-    pipelines = importlib.import_module("transformers.pipelines")
-    # transformers refuses a removed task by its name, before it looks in the registry.
-    getattr(pipelines, "REMOVED_TASKS", {}).pop(TASK, None)
-    registry = pipelines.PIPELINE_REGISTRY
-    if registry.supported_tasks.get(TASK, {}).get("impl") is not QuestionAnsweringPipeline:
-        model_class, default = transformers.AutoModelForQuestionAnswering, (DEFAULT_MODEL, "main")
-        registry.register_pipeline(TASK, QuestionAnsweringPipeline, pt_model=model_class, default=default, type="text")
-        # With this mark, `save_pretrained` would copy this file into the checkpoint as custom code.
-        del QuestionAnsweringPipeline._registered_impl
+    options = {"pt_model": transformers.AutoModelForQuestionAnswering, "default": (DEFAULT_MODEL, "main")}
+    _compat.register_removed_pipeline(TASK, QuestionAnsweringPipeline, type="text", **options)
 
 
 class QuestionAnsweringPipeline(transformers.Pipeline):
@@ -85,7 +78,6 @@ class QuestionAnsweringPipeline(transformers.Pipeline):
     def __init__(self, model: transformers.PreTrainedModel, tokenizer: Any, **kwargs: Any) -> None:
         self._tok = as_hfpad_tokenizer(tokenizer)
         super().__init__(model=model, tokenizer=setup_of(self._tok, "pipeline").vocabulary.tokenizer, **kwargs)
-        self._forward_params.setdefault("batch_size", self._batch_size)
 
     def _sanitize_parameters(self, **options: Any) -> tuple[dict[str, Any], ...]:
         if unknown := options.keys() - {*_OPTIONS, *_NEEDLESS_OPTIONS}:
@@ -96,7 +88,7 @@ class QuestionAnsweringPipeline(transformers.Pipeline):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Answer questions: a result for one, a list for several, and an iterator for an iterator."""
         questions, is_one = questions_of(args, kwargs)
-        defaults = (self._preprocess_params, self._forward_params, self._postprocess_params)
+        defaults = _compat.pipeline_defaults(self)
         window, run, decoding = ({**d, **g} for d, g in zip(defaults, self._sanitize_parameters(**kwargs), strict=True))
 
         task = QuestionAnswering(max_question_length=window.pop("max_question_len", _MAX_QUESTION_LEN))

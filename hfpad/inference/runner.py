@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array, Ragged, ranges
 from hfpad.batches.layout import BatchLayout, layout_of
-from hfpad.batches.padding import pad_rows
+from hfpad.batches.pad_rows import pad_rows
 from hfpad.encoding.configuring import probe_tokens
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.holder import setup_of
@@ -30,7 +30,7 @@ from hfpad.modeling.facts.structure import skips_pad_id
 from hfpad.modeling.last_token import caller_reads
 from hfpad.modeling.model_state import evaluating, input_device
 from hfpad.modeling.pad_token import NO_TOKEN, embedding_rows, lent_pad_id, own_pad_id
-from hfpad.modeling.probes.padding import probed_facts
+from hfpad.modeling.probes.padded_rows import probed_facts
 from hfpad.modeling.threads import variable_set
 from hfpad.planning.batches import BatchPlanner, Budget
 from hfpad.policies import Policy, Truncation, Windows
@@ -224,8 +224,8 @@ def setup_for(
         )
     own = setup_of(as_hfpad_tokenizer(tok), "Inference")
     tokens, pad_id = probe_tokens(own.vocabulary), own_pad_id(model)
-    if pad_id is not None and skips_pad_id(unwrap(model)):
-        tokens = replace(tokens, pad_id=pad_id)
+    if skips_pad_id(unwrap(model)):  # Another pad id would change what its head reads, for every thread.
+        tokens = replace(tokens, pad_id=NO_TOKEN if pad_id is None else pad_id)
     facts = probed_facts(model, tokens, with_head=with_head)
     side = min(own.side, other_side(own.side), key=lambda side: (not facts.is_exact(side), bool(facts.objection(side))))
     if facts.skips_pad_id and pad_id is None and facts.is_exact("left"):

@@ -53,7 +53,11 @@ def _marks_and_kinds(names: Sequence[str]) -> dict[str, tuple[str, str]]:
     # In `B-E` the mark could be either letter, and is taken to be the first.
     if all(map(_SUFFIXED.fullmatch, names)) and not all(name[0] in _MARKS and name[1] in "-_" for name in names):
         return {name: (name[-1], name[:-2]) for name in names}
-    return {name: (name[0].upper(), name[2:]) if _PREFIXED.fullmatch(name) else ("", name) for name in names}
+    parsed = {name: (name[0].upper(), name[2:]) for name in names if _PREFIXED.fullmatch(name)}
+    if len(parsed) < len(names):  # Beside plain names, `E-MAIL` and `T-SHIRT` are plain too: no `B-MAIL` opens them.
+        opened = {kind for mark, kind in parsed.values() if mark in "BI"}
+        parsed = {name: parts for name, parts in parsed.items() if parts[1] in opened}
+    return {name: parsed.get(name, ("", name)) for name in names}
 
 
 def _spelt_out(names: Sequence[str]) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import DistributedSampler
 
+from hfpad import _compat
 from hfpad.batches.batch import Batch
 from hfpad.collating.collator import Collator, for_dataset
 from hfpad.collating.frames import main_input_of_row
@@ -123,7 +124,12 @@ class Loader(torch.utils.data.DataLoader[Any]):
         self._seen: Position | None = None  # None between passes
         self._checksum = self._loaded_checksum = 0  # of a stream's rows: up to there, and up to a loaded state
         # `accelerator.prepare` hands back a loader with this mark, where it would shard it a second time.
-        self._is_accelerate_prepared = batching.world_size > 1
+        setattr(self, _compat.PREPARED, batching.world_size > 1)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_epochs" in state:  # as 0.2.0 pickled it
+            state |= {"epochs": state.pop("_epochs"), "_seen": None, "_checksum": 0, "_loaded_checksum": 0}
+        vars(self).update(state)
 
     @classmethod
     def of(

@@ -92,6 +92,12 @@ class EpochSampler:
         self.start = Position()
         self._dealt: tuple[int, int] = self.start  # the epoch, and its batches so far
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "start" not in state:  # 0.2.0 pickled its place as three values.
+            epoch, dealt, is_resuming = (state.pop(name) for name in ("epoch", "_dealt", "_is_resuming"))
+            state |= {"start": Position(epoch, dealt * is_resuming), "_dealt": (epoch, dealt)}
+        vars(self).update(state)
+
     @property
     def epoch(self) -> int:
         return self._dealt[0]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hfpad import _compat
 from hfpad.batches.batch import Batch
 from hfpad.collating.masking import MaskSeed
 from hfpad.data.record import find_record
@@ -83,14 +84,12 @@ class StreamSource(torch.utils.data.IterableDataset[Any]):
 
 def _check_same_on_all_ranks(stream: Any) -> None:
     """Refuse a stream of `datasets` that shows in its settings that each rank would read other rows."""
-    if getattr(getattr(stream, "_distributed", None), "world_size", 1) > 1:
+    if _compat.is_split_by_node(stream):
         raise HfpadError(
             "This stream went through split_dataset_by_node, and sharing it among the ranks again would lose rows. "
             "Pass the whole stream: each rank takes its share."
         )
-    steps = [getattr(stream, "_ex_iterable", None)]
-    for step in steps:
-        is_seeded = _is_seeded(getattr(step, "generator", None))
+    for is_seeded in map(_is_seeded, _compat.stream_generators(stream)):
         if is_seeded is None:
             warn(
                 "Under NumPy 1, hfpad cannot tell whether this stream was shuffled or interleaved with a seed. "
@@ -101,7 +100,6 @@ def _check_same_on_all_ranks(stream: Any) -> None:
                 "This stream is shuffled or interleaved without a seed, so each rank would read another order, and "
                 "rows would be repeated and missed. Pass a seed, as in stream.shuffle(seed=42)."
             )
-        steps += [*filter(None, [getattr(step, "ex_iterable", None)]), *getattr(step, "ex_iterables", ())]
 
 
 def _is_seeded(generator: Any) -> bool | None:
@@ -110,7 +108,7 @@ def _is_seeded(generator: Any) -> bool | None:
     if not isinstance(bits, np.random.PCG64):
         return True
     seed: Any = bits.seed_seq
-    # Before NumPy 2, a copy forgets its seed. The increment shows whether this one is the true one.
+    # A copy may have forgotten its seed. The increment shows whether this one is the true one.
     if np.random.PCG64(seed).state["state"]["inc"] != bits.state["state"]["inc"]:
-        return None if int(np.__version__.split(".")[0]) < 2 else True
+        return _compat.copies_keep_seeds() or None
     return not (isinstance(seed.entropy, int) and seed.entropy.bit_length() > 64)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from hfpad import _compat
 from hfpad.modeling.threads import books
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -27,13 +28,10 @@ def passed_over(function: F) -> F:
 
 
 def skip_frames() -> None:
-    """Tell dynamo of the functions that are `passed_over`.
-
-    Its public `disable(recursive=False)` would break the caller's graph too, and cannot mark another library's code.
-    """
+    """Tell dynamo of the functions that are `passed_over`."""
     with books:
         while _to_skip:
-            torch._dynamo.eval_frame.skip_code(_to_skip.pop())
+            _compat.skip_code(_to_skip.pop())
 
 
 def pass_over_decorators(modules: Iterable[torch.nn.Module]) -> None:

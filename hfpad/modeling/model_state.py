@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hfpad import _compat
 from hfpad.modeling.facts.model_facts import unwrap
 from hfpad.modeling.stand_in import lasting_forward
 from hfpad.modeling.threads import books, lent, turn
@@ -37,11 +38,11 @@ class Switches:
                 own = dict(vars(module))
                 if "dynamic" in str(own.get("rope_type")):
                     own = {name: value for name, value in own.items() if isinstance(value, int | float | torch.Tensor)}
-                    self._kept += [(vars(module), own), (module._buffers, dict(module._buffers))]
+                    self._kept += [(vars(module), own), (buffers := _compat.buffers(module), dict(buffers))]
                 elif strings := {name: value for name, value in own.items() if isinstance(value, str)}:
                     self._kept.append((vars(module), strings))
-                if module._modules:
-                    self._kept.append((module._modules, dict(module._modules)))
+                if children := _compat.submodules(module):
+                    self._kept.append((children, dict(children)))
                 self._is_stateful |= _is_stateful(module)
 
     def restore(self) -> None:
@@ -61,7 +62,7 @@ class Switches:
 def _is_stateful(module: torch.nn.Module) -> bool:
     """Whether it writes to itself as it runs, as BigBird, RWKV, RecurrentGemma, M-RoPE and offloaded layers do."""
     keeps_state = vars(module).keys() & {"layers_are_rescaled", "recurrent_states", "rope_deltas"}
-    is_offloaded = any(getattr(hook, "offload", False) for hook in _hooks_of(module))
+    is_offloaded = any(getattr(hook, "offload", False) for hook in _compat.accelerate_hooks(module))
     return bool(keeps_state) or is_offloaded or rescales(module) or hasattr(type(module), "set_attention_type")
 
 
@@ -96,9 +97,8 @@ def _hand_back(model: torch.nn.Module, modes: dict[Any, tuple[bool, bool]]) -> N
     if model in modes and modes[model][0] and _own_modes.keys().isdisjoint(model.modules()):
         model.train()  # Hub kernels follow this call, and not the flags.
     for module, (was_training, was_unscaled) in modes.items():
-        if was_unscaled:  # RWKV divides its weights in place when it first runs in evaluation mode.
-            module.training = True
-            module._rescale_layers()
+        if was_unscaled:
+            _compat.undo_rescaling(module)
         if module.training != was_training:
             module.training = was_training
 
@@ -173,13 +173,12 @@ def input_device(model: torch.nn.Module) -> torch.device:
     device = next((weight.device for weight in model.parameters()), torch.device("cpu"))
     if device.type != "meta":
         return device
-    places = (getattr(hook, "execution_device", None) for module in model.modules() for hook in _hooks_of(module))
+    places = (
+        getattr(hook, "execution_device", None)
+        for module in model.modules()
+        for hook in _compat.accelerate_hooks(module)
+    )
     return next((torch.device(place) for place in places if place is not None), device)
-
-
-def _hooks_of(module: torch.nn.Module) -> list[Any]:
-    hook = vars(module).get("_hf_hook")
-    return getattr(hook, "hooks", [hook])
 
 
 def is_half_precision(model: torch.nn.Module) -> bool:
@@ -194,6 +193,6 @@ def state_of_model(model: torch.nn.Module) -> Hashable:
     inner = unwrap(model)
     with turn(model), books:
         layers = tuple((id(module), id(lasting_forward(module))) for module in model.modules())
-        attention = str(inner.config._attn_implementation).removeprefix("hfpad_")
+        attention = str(_compat.attention_of(inner.config)).removeprefix("hfpad_")
         settings = repr({**inner.config.to_dict(), "pad_token_id": None})
     return input_device(model), inner.dtype, is_half_precision(model), attention, settings, layers

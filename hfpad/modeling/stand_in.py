@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from hfpad import _compat
 from hfpad.modeling.compiling import passed_over, skip_frames, uncompiled
 from hfpad.modeling.threads import books
 
@@ -53,7 +54,7 @@ class StandIn:
     def install(self) -> None:
         """Become the module's `forward`, unless another was set meanwhile: that may be a wrapper around this one."""
         self._is_installed, own = True, vars(self.module)
-        own.update({_MARK: self, "_replicate_for_data_parallel": self._replicate})
+        own.update({_MARK: self, _compat.REPLICATE: self._replicate})
         if own.get("forward") == self._replaced:
             own["forward"] = self
 
@@ -63,7 +64,7 @@ class StandIn:
         A model with hub kernels sets the `forward` of its layers anew whenever `train` or `eval` changes its mode.
         """
         own = vars(self.module)
-        if own.get("forward") is self or own.get("_old_forward") is self:
+        if own.get("forward") is self or _compat.wrapped_forward(self.module) is self:
             return self
         twin = copy.copy(self)
         self._is_installed, twin._replaced = False, own.get("forward")
@@ -73,7 +74,7 @@ class StandIn:
     def remove(self) -> None:
         """Give the module its `forward` back. If a later wrapper holds this one, it passes every call on."""
         self._is_installed, own = False, vars(self.module)
-        del own[_MARK], own["_replicate_for_data_parallel"]
+        del own[_MARK], own[_compat.REPLICATE]
         if own.get("forward") is self:
             own["forward"] = self.original  # in one step, for other threads
             if not self._replaced:
@@ -92,7 +93,7 @@ class StandIn:
     def _replicate(self) -> Any:
         """`DataParallel` copies a module's attributes, so a replica's `forward` would run the original's weights."""
         twin = copy.copy(self)
-        twin.module = type(self.module)._replicate_for_data_parallel(self.module)
+        twin.module = getattr(type(self.module), _compat.REPLICATE)(self.module)
         twin.install()
         twin.module.forward = twin
         return twin.module

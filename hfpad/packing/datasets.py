@@ -9,7 +9,7 @@ import datasets
 import pyarrow as pa
 from datasets.fingerprint import Hasher
 
-from hfpad import __version__
+from hfpad import __version__, _compat
 from hfpad.arrays.stored import row_order
 from hfpad.data.ray_blocks import is_ray_dataset
 from hfpad.data.record import declared_schema
@@ -94,7 +94,7 @@ def _pack_dataset(rows: datasets.Dataset, rules: PackRules) -> datasets.Dataset:
     info = datasets.DatasetInfo(rows.info.description, features=packer.features(rows.features))
     schema, fingerprint = (
         info.features.arrow_schema,
-        Hasher.hash([__version__, rows._fingerprint, repr(rules), sorted(packer.per_token)]),
+        Hasher.hash([__version__, _compat.fingerprint(rows), repr(rules), sorted(packer.per_token)]),
     )
     blocks = (block.cast(schema) for block in packer.blocks(pieces))
     if rows.cache_files:  # What came from disk goes back to disk.

@@ -12,6 +12,7 @@ import torch
 import transformers
 from transformers import TrainingArguments
 
+from hfpad import _compat
 from hfpad.batches.layout import SEQ_LENGTHS
 from hfpad.collating.collator import Collator, for_dataset, for_model, never_flat, reads
 from hfpad.collating.columns import as_column, column_names
@@ -25,7 +26,6 @@ from hfpad.loading.loader import Loader, budget_schema, main_input_for
 from hfpad.modeling.facts.input_names import takes
 from hfpad.policies import Policy
 from hfpad.schema import Schema
-from hfpad.training import internals
 from hfpad.training.collators import (
     extractor_for,
     foreign_policy,
@@ -82,7 +82,7 @@ class Loaders:
         is_stream = not isinstance(dataset, Sized) or isinstance(dataset, torch.utils.data.IterableDataset)
         if dataset is None or _needs_stock_loader(trainer, by_length, is_training, is_stream):
             needed = [name for name in column_names(dataset) if reads(collator, name)] if is_own else []
-            with internals.overriding(trainer, data_collator=collate, **internals.keeping_columns(trainer, needed)):
+            with _compat.overriding(trainer, data_collator=collate, **_compat.keeping_columns(trainer, needed)):
                 return stock()
         if args.dataloader_drop_last and is_training:
             warn("Batches by length never drop rows, so dataloader_drop_last is ignored.")
@@ -93,8 +93,8 @@ class Loaders:
             shuffle = is_training and args.train_sampling_strategy != "sequential"
             batching = replace(batching, by_length=False, shuffle=shuffle)
         elif isinstance(trainer.max_tokens, int):
-            batching = _with_budget(batching, args, trainer.max_tokens, internals.train_batch_size(trainer))
-        rows, pruned = (dataset, collate) if is_own else internals.without_unused_columns(trainer, dataset, collate)
+            batching = _with_budget(batching, args, trainer.max_tokens, _compat.train_batch_size(trainer))
+        rows, pruned = (dataset, collate) if is_own else _compat.without_unused_columns(trainer, dataset, collate)
         loader = Loader.of(rows, pruned, batching, with_extras=False, **_torch_options(args, is_training, is_stream))
         loader.label_names = self.labels.names if isinstance(collate, Relabelled) and collate.ids else None
         return loader
@@ -102,7 +102,7 @@ class Loaders:
     def _batching(self, dataset: Any, collator: Any, *, is_training: bool, has_extractor: bool) -> Batching:
         """Batches by length for a dataset, under the Trainer's arguments."""
         trainer, args, is_own = self.trainer, self.trainer.args, isinstance(collator, Collator)
-        size, ranks = internals.train_batch_size(trainer) if is_training else args.eval_batch_size, _splitters(args)
+        size, ranks = _compat.train_batch_size(trainer) if is_training else args.eval_batch_size, _splitters(args)
         if size % ranks and trainer.max_tokens is None:
             raise HfpadError(f"With split_batches, the batch size must be a multiple of {ranks}, not {size}.")
         schema = self.head if self.head.loss else declared_schema(dataset)
@@ -130,7 +130,7 @@ def _wanted(trainer: transformers.Trainer, dataset: Any) -> list[str]:
     Those are its `label_names`; and under `remove_unused_columns=False` all of them, unless `pad_values` chooses.
     """
     is_own_model = not type(trainer.model).forward.__module__.startswith(("transformers.", "peft.", "torch."))
-    is_read = has_own_loss(trainer) or (is_own_model and takes(trainer.model, "any other keyword"))
+    is_read = has_own_loss(trainer) or (is_own_model and takes(trainer.model.forward, "any other keyword"))
     if trainer.args.remove_unused_columns or trainer.data_collator.pad_values or not is_read or dataset is None:
         return trainer.label_names
     row = first_row(dataset) if isinstance(dataset, Sized) and len(dataset) else {}
@@ -145,7 +145,7 @@ def _needs_stock_loader(trainer: transformers.Trainer, by_length: bool, is_train
     if not is_training:
         return is_stream and trainer.args.batch_eval_metrics
     is_plain = trainer.args.train_sampling_strategy in ("random", "sequential")
-    return not by_length and (not is_plain or trainer.args.dataloader_drop_last or internals.has_own_sampler(trainer))
+    return not by_length and (not is_plain or trainer.args.dataloader_drop_last or _compat.has_own_sampler(trainer))
 
 
 def _splitters(args: TrainingArguments) -> int:
@@ -166,7 +166,7 @@ def _torch_options(args: TrainingArguments, is_training: bool, is_stream: bool) 
     options = {"pin_memory": args.dataloader_pin_memory and args.device.type != "cpu"}
     if not args.dataloader_num_workers or (is_stream and not is_training):  # Workers interleave a stream.
         return options
-    in_order, context = internals.worker_options(args)
+    in_order, context = _compat.worker_options(args)
     needs_order = args.save_strategy != "no" or (is_stream and args.world_size > 1)
     if is_training and needs_order and not in_order:
         warn("dataloader_in_order=False is ignored: checkpoints, and ranks that share a stream, need the order.")

@@ -7,8 +7,8 @@ from typing import Any
 
 import transformers
 
+from hfpad._compat import accumulating, overriding
 from hfpad.modeling.model_state import random_state_kept
-from hfpad.training.internals import accumulating, overriding
 
 
 def step_losses(trainer: transformers.Trainer, micro_batches: Sequence[Any], *, is_plain: bool) -> list[float]:

@@ -13,7 +13,7 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from hfpad.batches.batch import Batch
 from hfpad.loading.loader import Loader
-from hfpad.modeling.facts.ctc import end_in_blanks
+from hfpad.modeling.facts.heads import end_in_blanks
 from hfpad.training.labels import NamedPredictions
 from hfpad.training.objective import Objective
 from hfpad.training.ranks import check_same_rows, checksum_of, gather_rows

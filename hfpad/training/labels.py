@@ -19,7 +19,7 @@ from hfpad.data.record import find_record
 from hfpad.errors import HfpadError, cite, count, warn
 from hfpad.loading.gather import is_stored
 from hfpad.loading.indexed import Collate
-from hfpad.modeling.facts.classifier import Classifier
+from hfpad.modeling.facts.heads import Classifier
 from hfpad.schema import IGNORE
 from hfpad.tasks.label_names import distinct_values
 

@@ -19,7 +19,7 @@ import transformers
 
 from hfpad.batches.layout import layout_of
 from hfpad.data.foreign_rows import schema_of_head
-from hfpad.modeling.facts.ctc import CTC_LABELS, ctc_reduction
+from hfpad.modeling.facts.heads import CTC_LABELS, ctc_reduction
 from hfpad.modeling.facts.model_facts import ModelFacts, find_model
 from hfpad.schema import IGNORE, Schema
 from hfpad.training.ranks import ranks_per_batch

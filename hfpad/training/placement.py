@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from hfpad._compat import align_special_tokens
 from hfpad.chat.stopping import add_stop_tokens
 from hfpad.collating.collator import Collator
 from hfpad.encoding.configuring import as_run, probe_tokens
@@ -19,11 +20,10 @@ from hfpad.modeling.facts.model_facts import ModelFacts, find_model
 from hfpad.modeling.last_token import read_last_token
 from hfpad.modeling.pad_token import own_pad_id, set_pad_token
 from hfpad.modeling.padding_free.flattening import padding_free_for_training, shares_prefixes
-from hfpad.modeling.probes.padding import probed_facts
+from hfpad.modeling.probes.padded_rows import probed_facts
 from hfpad.policies import Policy
 from hfpad.tokenizer import as_hfpad_tokenizer
 from hfpad.training.collators import collators_tokenizer, foreign_policy, is_tokenizer
-from hfpad.training.internals import align_special_tokens
 from hfpad.training.objective import has_own_loss
 from hfpad.training.ranks import is_sharded
 

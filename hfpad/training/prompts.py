@@ -11,8 +11,8 @@ import transformers
 from hfpad.batches.layout import layout_of
 from hfpad.encoding.configuring import probe_tokens
 from hfpad.modeling.facts.model_facts import unwrap
+from hfpad.modeling.generation.arguments import GenerationOptions
 from hfpad.modeling.generation.continuations import Continuations
-from hfpad.modeling.generation.options import GenerationOptions
 from hfpad.schema import IGNORE
 from hfpad.training.placement import root_gathered
 

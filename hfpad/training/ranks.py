@@ -10,8 +10,8 @@ import transformers
 from accelerate import Accelerator
 from accelerate.utils import gather, recursively_apply
 
+from hfpad._compat import overriding
 from hfpad.errors import HfpadError
-from hfpad.training.internals import overriding
 
 
 def is_sharded(trainer: transformers.Trainer) -> bool:

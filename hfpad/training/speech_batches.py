@@ -11,29 +11,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from hfpad.batches.layout import BatchLayout, layout_of
+from hfpad import _compat
+from hfpad._compat import overriding
+from hfpad.batches.layout import BatchLayout
 from hfpad.collating.columns import is_sequence
 from hfpad.errors import HfpadError
 from hfpad.loading.indexed import Collate
-from hfpad.modeling.facts.ctc import ctc_reduction, end_in_blanks, frame_counter
-from hfpad.modeling.facts.decoder_inputs import without_start_token
+from hfpad.modeling.facts.heads import ctc_reduction, end_in_blanks, without_start_token
+from hfpad.modeling.facts.input_names import takes
 from hfpad.modeling.facts.model_facts import find_model, unwrap
+from hfpad.modeling.facts.structure import PADDED_FRAMES, SPEECH_INPUTS, normalizes_over_time
 from hfpad.modeling.model_state import input_device
-from hfpad.modeling.probes.speech import (
-    PADDED_FRAMES,
-    SPEECH_INPUTS,
-    Forward,
-    Inputs,
-    PaddedClips,
-    first_output,
-    normalizes_over_time,
-)
-from hfpad.schema import IGNORE, Column, Schema
+from hfpad.modeling.probes.speech import Forward, Inputs, PaddedClips, first_output
+from hfpad.schema import IGNORE, Schema
 from hfpad.training.collators import main_input_of
-from hfpad.training.internals import overriding
 from hfpad.training.objective import Objective
-
-_TARGETS = ("labels", "decoder_input_ids", "decoder_attention_mask")
 
 
 def _collate_clips(collate: Collate, name: str, side: str, start_token: int | None, rows: Sequence[Inputs]) -> Any:
@@ -70,9 +62,8 @@ class Speech:
         inner = unwrap(model)
         self._model, self._may_split, self._name = model, may_split, main_input_of(model)
         self._reduction = ctc_reduction(inner)
-        self._count_frames = frame_counter(inner) if self._reduction else None
+        self._count_frames = _compat.frame_counter(inner) if self._reduction else None
         self._start_token = getattr(inner.config, "decoder_start_token_id", None) if inner.can_generate() else None
-        self._schema = Schema({self._name: Column("input"), **dict.fromkeys(_TARGETS, Column("target", per="row"))})
         self._hides_padding: bool | None = None
         self.blank = inner.config.pad_token_id if self._reduction else None
 
@@ -109,19 +100,16 @@ class Speech:
             self._hides_padding = can_be_cut and clips.is_padding_hidden(self._model, forward)
         if self._hides_padding and clips.is_real[:, 0].all():
             return forward(**clips.inputs)
-        for key in clips.inputs.keys() - {self._name, "attention_mask"}:  # It might run over the padded frames.
-            if getattr(clips.inputs[key], "ndim", 0) > (2 if key in _TARGETS else 1):
-                raise HfpadError(f"These clips cannot be run apart with {key!r}. Use batches of one row.")
-        layout = layout_of({"attention_mask": clips.is_real})
+        layout = clips.layout
         groups = [np.flatnonzero(layout.lengths == length).tolist() for length in np.unique(layout.lengths)]
-        parts = layout.split(clips.inputs, groups, schema=self._schema)
+        parts, left_out = clips.split(groups), () if takes(forward, "attention_mask") else ("attention_mask",)
 
         def join(values: Sequence[torch.Tensor]) -> torch.Tensor:
             if values[0].ndim:
                 return layout.join(values, groups, per="row", fill=IGNORE if self._reduction else 0)
             return objective.joined(values, [*map(objective.weight, parts)])
 
-        return _zipped(join, [forward(**_taken_by(forward, part)) for part in parts])
+        return _zipped(join, [forward(**{key: part[key] for key in part if key not in left_out}) for part in parts])
 
     def check_generation(self, batch: Inputs) -> None:
         """`generate` calls the encoder itself, on the whole batch."""
@@ -137,13 +125,6 @@ class Speech:
             frames = self._count_frames(clips.lengths).to(logits.device)
             logits[torch.arange(logits.shape[1], device=logits.device) >= frames[:, None]] = IGNORE
         end_in_blanks(logits, self.blank)
-
-
-def _taken_by(forward: Forward, inputs: Inputs) -> Inputs:
-    """The inputs without their mask, if `forward` takes none."""
-    parameters = inspect.signature(forward).parameters.values()
-    takes_mask = any(each.name == "attention_mask" or each.kind is each.VAR_KEYWORD for each in parameters)
-    return {key: values for key, values in inputs.items() if takes_mask or key != "attention_mask"}
 
 
 def _zipped(join: Callable[[Sequence[torch.Tensor]], torch.Tensor], outputs: Sequence[Any]) -> Any:

@@ -12,7 +12,7 @@ import torch
 from hfpad.data.record import find_record
 from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
 from hfpad.loading.gather import is_stored
-from hfpad.modeling.facts.classifier import Classifier
+from hfpad.modeling.facts.heads import Classifier
 from hfpad.modeling.facts.model_facts import find_model
 from hfpad.tasks.word_rule import WordRule
 

@@ -10,10 +10,11 @@ import torch
 import transformers
 from accelerate.utils import extract_model_from_parallel, is_peft_model
 
+from hfpad import _compat
 from hfpad.modeling.facts.model_facts import find_model, unwrap
 from hfpad.modeling.head.at_targets import loss_only
 from hfpad.modeling.head.output_layer import Head
-from hfpad.modeling.head.reading import has_output_hooks, read_head
+from hfpad.modeling.head.reading import read_head
 from hfpad.modeling.model_state import state_of_model
 from hfpad.training.objective import has_own_loss, is_overridden
 from hfpad.training.ranks import is_spread, ranks_per_batch
@@ -60,7 +61,8 @@ def obstacle_in(trainer: transformers.Trainer, bases: Sequence[type]) -> str | N
     if trainer.label_smoother is not None:
         return "labels are smoothed"
     inner, outer = unwrap(trainer.model), extract_model_from_parallel(trainer.model, keep_torch_compile=False)
-    if (outer is not inner and not is_peft_model(outer)) or any(map(has_output_hooks, (outer, inner))):
+    is_watched = any(_compat.has_hooks(each, on_output_only=True) for each in (outer, inner))
+    if is_watched or (outer is not inner and not is_peft_model(outer)):
         return "a module or a hook around it may read them"
     if ranks_per_batch(trainer) > 1 or is_spread(trainer):
         return "it runs under FSDP, DeepSpeed, DataParallel, or tensor or context parallelism"

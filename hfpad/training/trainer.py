@@ -11,20 +11,20 @@ import torch
 import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
+from hfpad import _compat
+from hfpad._compat import overriding
 from hfpad.batches.batch import Batch
 from hfpad.errors import HfpadError, check_type, cite
 from hfpad.loading.batching import checked_max_tokens
 from hfpad.loading.loader import Loader
-from hfpad.modeling.facts.decoder_inputs import decoder_inputs_for
+from hfpad.modeling.facts.heads import decoder_inputs_for
 from hfpad.modeling.facts.model_facts import find_model, unwrap
 from hfpad.modeling.padding_free.flattening import shares_prefixes
 from hfpad.modeling.padding_free.prefix_sharing import borrowed_tokens
 from hfpad.tasks.base import Task
-from hfpad.training import internals
 from hfpad.training.collators import choose_collator, collators_tokenizer
 from hfpad.training.dataloaders import Loaders
 from hfpad.training.evaluation import Evaluation
-from hfpad.training.internals import overriding
 from hfpad.training.labels import LabelContract
 from hfpad.training.meter import Meter, countable, size_of
 from hfpad.training.objective import Objective, has_own_loss, head_of
@@ -82,7 +82,7 @@ class TrainerMixin(_Trainer):
         if type(self).__init__ is TrainerMixin.__init__ and isinstance(self, Trainer | Seq2SeqTrainer):
             _check_stock_arguments(self, *args, **kwargs)
         super().__init__(*args, **kwargs)
-        internals.check_private_names(self)
+        _compat.check_private_names(self)
         self.data_collator = choose_collator(self, [*args, *kwargs.values()], task, pad_values)
         self._configure(self.model)
         self.add_callback(self._keeper)
@@ -129,7 +129,8 @@ class TrainerMixin(_Trainer):
         self._target_logits.begin_run(self.model)
         is_kept = self.model_init is None  # Otherwise the model is replaced, and between Optuna's trials it is None.
         if self.args.world_size > 1 and is_kept and self.model_wrapped is self.model and not is_sharded(self):
-            internals.allow_wrapping(self.model)  # or each rank would keep its gradients to itself
+            # Evaluating marks a model as prepared. It would not be wrapped in DDP, and ranks would share no gradients.
+            setattr(self.model, _compat.PREPARED, False)
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
@@ -158,7 +159,7 @@ class TrainerMixin(_Trainer):
         if inputs is _NO_BATCH:
             return torch.zeros((), device=self.args.device)
         objective, compute_loss = Objective.of(self, self._head), self.compute_loss
-        weight, flags = objective.weight(inputs), internals.not_dividing() if objective.applies_shares else {}
+        weight, flags = objective.weight(inputs), _compat.not_dividing() if objective.applies_shares else {}
 
         def weighted_loss(*args: Any, **kwargs: Any) -> torch.Tensor:
             return objective.for_backward(compute_loss(*args, **kwargs), weight, self._step_weight)
@@ -240,7 +241,7 @@ class TrainerMixin(_Trainer):
         blank, with_losses = self._speech.blank if self._speech else None, "loss" in self.args.include_for_metrics
         evaluation = Evaluation(Objective(self._head), dataloader, self.args.process_index, blank)
         metrics = self.compute_metrics and partial(evaluation.metrics, self.compute_metrics, with_losses)
-        step, gathering = partial(evaluation.step, self.prediction_step), internals.gathering_with(evaluation.gather)
+        step, gathering = partial(evaluation.step, self.prediction_step), _compat.gathering_with(evaluation.gather)
         with overriding(self, prediction_step=step, compute_metrics=metrics, **gathering), self._meter.paused():
             return evaluation.finish(loop(), f"{metric_key_prefix}_loss")
 
@@ -267,7 +268,7 @@ class TrainerMixin(_Trainer):
                 step = super().prediction_step
                 loss, logits, labels = step(model, inputs, is_loss_only, ignore_keys=ignore_keys, **options)
         if has_prompts:
-            logits, labels = continue_prompts(self, inputs, options or internals.generation_arguments(self))
+            logits, labels = continue_prompts(self, inputs, options or _compat.generation_arguments(self))
         if "start_positions" in self.label_names:
             logits = without_padded_spans(logits, inputs.get("attention_mask"))
         if self._speech:

@@ -11,6 +11,7 @@ import transformers
 import hfpad
 from hfpad import HfpadError, Policy, Windows, tasks
 from hfpad.encoding.words import Words
+from hfpad.inference.tag_schemes import Scheme
 from hfpad.inference.tagging import WINDOW
 from hfpad.tasks.word_rule import WordRule
 from tests.support import data_file, stock, tiny, tok
@@ -176,3 +177,8 @@ def test_only_a_text_that_does_not_fit_gets_short_windows():
         shapes.clear()
         assert words(model, tokenizer.with_policy(policy), "a b " * length) == ["b"] * length
         assert max(columns for _, columns in shapes) == width
+
+
+@pytest.mark.parametrize("names", [["O", "PERSON", "E-MAIL", "ZIP-CODE"], ["O", "SHOE", "T-SHIRT"]])
+def test_a_plain_name_that_looks_marked_stays_whole(names):
+    assert Scheme.of(names).kinds.tolist() == names

@@ -79,14 +79,14 @@ language_model = partial(build, "llama", "CausalLM", attention_dropout=0.5)
 CASES = {
     "classify": (classifier, [classify] * 4),
     "classify, configured": (configured_classifier, [classify, classify, embed, embed]),
-    "score": (lambda: hfpad.padding_free(language_model(), share_prefixes=True), [score] * 4),
+    "score": (language_model, [score] * 4),
     "score, padding-free": (lambda: hfpad.padding_free(language_model()), [score] * 4),
     "embed": (partial(build, "bert"), [embed] * 4),
     "tag": (partial(build, "bert", "TokenClassification"), [tag] * 4),
     "generate": (language_model, [generate] * 4),
     "question answering": (partial(build, "bert", "QuestionAnswering"), [answer] * 4),
     "a classifier's functions": (partial(classifier, "llama", num_labels=2), [classify, rerank, rerank, embed]),
-    "a language model's functions": (lambda: hfpad.padding_free(language_model()), [score, generate, embed, score]),
+    "a language model's functions": (language_model, [score, generate, embed, score]),
 }
 
 
@@ -165,13 +165,6 @@ def test_four_threads_get_what_one_gets_and_leave_nothing_behind(case):
         assert traces(model) == before
 
 
-def test_four_first_calls_of_score_share_prefixes_for_a_while():
-    model = language_model().train()
-    expected, before = [score(twin, thread) for twin in [copy.deepcopy(model)] for thread in range(4)], traces(model)
-    assert_close(at_once(*(partial(score, model, thread) for thread in range(4))), expected)
-    assert traces(model) == before
-
-
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "bloom"])
 def test_a_classifier_with_no_pad_token_reads_each_texts_last_token(kind):
     model = classifier(kind)
@@ -190,7 +183,7 @@ def test_the_last_call_to_end_hands_the_mode_back():
     assert traces(model) == before
 
 
-@pytest.mark.parametrize("pad_id", [7, "configured"])
+@pytest.mark.parametrize("pad_id", [None, 7, "configured"])
 def test_a_users_thread_classifies_meanwhile(pad_id):
     model = configured_classifier() if pad_id == "configured" else classifier()
     batch = {"input_ids": torch.tensor([[9, 8, END]])}
@@ -211,10 +204,9 @@ def test_a_users_thread_gets_its_logits_and_cache_during_score(is_flat):
     batch = flat(rows) if is_flat else padded(rows)
     hfpad.padding_free(model, enabled=is_flat)
     expected, scores = model(**batch), score(copy.deepcopy(model), 0)
-    score(model, 0)
     with between_layers(model, lambda: model(**batch)) as found:
         assert score(model, 0) == pytest.approx(scores)
-    assert found
+    assert len(found) > 1
     for output in found:
         assert_close(output.logits, expected.logits)
         assert [type(part) for part in output.values()] == [type(part) for part in expected.values()]

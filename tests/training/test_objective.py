@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from hfpad.batches.batch import Batch
 from hfpad.batches.layout import BatchLayout
-from hfpad.modeling.facts.ctc import CTC_LABELS
+from hfpad.modeling.facts.heads import CTC_LABELS
 from hfpad.schema import IGNORE, Schema
 from hfpad.training.objective import Objective
 from tests.support import assert_close

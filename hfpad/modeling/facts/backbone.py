@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import transformers
 
-from hfpad.modeling.facts.adapters import virtual_tokens
 from hfpad.modeling.facts.model_facts import unwrap
+from hfpad.modeling.facts.structure import virtual_tokens
 
 
 class _Reached(Exception):

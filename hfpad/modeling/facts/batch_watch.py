@@ -19,7 +19,7 @@ class BatchWatch:
     A pickled copy starts afresh, so that use never changes a cache key.
     """
 
-    def __init__(self, facts: ModelFacts, side: str, pad_id: int, is_fixed: bool) -> None:
+    def __init__(self, facts: ModelFacts, side: str, pad_id: int, is_fixed: bool = False) -> None:
         self._facts, self._side, self._pad_id, self._is_fixed = facts, side, pad_id, is_fixed
         self._said: set[str] = set()
 

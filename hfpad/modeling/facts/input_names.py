@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 
 import torch
 
@@ -15,7 +16,7 @@ def input_names(model: torch.nn.Module) -> frozenset[str]:
     return frozenset(name for each in (model, find_model(model) or model) for name in forward_parameters(each))
 
 
-def takes(model: torch.nn.Module, name: str) -> bool:
-    """Whether its own `forward` can be given this keyword."""
-    parameters = inspect.signature(model.forward).parameters.values()
+def takes(forward: Callable[..., object], name: str) -> bool:
+    """Whether a `forward` can be given this keyword."""
+    parameters = inspect.signature(forward).parameters.values()
     return any(each.name == name or each.kind == each.VAR_KEYWORD for each in parameters)

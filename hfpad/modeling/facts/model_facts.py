@@ -17,7 +17,7 @@ import transformers
 
 from hfpad.errors import HfpadError, cite
 from hfpad.modeling.facts import structure
-from hfpad.modeling.facts.adapters import virtual_columns, virtual_tokens
+from hfpad.modeling.facts.structure import virtual_columns, virtual_tokens
 from hfpad.modeling.facts.thresholds import Threshold, find_threshold
 from hfpad.settings import Settings
 
@@ -252,7 +252,7 @@ def _layers_around(outer: Module, model: Module) -> list[Any]:
     path = next(name for name, module in outer.named_modules() if module is model)
     layers: list[Any] = [outer]
     for name in filter(None, path.split(".")):
-        layers.append(layers[-1]._modules[name])
+        layers.append(layers[-1].get_submodule(name))
     return layers
 
 

@@ -1,15 +1,19 @@
-"""What a model's class and config suggest about its head. Nothing is run."""
+"""What a model's class, config and adapters say of its inputs and its head. Nothing is run."""
 
 from __future__ import annotations
 
 import inspect
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+from hfpad import _compat
 
 if TYPE_CHECKING:
     from torch.nn import Module
     from transformers import PreTrainedConfig, PreTrainedModel
 
 READS_LAST_TOKEN = "_hfpad_reads_last_token"
+SPEECH_INPUTS = ("input_values", "input_features")
+PADDED_FRAMES = "This model's answers change when its frames are padded."
 
 _POOLING_HEADS = ("ForSequenceClassification", "ForMultipleChoice", "ForNextSentencePrediction")
 _LABELS_BY_HEAD = {
@@ -22,6 +26,14 @@ _LABELS_BY_HEAD = {
 def forward_parameters(module: Module) -> set[str]:
     parameters = inspect.signature(module.forward).parameters.values()
     return {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+
+
+def normalizes_over_time(model: Module) -> bool:
+    """Whether it is, or holds, a speech model with a group norm, which takes its statistics over all frames."""
+    import torch
+
+    speech = (part for part in model.modules() if getattr(part, "main_input_name", None) in SPEECH_INPUTS)
+    return any(isinstance(layer, torch.nn.GroupNorm) for part in speech for layer in part.modules())
 
 
 def has_head(model: Module | None, suffixes: str | tuple[str, ...]) -> bool:
@@ -79,3 +91,25 @@ def counted_id(model: PreTrainedModel) -> int | None:
         finds_question = has_head(model, ("ForQuestionAnswering", "ForMultipleChoice"))
         number = getattr(config, "sep_token_id", None) if finds_question else None
     return number if isinstance(number, int) else None
+
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+
+def virtual_tokens(model: Module) -> int:
+    """How many positions a learned prompt takes up."""
+    config = _prompt_config(model)
+    return 0 if config is None else config.num_virtual_tokens
+
+
+def virtual_columns(model: Module) -> int:
+    """How many columns a learned prompt adds to the input and the output. Prefix tuning's are in the cache instead."""
+    config = _prompt_config(model)
+    return 0 if config is None or config.peft_type in ("PREFIX_TUNING", "CARTRIDGE") else config.num_virtual_tokens
+
+
+def _prompt_config(model: Module) -> Any | None:
+    holder = next((module for module in model.modules() if "prompt_encoder" in _compat.submodules(module)), None)
+    config = getattr(holder, "active_peft_config", None)
+    return config if getattr(config, "is_prompt_learning", False) else None

@@ -10,9 +10,9 @@ import transformers
 
 from hfpad.modeling.facts.batch_parts import Part, Sharing, sharing_at_width, split_batch, strictest
 from hfpad.modeling.facts.model_facts import ModelFacts
-from hfpad.modeling.generation.options import GenerationOptions
+from hfpad.modeling.generation.arguments import GenerationOptions
 from hfpad.modeling.model_state import Switches
-from hfpad.modeling.probes.generation import sharing_in_generation
+from hfpad.modeling.probes.padded_prompts import sharing_in_generation
 from hfpad.modeling.probes.rows import ProbeTokens
 
 Sequences = list[list[int]]

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import transformers
 from torch.utils.checkpoint import checkpoint
 
+from hfpad import _compat
 from hfpad.schema import IGNORE
 
 CHUNK_LOGITS = 2**25
@@ -104,7 +105,7 @@ class Head:
 
 def is_hooked(layer: torch.nn.Module) -> bool:
     """Whether other code sees a layer's calls: the user's, or that of tensor parallelism or FSDP."""
-    return any(part._forward_hooks or part._forward_pre_hooks or part._backward_hooks for part in layer.modules())
+    return any(map(_compat.has_hooks, layer.modules()))
 
 
 class _LinearLoss(torch.autograd.Function):

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
 from hfpad import limits
+from hfpad._compat import tree_leaves
 from hfpad.modeling.head.at_targets import loss_only
 from hfpad.modeling.head.output_layer import Head, Step, is_hooked
 from hfpad.modeling.probes.probe import CouldNotTry, ModelProbe
@@ -76,10 +76,6 @@ def _read(model: PreTrainedModel, probe: ModelProbe, with_loss: bool) -> Head:
                 raise _Unsuitable("its loss comes out differently")
     assert head is not None
     return head
-
-
-def has_output_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks)
 
 
 def _output_layer(model: PreTrainedModel) -> torch.nn.Module:

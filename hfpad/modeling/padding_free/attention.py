@@ -7,7 +7,6 @@ A sequence that borrows a prefix attends as if that were in a cache: its own que
 
 from __future__ import annotations
 
-import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property, partial
@@ -17,6 +16,7 @@ import numpy as np
 import torch
 import transformers
 
+from hfpad._compat import varlen_kernel
 from hfpad.arrays.ragged import Array, real_cells
 from hfpad.errors import HfpadError
 from hfpad.modeling.compiling import passed_over, uncompiled
@@ -118,15 +118,6 @@ def _eager_of(kind: type) -> Callable[..., Any]:
     return next(file.eager_attention_forward for file in files if hasattr(file, "eager_attention_forward"))
 
 
-@cache
-def _kernel() -> Callable[..., Any] | None:
-    try:
-        from torch.nn.attention.varlen import varlen_attn
-    except ImportError:
-        return None
-    return varlen_attn if {"scale", "window_size"} <= inspect.signature(varlen_attn).parameters.keys() else None
-
-
 def _kernel_dtype(value: torch.Tensor) -> torch.dtype | None:
     """The precision in which the kernel would run here, or None if it cannot."""
     if not value.is_cuda or torch.cuda.get_device_capability(value.device) < (8, 0):
@@ -137,12 +128,18 @@ def _kernel_dtype(value: torch.Tensor) -> torch.dtype | None:
 
 def has_kernel(device: torch.device) -> bool:
     """Whether torch's variable-length kernel can run on a device, in half precision."""
-    return _kernel_dtype(torch.empty(0, dtype=torch.float16, device=device)) is not None and _kernel() is not None
+    return _kernel_dtype(torch.empty(0, dtype=torch.float16, device=device)) is not None and varlen_kernel() is not None
 
 
 def _kernel_applies(states: list[torch.Tensor], options: Mapping[str, Any]) -> bool:
     size = states[0].shape[-1]
-    if _kernel_dtype(states[2]) is None or _kernel() is None or size % 8 or size > 256 or states[2].shape[-1] != size:
+    if (
+        _kernel_dtype(states[2]) is None
+        or varlen_kernel() is None
+        or size % 8
+        or size > 256
+        or states[2].shape[-1] != size
+    ):
         return False
     asked = (option for name, option in options.items() if name not in _KNOWN_TO_KERNEL)
     return not any(torch.is_tensor(option) or option for option in asked)  # dropout, a soft cap, a bias
@@ -151,7 +148,7 @@ def _kernel_applies(states: list[torch.Tensor], options: Mapping[str, Any]) -> b
 def _fused(
     module: torch.nn.Module, states: list[torch.Tensor], segments: Segments, options: Mapping[str, Any]
 ) -> torch.Tensor:
-    kernel, dtype, heads = _kernel(), _kernel_dtype(states[2]), states[0].shape[1]
+    kernel, dtype, heads = varlen_kernel(), _kernel_dtype(states[2]), states[0].shape[1]
     assert kernel is not None
     assert dtype is not None
     is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]

@@ -11,18 +11,18 @@ import numpy as np
 import torch
 import transformers
 
+from hfpad import _compat
 from hfpad.arrays.convert import to_numpy
 from hfpad.batches.layout import BOUNDARY_KEYS, BatchLayout, layout_of
 from hfpad.errors import HfpadError
 from hfpad.modeling.compiling import pass_over_decorators, passed_over, uncompiled
-from hfpad.modeling.facts.adapters import virtual_tokens
 from hfpad.modeling.facts.model_facts import ModelFacts
-from hfpad.modeling.facts.structure import forward_parameters, pools
+from hfpad.modeling.facts.structure import forward_parameters, pools, virtual_tokens
 from hfpad.modeling.model_state import rescales
 from hfpad.modeling.padding_free.attention import BASES, PREFIX
 from hfpad.modeling.padding_free.embeddings import FlatRotary, noise_by_sequence
 from hfpad.modeling.padding_free.flat_ids import FlatIds
-from hfpad.modeling.padding_free.mixers import FlatMixer, marked_mask
+from hfpad.modeling.padding_free.mixers import FlatMixer
 from hfpad.modeling.padding_free.segments import Segments, running
 from hfpad.modeling.stand_in import StandIn
 from hfpad.planning.prefix_trees import PrefixTree
@@ -251,7 +251,7 @@ class FlatForward(StandIn):
         self, given: dict[str, Any], layout: BatchLayout, segments: Segments, *, owes_cache: bool
     ) -> _FlatCall:
         expected = PREFIX + self.attention if self.attention in BASES else self.attention
-        if self.module.config._attn_implementation != expected:
+        if _compat.attention_of(self.module.config) != expected:
             raise HfpadError("The model's attention was changed after padding_free checked it. Call that again.")
         self.renew()
         tree, device, is_real = segments.tree, segments.device, layout.is_real
@@ -265,7 +265,7 @@ class FlatForward(StandIn):
         if "use_cache" in self.defaults:
             inputs["use_cache"] = False
         if self.mixers:
-            inputs["attention_mask"] = marked_mask(segments)
+            inputs["attention_mask"] = _compat.marked_mask(segments.numbers)
         elif self.attention in BASES:  # With no mask, transformers would look for the boundaries itself.
             inputs["attention_mask"] = torch.ones_like(inputs["position_ids"])
         if self.attention not in BASES:  # FlashAttention's calls are the model's own, and take the stock keys.

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from hfpad import _compat
 from hfpad.errors import HfpadError
 
 _MOVES = ("to", "cpu", "cuda", "pin_memory", "long", "view", "reshape", "contiguous", "clone", "detach")
@@ -25,7 +26,7 @@ class FlatIds(torch.Tensor):
                 "A flat batch reached a model that was not checked for it, where its examples could see each other. "
                 "Call hfpad.padding_free(model) first, or use hfpad.Trainer, or a policy without Padding('free')."
             )
-        with torch._C.DisableTorchFunctionSubclass():
+        with _compat.as_plain_tensors():
             result = func(*args, **(kwargs or {}))
         is_moved = getattr(func, "__name__", "") in _MOVES and isinstance(args[0], cls)
         return result.as_subclass(cls) if is_moved else result

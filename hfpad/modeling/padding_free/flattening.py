@@ -11,10 +11,11 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
+from hfpad import _compat
 from hfpad.errors import HfpadError
-from hfpad.modeling.facts.adapters import virtual_tokens
 from hfpad.modeling.facts.backbone import module_under_head
 from hfpad.modeling.facts.model_facts import ModelFacts, unwrap
+from hfpad.modeling.facts.structure import virtual_tokens
 from hfpad.modeling.model_state import input_device, is_half_precision, unnoticed
 from hfpad.modeling.padding_free.attention import BASES, PREFIX, has_kernel
 from hfpad.modeling.padding_free.flat_forward import FlatForward
@@ -66,14 +67,14 @@ def restorer_of(model: torch.nn.Module) -> Callable[[], None]:
     """A function that takes back every later call to `padding_free`."""
     inner, forward = unwrap(model), flat_forward_of(model)
     configs = [module.config for module in inner.modules() if isinstance(module, PreTrainedModel)]
-    attentions = [config._attn_implementation for config in configs]
+    attentions = [_compat.attention_of(config) for config in configs]
 
     def restore() -> None:
         _undo(inner)
         if forward:
             forward.attach(model)
         for config, attention in zip(configs, attentions, strict=True):  # Each sets those inside it, which follow it.
-            config._attn_implementation = attention
+            _compat.force_attention(config, attention)
 
     return restore
 
@@ -123,7 +124,7 @@ def shares_prefixes(model: torch.nn.Module) -> bool:
 
 
 def _attention_of(backbone: PreTrainedModel) -> str:
-    return (backbone.config._attn_implementation or "eager").removeprefix(PREFIX)
+    return (_compat.attention_of(backbone.config) or "eager").removeprefix(PREFIX)
 
 
 def _install(wrapper: torch.nn.Module, share_prefixes: bool) -> str | None:
@@ -148,7 +149,7 @@ def _install(wrapper: torch.nn.Module, share_prefixes: bool) -> str | None:
             forward.shares_prefixes = may_share and trial.allows(trial.can_share)
             forward.keeps_padding = False
         fault = fault or _choose_kernels(model, forward, trial)
-    return "its attention cannot be replaced" if fault and not model._can_set_attn_implementation() else fault
+    return "its attention cannot be replaced" if fault and not _compat.can_set_attention(model) else fault
 
 
 def _fault_in_use(model: PreTrainedModel, forward: FlatForward, trial: FlatTrial) -> str | None:
@@ -161,11 +162,12 @@ def _fault_in_use(model: PreTrainedModel, forward: FlatForward, trial: FlatTrial
 def _only_tiles_leak(model: PreTrainedModel, forward: FlatForward, trial: FlatTrial) -> bool:
     """FlashAttention 3 and 4 load whole tiles of values, so NaN crosses over where no number would."""
     flash, forward.attention = forward.attention, "eager"
-    model.config._attn_implementation = PREFIX + "eager"
+    _compat.force_attention(model.config, PREFIX + "eager")
     try:
         leaks = trial.leaks()
     finally:
-        model.config._attn_implementation = forward.attention = flash
+        forward.attention = flash
+        _compat.force_attention(model.config, flash)
     return not leaks and trial.kernels_hold()
 
 
@@ -216,10 +218,10 @@ def _undo(model: PreTrainedModel) -> None:
 
 
 def _set_attention(model: PreTrainedModel, name: str) -> None:
-    if model._can_set_attn_implementation():
+    if _compat.can_set_attention(model):
         model.set_attn_implementation(name)
-    else:  # That is a guess from its source text, and can be wrong. The probe will tell.
-        model.config._attn_implementation = name
+    else:  # That can be wrong. The probe will tell.
+        _compat.force_attention(model.config, name)
 
 
 def _fault_in_design(wrapper: torch.nn.Module) -> str | None:

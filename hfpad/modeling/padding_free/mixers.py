@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 
+from hfpad import _compat
 from hfpad.batches.layout import BOUNDARY_KEYS, layout_of
 from hfpad.modeling.compiling import passed_over, uncompiled
 from hfpad.modeling.padding_free.attention import SegmentMasks
@@ -25,16 +26,6 @@ def find_mixers(module: torch.nn.Module) -> list[torch.nn.Module]:
     if not mixes or isinstance(module, transformers.PreTrainedModel):
         return []
     return [module] if any("mask" in name for name in StandIn(module).defaults) else []
-
-
-def marked_mask(segments: Segments) -> torch.Tensor:
-    """A padding mask that also says where later sequences begin: `1 1 1 1.5 1`. `_segments_in` reads it.
-
-    A mixer must learn the boundaries from an argument, since gradient checkpointing runs it again with nothing else.
-    The mask is the only one that every hybrid passes down, and they drop a mask of ones. As booleans or as integers
-    this one still says "no padding".
-    """
-    return 1 + segments.numbers.diff(prepend=segments.numbers[:, :1]).float() / 2
 
 
 class FlatMixer(StandIn):
@@ -75,8 +66,8 @@ def _may_be_marked(mask: Any) -> bool:
 
 @uncompiled
 def _segments_in(mask: Any) -> Segments | None:
-    """The Segments of a `marked_mask`. They are kept on the tensor, so only the first layer waits for the device."""
-    if "segments" not in vars(mask) and (begins := mask > 1).any():
+    """The Segments of a marked mask. They are kept on the tensor, so only the first layer waits for the device."""
+    if "segments" not in vars(mask) and (begins := _compat.marked_starts(mask)).any():
         mask.segments = Segments(layout_of({"input_ids": mask, "seq_idx": begins.cumsum(1)}).tree, mask.device)
     return getattr(mask, "segments", None)
 

@@ -13,9 +13,9 @@ import transformers
 
 from hfpad.batches.layout import BOUNDARY_KEYS
 from hfpad.errors import HfpadError
-from hfpad.modeling.facts.adapters import virtual_tokens
 from hfpad.modeling.facts.backbone import module_under_head
 from hfpad.modeling.facts.model_facts import unwrap
+from hfpad.modeling.facts.structure import virtual_tokens
 from hfpad.modeling.model_state import state_of_model
 from hfpad.modeling.padding_free.attention import BASES
 from hfpad.modeling.padding_free.flat_forward import FlatForward, asked_to_share

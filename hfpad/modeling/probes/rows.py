@@ -50,7 +50,7 @@ class ProbeTokens:
     ) -> dict[str, torch.Tensor]:
         """Rows as a model's inputs, laid out as hfpad's own batches are."""
         mask = torch.from_numpy(BatchLayout.padded([len(row) for row in rows], side=side).is_real)
-        ids = torch.full(mask.shape, self.pad_id)
+        ids = torch.full(mask.shape, max(self.pad_id, 0))
         ids[mask] = torch.tensor([number for row in rows for number in row])
         inputs = {"input_ids": ids, "attention_mask": mask.long()}
         if first_position is not None:

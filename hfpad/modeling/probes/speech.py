@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 
+from hfpad.batches.layout import BatchLayout, layout_of
 from hfpad.errors import HfpadError
+from hfpad.modeling.facts.input_names import takes
+from hfpad.modeling.facts.structure import normalizes_over_time
 from hfpad.modeling.probes.probe import BatchFails, ModelProbe, answer_in
+from hfpad.schema import Column, Schema
 
-SPEECH_INPUTS = ("input_values", "input_features")
-PADDED_FRAMES = "This model's answers change when its frames are padded."
 _TARGETS = ("labels", "decoder_input_ids", "decoder_attention_mask")
 
 Inputs = Mapping[str, Any]
 Forward = Callable[..., Any]
-
-
-def normalizes_over_time(model: torch.nn.Module) -> bool:
-    """Whether it is, or holds, a speech model with a group norm, which takes its statistics over all frames."""
-    speech = (part for part in model.modules() if getattr(part, "main_input_name", None) in SPEECH_INPUTS)
-    return any(isinstance(layer, torch.nn.GroupNorm) for part in speech for layer in part.modules())
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +43,9 @@ class PaddedClips:
 
     def is_padding_hidden(self, model: torch.nn.Module, forward: Forward) -> bool:
         """Whether the shortest clip gets the same output alone and padded on the right to twice its length."""
-        if normalizes_over_time(model) or not _takes_mask(forward):
+        if normalizes_over_time(model) or not takes(forward, "attention_mask"):
             return False
-        alone = self._shortest()
+        [alone] = self.split([[int(self.layout.lengths.argmin())]])
         doubled = {key: torch.cat([alone[key], 0 * alone[key]], 1) for key in (self.name, "attention_mask")}
         probe = ModelProbe(model)
         with probe.trial():
@@ -60,25 +56,20 @@ class PaddedClips:
                 return False
             return reference.is_rounding(reference.difference(answer, tokens=len(reference.expected[0])))
 
-    def _shortest(self) -> dict[str, Any]:
-        """The inputs for the shortest clip, with no padding."""
-        alone, row = dict(self.inputs), int(self.lengths.argmin())
-        for key, values in alone.items():
-            if key in (self.name, "attention_mask"):
-                alone[key] = values[row][self.is_real[row]][None]
-            elif torch.is_tensor(values) and values.ndim:
-                if values.ndim > (2 if key in _TARGETS else 1):
-                    raise HfpadError(f"These clips cannot be run apart with {key!r}. Use batches of one row.")
-                alone[key] = values[row][None]
-        return alone
+    @cached_property
+    def layout(self) -> BatchLayout:
+        return layout_of({"attention_mask": self.is_real})
+
+    def split(self, groups: Sequence[Sequence[int]]) -> list[dict[str, Any]]:
+        """The inputs for each group of rows, with no more padding than it needs."""
+        for key in self.inputs.keys() - {self.name, "attention_mask"}:  # It might run over the padded frames.
+            if getattr(self.inputs[key], "ndim", 0) > (2 if key in _TARGETS else 1):
+                raise HfpadError(f"These clips cannot be run apart with {key!r}. Use batches of one row.")
+        schema = Schema({self.name: Column("input"), **dict.fromkeys(_TARGETS, Column("target", per="row"))})
+        return self.layout.split(self.inputs, groups, schema=schema)
 
 
 def first_output(output: Any) -> torch.Tensor | None:
     """The first tensor of an output that is not a loss: usually the logits."""
     parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple) else [output]
     return next((part for part in parts if torch.is_tensor(part) and part.ndim), None)
-
-
-def _takes_mask(forward: Forward) -> bool:
-    parameters = inspect.signature(forward).parameters.values()
-    return any(each.name == "attention_mask" or each.kind is each.VAR_KEYWORD for each in parameters)

@@ -159,7 +159,7 @@ def test_the_variable_length_kernel_is_used_only_if_it_holds(flaw, monkeypatch):
 
     model, rows = build("llama", "CausalLM", max_position_embeddings=256), examples([140, 9], WORDS)
     reference = causal_reference(model, rows)
-    monkeypatch.setattr(attention, "_kernel", lambda: kernel)
+    monkeypatch.setattr(attention, "varlen_kernel", lambda: kernel)
     monkeypatch.setattr(attention, "_kernel_dtype", lambda value: value.dtype)
     model.zero_grad()
     padding_free(model)

@@ -234,7 +234,7 @@ def test_what_is_asked_of_the_variable_length_kernel(kind, calls, monkeypatch):
     model, tokenizer = tiny(kind, policy=FREE)
     expected = torch.cat([output[0][0] for output in alone(model, examples())])
     padding_free(model)
-    monkeypatch.setattr(attention, "_kernel", lambda: kernel)
+    monkeypatch.setattr(attention, "varlen_kernel", lambda: kernel)
     monkeypatch.setattr(attention, "_kernel_dtype", lambda value: value.dtype)
     batch = Collator(tokenizer)(examples())
     hidden = model(**batch)[0]

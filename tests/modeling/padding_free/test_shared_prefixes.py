@@ -189,7 +189,7 @@ def test_the_variable_length_kernel_serves_if_it_lines_queries_up_with_the_last_
             key, value, key_bounds = key[: len(query)], value[: len(query)], query_bounds
         return attend_apart(query, key, value, query_bounds, key_bounds, scale)
 
-    monkeypatch.setattr(attention, "_kernel", lambda: kernel)
+    monkeypatch.setattr(attention, "varlen_kernel", lambda: kernel)
     monkeypatch.setattr(attention, "_kernel_dtype", lambda value: value.dtype)
     model = padding_free(copy.deepcopy(pair("plain")[0]), share_prefixes=True)
     calls.clear()

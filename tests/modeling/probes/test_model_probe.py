@@ -63,7 +63,7 @@ def use_kernel(monkeypatch, *, leaks):
         mask = mask.tril() if window_size == (-1, 0) else mask
         return torch.nn.functional.scaled_dot_product_attention(*heads, mask, scale=scale).transpose(0, 1).to(query)
 
-    monkeypatch.setattr(attention, "_kernel", lambda: kernel)
+    monkeypatch.setattr(attention, "varlen_kernel", lambda: kernel)
     monkeypatch.setattr(attention, "_kernel_dtype", lambda value: value.dtype)
 
 

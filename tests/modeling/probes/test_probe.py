@@ -14,7 +14,7 @@ import transformers
 import hfpad
 from hfpad import HfpadError, HfpadWarning, Padding, PadToken, Policy, PolicyTokenizer
 from hfpad.modeling.facts.model_facts import ModelFacts
-from hfpad.modeling.probes.padding import PaddingTrial
+from hfpad.modeling.probes.padded_rows import PaddingTrial
 from hfpad.modeling.probes.probe import ModelProbe
 from tests.modeling.families import TEXTS, build, word_tokenizer
 from tests.modeling.support import alone, configured, forward_passes, no_warning, scores_of

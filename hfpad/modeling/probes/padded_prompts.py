@@ -10,7 +10,7 @@ import transformers
 
 from hfpad.modeling.facts.batch_parts import Sharing
 from hfpad.modeling.facts.model_facts import ModelFacts, unwrap
-from hfpad.modeling.probes.padding import Inputs, PaddingTrial, asked, longest_row
+from hfpad.modeling.probes.padded_rows import Inputs, PaddingTrial, asked, longest_row
 from hfpad.modeling.probes.probe import ModelProbe
 from hfpad.modeling.probes.rows import TEXT, ProbeTokens
 

@@ -1,1 +1,0 @@
-from hfpad.training.internals import overriding as overriding
