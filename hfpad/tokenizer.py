@@ -13,7 +13,7 @@ import transformers
 from hfpad.arrays.convert import TENSOR_KINDS, TensorKind, convert, to_numpy
 from hfpad.batches.batch import Batch
 from hfpad.batches.pad_rows import pad_rows
-from hfpad.encoding.configuring import described
+from hfpad.encoding.configuring import Model, described
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.engines.copies import copy_tokenizer
 from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
@@ -51,7 +51,7 @@ class PolicyTokenizer(TokenizerBase):
     """
 
     def __init__(
-        self, hf_tokenizer: Any, policy: Policy | None = None, *, model: Any = None, engine: str = "auto"
+        self, hf_tokenizer: Any, policy: Policy | None = None, *, model: Model | None = None, engine: str = "auto"
     ) -> None:
         _checked_stock(hf_tokenizer)
         is_frozen = is_hfpad_tokenizer(hf_tokenizer)
@@ -64,7 +64,13 @@ class PolicyTokenizer(TokenizerBase):
 
     @classmethod
     def from_pretrained(
-        cls, name: str | Path, policy: Policy | None = None, *, model: Any = None, engine: str = "auto", **kwargs: Any
+        cls,
+        name: str | Path,
+        policy: Policy | None = None,
+        *,
+        model: Model | None = None,
+        engine: str = "auto",
+        **kwargs: Any,
     ) -> PolicyTokenizer:
         """Load a tokenizer, with its model's config and its saved policy where it has them.
 
@@ -81,7 +87,7 @@ class PolicyTokenizer(TokenizerBase):
         self._start(tokenizer, policy, model, engine)
         return self
 
-    def _start(self, tokenizer: Any, policy: Policy | None, model: Any, engine: str) -> None:
+    def _start(self, tokenizer: Any, policy: Policy | None, model: Model, engine: str) -> None:
         default = Policy(truncation=Truncation(side=tokenizer.truncation_side))
         policy = default if policy is None else checked_policy(policy)
         self._setup = described(Vocabulary(tokenizer, policy.pad_token, engine), policy, model)

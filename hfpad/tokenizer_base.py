@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from hfpad.chat.stopping import add_stop_tokens
@@ -14,7 +15,7 @@ from hfpad.data.mapper import Mapper, OnInvalid
 from hfpad.data.on_ray import prepare_on_ray
 from hfpad.data.prepare import prepare
 from hfpad.data.ray_blocks import is_ray_dataset
-from hfpad.encoding.configuring import configured
+from hfpad.encoding.configuring import Model, configured
 from hfpad.encoding.holder import SetupHolder
 from hfpad.encoding.setup import Setup
 from hfpad.errors import HfpadError, cite, loading
@@ -53,7 +54,7 @@ class TokenizerBase(SetupHolder):
         """
         return Mapper(self._setup, task, on_invalid, keep_columns)
 
-    def configure(self, model: Any, *, probe: bool = True) -> None:
+    def configure(self, model: torch.nn.Module, *, probe: bool = True) -> None:
         """Fit a model and this tokenizer to each other.
 
         The model's configs get the pad id, and after `PadToken("add")` its embedding gets a row, the others' mean.
@@ -98,8 +99,8 @@ def load_stock(name: str | Path, options: Mapping[str, Any]) -> Any:
 
 
 def stored_beside(
-    name: str | Path, policy: Policy | None, model: Any, options: Mapping[str, Any]
-) -> tuple[Policy | None, Any]:
+    name: str | Path, policy: Policy | None, model: Model | None, options: Mapping[str, Any]
+) -> tuple[Policy | None, Model]:
     """The policy and the model to load a tokenizer with: those given, or else what is stored with it."""
     path = None
     with contextlib.suppress(OSError):

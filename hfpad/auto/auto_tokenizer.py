@@ -18,7 +18,7 @@ from hfpad.auto.fast_pad import check_eos_is_trained, columns_of, lengths_of, pa
 from hfpad.auto.routing import encode_call
 from hfpad.auto.snapshots import Snapshots
 from hfpad.auto.stock_call import run
-from hfpad.encoding.configuring import described
+from hfpad.encoding.configuring import Model, described
 from hfpad.encoding.setup import Setup
 from hfpad.errors import HfpadError, check_path
 from hfpad.ledger import Ledger, Tally
@@ -52,7 +52,13 @@ class AutoTokenizer(TokenizerBase):
 
     @classmethod
     def from_pretrained(
-        cls, name: str | Path, policy: Policy | None = None, *, model: Any = None, engine: str = "auto", **kwargs: Any
+        cls,
+        name: str | Path,
+        policy: Policy | None = None,
+        *,
+        model: Model | None = None,
+        engine: str = "auto",
+        **kwargs: Any,
     ) -> Any:
         """Load a tokenizer as transformers does. The result is an instance of the class that transformers chooses.
 

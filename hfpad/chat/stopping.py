@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 from hfpad.chat.chat_template import ChatTemplate
 from hfpad.errors import HfpadError
 from hfpad.modeling.facts.model_facts import find_model
@@ -26,7 +28,7 @@ def with_stop_ids(eos_token_id: Any, stops: Sequence[int]) -> Any:
     return [*known, *new] if new else eos_token_id
 
 
-def add_stop_tokens(model: Any, tokenizer: Any) -> None:
+def add_stop_tokens(model: torch.nn.Module, tokenizer: Any) -> None:
     """Make `generate` stop where a reply ends, also once the model has been saved and loaded."""
     if (generation := getattr(find_model(model), "generation_config", None)) is not None:
         generation.eos_token_id = with_stop_ids(generation.eos_token_id, stop_ids(tokenizer))

@@ -50,7 +50,12 @@ _ALL = (*_OF_IDS, *_OF_ROWS, *_OF_OUTPUTS, *_NOTES)
 
 
 def check(
-    trainer_or_model: Any, *, dataset: Any = None, collator: Any = None, tokenizer: Any = None, batch_size: int = 8
+    trainer_or_model: transformers.Trainer | torch.nn.Module,
+    *,
+    dataset: Any = None,
+    collator: Any = None,
+    tokenizer: Any = None,
+    batch_size: int = 8,
 ) -> CheckResult:
     """Find the padding and masking faults in a training setup, whether or not it uses hfpad.
 

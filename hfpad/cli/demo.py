@@ -89,7 +89,7 @@ def _check_stock_trainer(model_name: str) -> CheckResult:
         return check(transformers.Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer))
 
 
-def _measure(model: Any, tok: PolicyTokenizer, sample: datasets.Dataset, is_sorted: bool) -> list[str]:
+def _measure(model: torch.nn.Module, tok: PolicyTokenizer, sample: datasets.Dataset, is_sorted: bool) -> list[str]:
     prepared = tok.prepare(sample, tasks.Classification("text"))
     rows = prepared.select(np.argsort(prepared["length"][:])) if is_sorted else prepared
     alone = torch.cat([_embed(model, {"input_ids": torch.tensor([ids])}) for ids in rows["input_ids"]])
@@ -107,6 +107,6 @@ def _measure(model: Any, tok: PolicyTokenizer, sample: datasets.Dataset, is_sort
 
 
 @torch.inference_mode()
-def _embed(model: Any, batch: Any) -> torch.Tensor:
+def _embed(model: torch.nn.Module, batch: Any) -> torch.Tensor:
     mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
     return masks.mean_pool(model(**batch).last_hidden_state, mask)

@@ -6,6 +6,7 @@ The code that runs a model is imported only once there is one: it takes seconds 
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import TypeAlias
 
 import torch
 import transformers
@@ -17,6 +18,9 @@ from hfpad.modeling.facts.model_facts import ModelFacts, unwrap
 from hfpad.modeling.facts.structure import reads_last_token
 from hfpad.modeling.probes.rows import TEXT, ProbeTokens
 from hfpad.policies import Policy
+
+Model: TypeAlias = "torch.nn.Module | transformers.PreTrainedConfig | ModelFacts"
+"""A model, or what is known of one without its weights."""
 
 
 def configured(setup: Setup, model: torch.nn.Module, *, probe: bool = True) -> Setup:
@@ -37,9 +41,7 @@ def configured(setup: Setup, model: torch.nn.Module, *, probe: bool = True) -> S
     return setup.with_facts(replace(setup.facts, skips_pad_id=False)) if reads_last_token(unwrap(model)) else setup
 
 
-def described(
-    vocabulary: Vocabulary, policy: Policy, model: ModelFacts | transformers.PreTrainedConfig | torch.nn.Module
-) -> Setup:
+def described(vocabulary: Vocabulary, policy: Policy, model: Model) -> Setup:
     """A new setup for stored facts; for a config, which is read; or for a model, which is tried but not changed."""
     if isinstance(model, ModelFacts):
         facts = model

@@ -223,8 +223,8 @@ def setup_for(
             f"Only embed and rerank take a {type(model).__name__}. Pass its transformers model, model[0].auto_model."
         )
     own = setup_of(as_hfpad_tokenizer(tok), "Inference")
-    tokens, pad_id = probe_tokens(own.vocabulary), own_pad_id(model)
-    if skips_pad_id(unwrap(model)):  # Another pad id would change what its head reads, for every thread.
+    inner, tokens, pad_id = unwrap(model), probe_tokens(own.vocabulary), own_pad_id(model)
+    if skips_pad_id(inner):  # Another pad id would change what its head reads, for every thread.
         tokens = replace(tokens, pad_id=NO_TOKEN if pad_id is None else pad_id)
     facts = probed_facts(model, tokens, with_head=with_head)
     side = min(own.side, other_side(own.side), key=lambda side: (not facts.is_exact(side), bool(facts.objection(side))))
