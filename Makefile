@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := .venv-lowest
 # Two test processes with a thread each: the models are tiny, and more threads would only contend.
-pytest = OMP_NUM_THREADS=1 RAYON_NUM_THREADS=1 $(1)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder
+# glibc keeps freed memory, so that each step's logits do not fault their pages in again.
+pytest = OMP_NUM_THREADS=1 RAYON_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=1000000000 MALLOC_TRIM_THRESHOLD_=2000000000 \
+	$(1)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder
 # pip compiles nothing here, so Python must keep what it compiles, or every new process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -221,7 +221,7 @@ def test_it_works_or_says_what_is_wrong(name):
     function, right = CALLS[name]()
     foreign = []
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+        warnings.simplefilter("ignore")  # An odd value may well earn one.
         use(function(**right))
         for parameter in dict.fromkeys([*named_parameters(function), *right]):
             for value in ODD_VALUES:

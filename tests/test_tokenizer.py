@@ -252,6 +252,7 @@ def test_bookkeeping_survives_what_loaders_do_to_a_batch(monkeypatch):
         batch["offset_mapping"]
 
 
+@expects_losses
 def test_saves_and_loads_with_its_policy_and_what_it_knows_of_the_model(tmp_path):
     policy = Policy(padding=Padding(side="left"), pad_token=PadToken("add"))
     config = transformers.GPT2Config(n_positions=12)
@@ -264,6 +265,7 @@ def test_saves_and_loads_with_its_policy_and_what_it_knows_of_the_model(tmp_path
     assert transformers.AutoTokenizer.from_pretrained(tmp_path).pad_token_id == 50257
 
 
+@expects_losses
 def test_with_no_policy_the_tokenizers_own_sides_hold():
     theirs = transformers.AutoTokenizer.from_pretrained(NAMES["bert"], truncation_side="left", model_max_length=6)
     assert (

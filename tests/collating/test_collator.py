@@ -133,7 +133,9 @@ def test_a_column_that_the_model_takes_reaches_it():
         def forward(self, input_ids, attention_mask, weight=None): ...
 
     model = Weighted(tiny("bert")[0].config)
-    batch = Collator(PolicyTokenizer(stock("bert"), model=model))(rows(weight=[0.5, 2], token_type_ids=IDS))
+    with pytest.warns(HfpadWarning, match="could not try Weighted"):  # Its `forward` gives nothing.
+        tokenizer = PolicyTokenizer(stock("bert"), model=model)
+    batch = Collator(tokenizer)(rows(weight=[0.5, 2], token_type_ids=IDS))
     assert set(batch) == {"input_ids", "attention_mask", "weight"}
 
 

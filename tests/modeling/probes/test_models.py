@@ -6,7 +6,7 @@ import transformers
 
 from hfpad import HfpadError, Padding, PadToken, Policy, PolicyTokenizer
 from tests.modeling.support import no_warning
-from tests.support import NAMES, TEXTS, assert_close, either_side, stock, tiny, tok
+from tests.support import NAMES, TEXTS, assert_close, either_side, expects_losses, stock, tiny, tok
 
 LEFT = Policy(padding=Padding(side="left"))
 
@@ -88,6 +88,7 @@ def test_roberta_with_another_pad_id_is_given_its_own_numbering():
     assert_close(model(**tokenizer(TEXTS))[0][0, -len(expected) :], expected)
 
 
+@expects_losses
 def test_the_limit_is_what_the_position_table_really_holds():
     model, tokenizer = tiny("roberta", max_position_embeddings=20)
     assert model(**tokenizer("word " * 50))[0].shape[1] == tokenizer.max_length == 18
