@@ -50,9 +50,7 @@ def todays():
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: f"{file.parents[1].name}-{file.stem}")
 def test_it_works_like_todays(file):
-    skip_if_old(
-        file.stem not in ("batch", "flat_batch", "record", "chat_task", "report", "sampler"), "its classes differ"
-    )
+    skip_if_old(file.stem not in ("flat_batch", "record", "chat_task", "report"), "its classes, and NumPy's, differ")
     stored = pickle.loads(file.read_bytes())
     if file.stem in USES:
         assert USES[file.stem](stored) == USES[file.stem](pickle.loads(todays()[file.stem]))

@@ -11,7 +11,7 @@ import hfpad
 from hfpad import Ledger, LengthBatchSampler, Packing, Padding, Policy, PolicyTokenizer, Record, tasks
 from hfpad.cli.config import Config
 from tests.stored import make
-from tests.support import ROOT, assert_close, stock
+from tests.support import ROOT, assert_close, skip_if_old, stock
 from tests.test_policies import FULL
 
 V1 = ROOT / "tests" / "stored" / "v1"
@@ -84,6 +84,7 @@ def test_a_releases_packed_dataset_gives_every_sequence(folder):
 @every_release
 @pytest.mark.parametrize(("name", "head"), [("classification", "Sequence"), ("tagging", "Token")])
 def test_a_releases_checkpoint_resumes_to_the_weights_of_its_own_run(folder, name, head, tmp_path):
+    skip_if_old(True, "under NumPy 1, the Trainer cannot read a random state that NumPy 2 saved")
     checkpoint = str(folder / f"{name}-checkpoint")
     model = getattr(transformers, f"AutoModelFor{head}Classification").from_pretrained(checkpoint)
     tok, rows = PolicyTokenizer.from_pretrained(checkpoint), datasets.load_from_disk(folder / name)

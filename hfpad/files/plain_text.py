@@ -156,7 +156,7 @@ def _detected(file: File) -> tuple[str, bool]:
         content = stream.read(_MAX_DETECTED_BYTES)
     found = chardet.detect(content, max_bytes=_MAX_DETECTED_BYTES, prefer_superset=True, compat_names=False)
     encoding = codecs.lookup(found["encoding"] or "ascii").name
-    is_informed = found["language"] != "en" and found["confidence"] >= _LEAST_CONFIDENCE
+    is_informed = bool(found["encoding"]) and found["language"] != "en" and found["confidence"] >= _LEAST_CONFIDENCE
     return encoding, is_informed or (encoding == "cp1252" and not _OTHER_SCRIPT.search(content))
 
 

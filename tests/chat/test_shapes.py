@@ -146,7 +146,7 @@ def test_template_kwargs_fixed_or_from_a_column():
 
 def test_a_stream_that_does_not_declare_its_columns_has_its_tools_too():
     def rows():
-        yield {"messages": TALK, "tools": TOOLS, "id": 7}
+        yield {"messages": TALK, "tools": json.dumps(TOOLS), "id": 7}
 
     tok, stored = real("qwen2_5"), datasets.Dataset.from_list(list(rows()))
     streamed = tok.prepare(datasets.IterableDataset.from_generator(rows), tasks.Chat())

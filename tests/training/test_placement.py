@@ -97,7 +97,8 @@ def test_under_bf16_full_eval_the_model_is_tried_once_it_is_cast(tmp_path):
     model.get_input_embeddings().register_forward_hook(lambda module, args, output: dtypes.append(output.dtype))
     with no_warning():
         trainer_for(model, tmp_path, bf16_full_eval=True).evaluate(rows())
-    assert dtypes == [torch.bfloat16] * (PROBE + NOISE_PROBE + HEAD_PROBE + 1)
+    assert set(dtypes) == {torch.bfloat16}
+    assert len(dtypes) - (PROBE + HEAD_PROBE + 1) in (0, NOISE_PROBE)  # Where the bits are equal, no noise is drawn.
 
 
 @pytest.mark.parametrize("padding", ["longest", "free"])
