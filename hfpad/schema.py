@@ -14,6 +14,17 @@ from hfpad.settings import Settings
 IGNORE = -100
 """The label that losses leave out."""
 
+LOSS_WEIGHT = "loss_weight"
+"""The column of a row's weight in the loss: a number, or one for each label. Also the key of a batch's weights."""
+
+TOKEN_WEIGHT = "token_weight"
+"""The column of the weights that a task found in a text, such as those of a chat's replies: one for each token.
+
+It is kept apart from `loss_weight` so that rows with numbers there can be joined with these. A batch has the product.
+"""
+
+WEIGHT_COLUMNS = (LOSS_WEIGHT, TOKEN_WEIGHT)
+
 Axis = Literal["token", "target_token", "choice", "frame", "media_item", "row"]
 """What a column runs over. Cutting, packing, collating and splitting follow from it."""
 

@@ -26,7 +26,7 @@ from hfpad.errors import HfpadError, check_choice, cite
 from hfpad.modeling.facts.input_names import input_names, takes
 from hfpad.modeling.facts.structure import PADDED_FRAMES
 from hfpad.policies import Padding, Policy
-from hfpad.schema import STANDARD, Schema
+from hfpad.schema import STANDARD, WEIGHT_COLUMNS, Schema
 from hfpad.tasks.base import LABEL_KINDS, Task
 from hfpad.tokenizer import PolicyTokenizer
 
@@ -36,6 +36,9 @@ class Collator:
 
     The model's inputs and labels become keys. Every other column goes to `batch.extras`, padded if it has a value
     for each token. Images and audio beside text are refused. Nothing is cut: a row over `max_length` is an error.
+
+    Rows with weights give the key `loss_weight`: one for each sequence, or in the shape of `labels`. `hfpad.Trainer`
+    applies it; a model's own loss does not.
 
     Packed rows are first taken apart. Under `Padding("free")`, a causal language model's rows are laid end to end.
 
@@ -93,8 +96,11 @@ class Collator:
         """Collate a list of rows, a dict of columns or an Arrow table."""
         columns = rows if type(rows) is Columns else Columns.of(rows)
         setup, inputs, pad_values = self.setup, self._model_inputs, self.pad_values
-        if run := self._spawned_for or StockRun.around(self):
+        # Only hfpad's loader gives a seed, and no Trainer has removed a column before that.
+        if run := None if mask_seed else self._spawned_for or StockRun.around(self):
             run.check(columns.values, [*pad_values, *TARGET_MASKS * self._makes_labels(columns)])
+            for name in () if run.applies_weights else WEIGHT_COLUMNS:  # as in `predict`
+                columns.values.pop(name, None)
             setup, inputs = setup.padded_to_longest() if run.predicts and setup.is_free else setup, run.inputs
         if not self._gives_type_ids:
             columns.values.pop("token_type_ids", None)

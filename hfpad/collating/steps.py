@@ -1,7 +1,7 @@
 """From the columns of some rows to a batch.
 
 1. Take packed rows apart, and give each choice of a multiple-choice row a row of its own.
-2. Complete the schema, and check the columns against it.
+2. Complete the schema, check the columns against it, and give the loss weights the axis of the labels.
 3. Take off any padding that the rows came with, since it may be on the wrong side.
 4. Pad, or lay the rows end to end.
 5. Make the labels that a language model's rows lack, and convert.
@@ -9,7 +9,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +25,7 @@ from hfpad.collating.choices import fold_choices, has_choices, unfold_choices
 from hfpad.collating.columns import Columns, as_column
 from hfpad.collating.masking import MaskSeed, mask_tokens
 from hfpad.collating.unpacking import Packs
+from hfpad.collating.weights import add_weights, take_weights
 from hfpad.data.foreign_rows import (
     TARGET_MASKS,
     check_left_out,
@@ -34,10 +35,11 @@ from hfpad.data.foreign_rows import (
     loss_of_batch,
     schema_of_batch,
 )
+from hfpad.data.weights import Weights
 from hfpad.encoding.setup import Setup
 from hfpad.errors import HfpadError, RowError, cite, warn
 from hfpad.modeling.padding_free.flat_ids import FlatIds
-from hfpad.schema import IGNORE, TOKEN_INPUTS, Schema
+from hfpad.schema import IGNORE, LOSS_WEIGHT, TOKEN_INPUTS, WEIGHT_COLUMNS, Schema
 
 
 def collate_rows(
@@ -65,7 +67,9 @@ def collate_rows(
     check_left_out(columns.values, declared, setup, pad_values)
 
     owners, choices = None, 0  # for each sequence, its row
-    if packs := Packs.find(columns):
+    packs = Packs.find(columns)
+    weights = take_weights(columns, packs)
+    if packs:
         if packs.are_shared and not setup.is_free:
             warn("Packed rows are taken apart and padded, which saves nothing. Use Padding('free') in the policy.")
         # Stored positions count from 0, which not every model does.
@@ -76,9 +80,10 @@ def collate_rows(
         choices = unfold_choices(columns, declared)
         owners, declared = np.arange(len(columns.values["input_ids"])) // choices, replace(declared, choices=choices)
     try:
-        arrays, schema, layout = _arrays(columns, setup, declared, pad_values, seed)
+        arrays, schema, layout = _arrays(columns, weights, setup, declared, pad_values, seed)
     except RowError as error:
-        raise error if owners is None else error.renumbered(owners) from None
+        is_by_row = owners is None or (choices and error.column in WEIGHT_COLUMNS)
+        raise error if is_by_row else error.renumbered(owners) from None
     if choices:
         layout = fold_choices(arrays, layout, declared, choices)
     batch = _as_batch(arrays, columns, schema, {*pad_values, *declared.columns}, kind)
@@ -107,7 +112,12 @@ def _as_batch(arrays: Mapping[str, Any], columns: Columns, schema: Schema, named
 
 
 def _arrays(
-    columns: Columns, setup: Setup, declared: Schema, pad_values: Mapping[str, float], seed: MaskSeed | None
+    columns: Columns,
+    weights: Sequence[Weights],
+    setup: Setup,
+    declared: Schema,
+    pad_values: Mapping[str, float],
+    seed: MaskSeed | None,
 ) -> tuple[dict[str, Any], Schema, BatchLayout]:
     """Steps 2 to 5, on single sequences. Bookkeeping that makes no array is left out."""
     ids = _flat_ids(columns.numeric("input_ids"), "input_ids")
@@ -117,7 +127,10 @@ def _arrays(
         if name in columns.values and name not in pad_values:  # One that is named there is the user's to apply.
             _mask_labels(columns, name, ids)
     schema = schema_of_batch(columns.values, declared, setup, pad_values)
-    rows = _without_padding(_checked(columns, schema, ids), schema)
+    rows = _checked(columns, schema, ids)
+    if weights:
+        schema = add_weights(rows, weights, schema, has_choices=bool(declared.choices))
+    rows = _without_padding(rows, schema)
 
     ids, labels = rows["input_ids"], rows.get("labels")
     flat = setup.is_free and not declared.choices and _can_flatten(rows, schema)
@@ -126,6 +139,8 @@ def _arrays(
         schema = replace(schema, loss="next_tokens" if flat else loss_of_batch(ids, labels, setup))
 
     arrays, layout = pad_rows(rows, schema, setup, flat=flat)
+    if weights and arrays[LOSS_WEIGHT].ndim == 1 and not (flat or declared.choices) and _is_packed(rows):
+        arrays[LOSS_WEIGHT] = arrays[LOSS_WEIGHT][layout_of(arrays).rows]
     if is_copy and "attention_mask" in arrays:
         arrays["labels"][arrays["attention_mask"] == 0] = IGNORE
     if declared.masking and labels is None:
@@ -213,7 +228,7 @@ def _can_flatten(rows: Mapping[str, Any], schema: Schema) -> bool:
     mask, labels = rows.get("attention_mask"), rows.get("labels")
     if not len(rows["input_ids"]) or (mask is not None and not mask.values.all()):
         return False
-    if ("position_ids" in rows or (mask is not None and mask.values.max() > 1)) and _is_packed(rows):
+    if _is_packed(rows):
         return False
     if labels is not None and not (schema.columns["labels"].per == "token" and labels.values.ndim == 1):
         return False
@@ -221,6 +236,11 @@ def _can_flatten(rows: Mapping[str, Any], schema: Schema) -> bool:
 
 
 def _is_packed(rows: Mapping[str, Any]) -> bool:
+    """Whether the mask or the position ids of some row show several sequences."""
+    if "position_ids" not in rows and not (
+        "attention_mask" in rows and rows["attention_mask"].values.max(initial=0) > 1
+    ):
+        return False
     is_real = BatchLayout.padded(rows["input_ids"].lengths).is_real
     marks = {name: rows[name].padded(is_real, 0) for name in ("attention_mask", "position_ids") if name in rows}
     return layout_of({"attention_mask": is_real, **marks}).is_packed

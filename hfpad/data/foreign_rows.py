@@ -24,7 +24,7 @@ from hfpad.errors import HfpadError, cite
 from hfpad.modeling.facts.model_facts import ModelFacts
 from hfpad.planning.widths import padded_width
 from hfpad.policies import Policy
-from hfpad.schema import IGNORE, STANDARD, Column, Schema
+from hfpad.schema import IGNORE, STANDARD, WEIGHT_COLUMNS, Column, Schema
 from hfpad.tasks.base import LABEL_KINDS
 
 LABEL_COLUMNS = ("labels", "label", "label_ids")
@@ -41,7 +41,7 @@ _MEDIA = re.compile(
 _BESIDE_TEXT = re.compile(
     r"bbox|(global|cross|entity)_attention_mask|mm_token_type_ids|(next_sentence|sentence_order)_label"
 )
-_READ_BY_COLLATOR = frozenset([*LABEL_COLUMNS, SEQ_LENGTHS])
+_READ_BY_COLLATOR = frozenset([*LABEL_COLUMNS, SEQ_LENGTHS, *WEIGHT_COLUMNS])
 _ROW_LABELS, _TOKEN_LABELS = (LABEL_KINDS[kind].columns["labels"] for kind in ("classification", "causal_lm"))
 _ROW_EXTRA, _TOKEN_EXTRA = Column("bookkeeping", per="row"), Column("bookkeeping")
 _HEADS = {kind: replace(schema, copies_ids=False, masking=None) for kind, schema in LABEL_KINDS.items()}
@@ -160,7 +160,7 @@ def main_input(rows: Mapping[str, Any], pad_values: Mapping[str, float]) -> str:
     """
     if "input_ids" in rows:
         return "input_ids"
-    others = (*LABEL_COLUMNS, *STANDARD.columns)
+    others = (*LABEL_COLUMNS, *WEIGHT_COLUMNS, *STANDARD.columns)
     names = [name for name, values in rows.items() if name not in others and _holds_sequences(values)]
     inputs = [name for name in names if name.startswith("input")]
     found = inputs if len(inputs) == 1 else [name for name in pad_values if name in names][:1] or names
