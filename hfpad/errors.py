@@ -67,6 +67,10 @@ class RowError(HfpadError):
         return RowError([numbers[row] for row in self.rows], f"{self.problem} {advice}".rstrip(), self.column)
 
 
+class RejectedRowError(RowError):
+    """Rows that the data itself marks as not to be used. They are skipped and counted, whatever `on_invalid` says."""
+
+
 def warn(message: str) -> None:
     """Warn, pointing at the first caller outside hfpad."""
     frame, level = sys._getframe(), 1

@@ -10,6 +10,9 @@ from typing import Any
 from hfpad.errors import HfpadError, check_list, cite, count, name_rows, visible, warn
 from hfpad.formats import is_joined, read_records
 
+EXAMPLES = ("unknown_example", "lost_span_example")
+"""The fields that quote the first case of a loss."""
+
 
 @dataclass(frozen=True)
 class Ledger:
@@ -24,7 +27,7 @@ class Ledger:
         rows_skipped: Source rows left out under `on_invalid="skip"`.
         tokens_in: Tokens before any cut.
         tokens_dropped: Tokens that are in no row.
-        answers_lost: Questions whose answer lies whole in no row, and so are labelled as having none.
+        answers_lost: Gold answers that lie whole in no row, and so are no target.
         fields_left_out: Parts of conversations that are in no row, such as reasoning that the template drops.
         field_names: What those parts were.
         columns_left_out: Source columns that the task did not read, and `keep_columns` did not carry along.
@@ -32,6 +35,10 @@ class Ledger:
         unknown_example: Some of that text.
         target_tokens_in, target_tokens_dropped, target_tokens_unknown: The part of each count that is in the targets
             of `tasks.Seq2Seq`. The rest is in its sources.
+        spans_in: The spans that `tasks.Spans` read.
+        spans_lost: Those that could not become labels: overlapping, inside a token, or cut away.
+        lost_span_example: One of them, with the reason.
+        windows_left_out: Windows with no target that a task's `keep_empty` did not keep.
     """
 
     rows_in: int = 0
@@ -50,6 +57,10 @@ class Ledger:
     target_tokens_in: int = 0
     target_tokens_dropped: int = 0
     target_tokens_unknown: int = 0
+    spans_in: int = 0
+    spans_lost: int = 0
+    lost_span_example: str = ""
+    windows_left_out: int = 0
 
     def __post_init__(self) -> None:
         for name in ("field_names", "columns_left_out"):
@@ -57,10 +68,13 @@ class Ledger:
 
     def __add__(self, other: Ledger) -> Ledger:
         sums = {each.name: getattr(self, each.name) + getattr(other, each.name) for each in fields(self)}
-        return Ledger(**{**sums, "unknown_example": self.unknown_example or other.unknown_example})
+        examples = {name: getattr(self, name) or getattr(other, name) for name in EXAMPLES}
+        return Ledger(**{**sums, **examples})
 
     def __str__(self) -> str:
         losses = self._losses()
+        if self.windows_left_out:  # It was asked for, so it is no cause for a warning.
+            losses.append(f"{count(self.windows_left_out, 'window')} with no target left out")
         if self.columns_left_out:
             losses = [*(losses or ["no token lost"]), f"columns left out: {', '.join(self.columns_left_out)}"]
         return visible(f"{count(self.rows_in, 'row')} in, {self.rows_out:,} out; {'; '.join(losses) or 'nothing lost'}")
@@ -99,6 +113,10 @@ class Ledger:
             losses.append(f"{count(self.tokens_unknown, 'unknown token')}{example}{sides}")
         if self.answers_lost:
             losses.append(f"{count(self.answers_lost, 'answer')} in no window, and so labelled as no answer")
+        if self.spans_lost:
+            losses.append(
+                f"{self.spans_lost:,} of {count(self.spans_in, 'span')} lost, such as {self.lost_span_example}"
+            )
         if self.fields_left_out:
             losses.append(f"{count(self.fields_left_out, 'field')} left out ({', '.join(self.field_names)})")
         if self.rows_skipped:
@@ -126,6 +144,8 @@ def warn_of_losses(ledger: Ledger, remedy: str, *, skipped: Sequence[int] = (), 
         sentences.append("The vocabulary cannot spell that text. Add it with add_tokens, or use another tokenizer.")
     if ledger.answers_lost:
         sentences.append("An answer needs a window that holds it whole: use windows, and raise the stride.")
+    if ledger.spans_lost:
+        sentences.append("A span needs tokens of its own, and a row that is long enough to hold it whole.")
     if ledger.fields_left_out:
         sentences.append(
             "To keep such a field, use a template that writes it, turn it on with template_kwargs, "
@@ -133,6 +153,8 @@ def warn_of_losses(ledger: Ledger, remedy: str, *, skipped: Sequence[int] = (), 
         )
     if ledger.rows_skipped:
         which = f" ({name_rows(skipped)})" if len(skipped) else ""
+        if ledger.spans_in:
+            sentences.append("A text that its annotator rejected, passed over or never saw is always skipped.")
         sentences.append(f"To see why a row was skipped{which}, pass on_invalid='error'.")
     warn(" ".join([*sentences, note]).rstrip())
     return True
