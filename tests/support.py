@@ -124,3 +124,25 @@ def skip_if_old(applies, reason):
 
 def assert_close(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(torch.as_tensor(actual), torch.as_tensor(expected), atol=tolerance, rtol=tolerance)
+
+
+def short_of_memory(model, most, *, where="forward"):
+    """Make a model run out of memory on more than so many cells. Returns the list of the sizes that failed.
+
+    In the backward pass it fails at the embedding, when all other weights already have their gradients.
+    """
+    failures = []
+
+    def fail(cells):
+        if cells > most:
+            failures.append(cells)
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    def watch(module, inputs, output):
+        if where == "forward":
+            fail(inputs[0].numel())
+        elif output.requires_grad:
+            output.register_hook(lambda gradient: fail(inputs[0].numel()))
+
+    model.get_input_embeddings().register_forward_hook(watch)
+    return failures

@@ -9,11 +9,12 @@ import torch
 
 from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array, Ragged
+from hfpad.batches.layout import BatchLayout
 from hfpad.encoding.encoder import Encoded
 from hfpad.inference.checkpoint import Checkpoint
 from hfpad.inference.framing import unpooled_tokens
 from hfpad.inference.layers import ALL_LAYERS, TOKENS, run_layers
-from hfpad.inference.runner import Runner, require_output
+from hfpad.inference.runner import Inputs, Runner, require_output
 from hfpad.modeling.facts.backbone import run_backbone
 from hfpad.tasks.base import Rows
 
@@ -43,17 +44,23 @@ def _pooled(runner: Runner, rows: Rows, counted: Ragged, firsts: Array, checkpoi
     weights = {
         mode: counted.like(_weights(mode, counted.like(is_pooled), counted.values & is_pooled)) for mode in modes
     }
-    windows: dict[str, Array] = {}
-    for chosen, layout, inputs in runner.batches(rows):
+
+    def pool(chosen: Array, layout: BatchLayout, inputs: Inputs) -> Array:
         with runner.running("states"):
             output = run_backbone(runner.model, inputs)
-        hidden = runner.text_columns(_token_states(output, checkpoint), layout)
+        hidden, vectors = runner.text_columns(_token_states(output, checkpoint), layout), []
         for mode in modes:
             weight = torch.from_numpy(weights[mode].take(chosen).padded(layout.is_real, 0)).to(hidden)[:, None]
             real = hidden.masked_fill(weight.mT == 0, -torch.inf if mode == "max" else 0)  # Padding may hold NaN.
+            vectors.append(real.amax(1) if mode == "max" else (weight @ real)[:, 0])
+        return to_numpy(torch.stack(vectors))
+
+    windows: dict[str, Array] = {}
+    for chosen, _, pooled in runner.results(rows, pool):
+        for mode, vectors in zip(modes, pooled, strict=True):
             if mode not in windows:
-                windows[mode] = np.empty((len(rows.source), hidden.shape[-1]))
-            windows[mode][chosen] = to_numpy(real.amax(1) if mode == "max" else (weight @ real)[:, 0])
+                windows[mode] = np.empty((len(rows.source), vectors.shape[-1]))
+            windows[mode][chosen] = vectors
 
     joined = [_joined(mode, windows[mode], weights[mode].row_sums(), firsts) for mode in modes]
     return torch.from_numpy(np.hstack(joined)).float()

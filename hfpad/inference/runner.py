@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -20,7 +22,7 @@ from hfpad.encoding.configuring import probe_tokens
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.holder import setup_of
 from hfpad.encoding.setup import Setup, model_limit
-from hfpad.errors import HfpadError, RowError
+from hfpad.errors import HfpadError, RowError, count
 from hfpad.inference.saved_modules import is_library_object
 from hfpad.ledger import Ledger, warn_of_losses
 from hfpad.modeling.facts.batch_parts import Sharing, sharing_at_width, split_batch, strictest
@@ -28,6 +30,7 @@ from hfpad.modeling.facts.batch_watch import counting_problem, times_held
 from hfpad.modeling.facts.model_facts import other_side, unwrap
 from hfpad.modeling.facts.structure import skips_pad_id
 from hfpad.modeling.last_token import caller_reads
+from hfpad.modeling.memory import is_out_of_memory, release_memory
 from hfpad.modeling.model_state import evaluating, input_device
 from hfpad.modeling.pad_token import NO_TOKEN, embedding_rows, lent_pad_id, own_pad_id
 from hfpad.modeling.probes.padded_rows import probed_facts
@@ -40,6 +43,8 @@ from hfpad.tokenizer import as_hfpad_tokenizer
 
 T = TypeVar("T")
 Inputs = dict[str, torch.Tensor]
+RowBatch = tuple[Array, BatchLayout, Inputs]
+"""Which rows a batch holds, its layout, and the model's inputs."""
 
 # A block is sorted as a whole, so it is large; and is held in memory, so it is bounded.
 BLOCK_ROWS = 1024
@@ -71,6 +76,7 @@ class Runner:
         self._progress = progress
         self._bar: Any = None
         self._switches: Any = None
+        self._fitting = math.inf  # the most tokens in a batch, once one has run out of memory
         if setup.pad_id >= (embedding_rows(model) or setup.pad_id + 1):
             raise HfpadError(
                 f"The model has no embedding for the pad id {setup.pad_id}. Call tok.configure(model) first."
@@ -87,7 +93,7 @@ class Runner:
         done = 0
         total = len(items) if hasattr(items, "__len__") else None  # type: ignore[arg-type]
         try:
-            with tqdm(total=total, unit=" texts", delay=1, disable=not self._progress) as self._bar:
+            with tqdm(total=total, unit=" texts", delay=1, miniters=0, disable=not self._progress) as self._bar:
                 for block in _blocks(items, size):
                     try:
                         with evaluating(self.model) as self._switches:
@@ -124,8 +130,7 @@ class Runner:
 
     def counted(self, rows: Rows, plan: Callable[[], Ragged]) -> Iterator[Array]:
         """Yield the batches of a plan for these rows, and keep the ledger and the progress bar."""
-        self._check_ids(rows)
-        self.ledger += rows.costs.ledger(len(rows.source))
+        self.account(rows)
         try:
             batches = plan()
         except RowError as error:
@@ -133,7 +138,17 @@ class Runner:
         is_first = np.diff(rows.source, prepend=-1) > 0
         for chosen in map(batches.__getitem__, range(len(batches))):
             yield chosen
-            self._bar.update(int(is_first[chosen].sum()))
+            self.advance(int(is_first[chosen].sum()))
+
+    def account(self, rows: Rows) -> None:
+        """Check that the model can take these rows, and enter what they cost in the ledger."""
+        self._check_ids(rows)
+        self.ledger += rows.costs.ledger(len(rows.source))
+
+    def advance(self, examples: int, note: str = "") -> None:
+        """Move the progress bar on."""
+        self._bar.set_postfix_str(note, refresh=False)
+        self._bar.update(examples)
 
     def _check_ids(self, rows: Rows) -> None:
         ids, size = rows.input_ids, embedding_rows(self.model)
@@ -144,8 +159,8 @@ class Runner:
             )
             raise RowError(np.unique(rows.source[ids.row_numbers()[outside]]), problem)
 
-    def batches(self, rows: Rows) -> Iterator[tuple[Array, BatchLayout, Inputs]]:
-        """Yield batches that give each row its answer alone: the rows, their layout, and the model's inputs."""
+    def batches(self, rows: Rows) -> Iterator[RowBatch]:
+        """Yield batches that give each row its answer alone."""
         facts = self.setup.facts
         for chosen, padded in self.padded_batches(rows):
             sharing = strictest(self._sharing, sharing_at_width(facts, padded["attention_mask"], self.setup.side))
@@ -161,17 +176,53 @@ class Runner:
         with self._switches.running(), variable_set(caller_reads, reads), loan:
             yield
 
+    def results(
+        self, rows: Rows, run: Callable[[Array, BatchLayout, Inputs], T], batches: Iterable[RowBatch] | None = None
+    ) -> Iterator[tuple[Array, BatchLayout, T]]:
+        """Yield the batches, by default those of `batches`, with what `run` makes of each in place of its inputs.
+
+        A batch that runs out of memory is halved, and so is every later one that is more than half as large.
+        """
+        for batch in self.batches(rows) if batches is None else batches:
+            waiting = [batch]
+            while waiting:
+                chosen, layout, inputs = waiting.pop()
+                if len(chosen) == 1 or layout.is_real.size <= self._fitting:
+                    try:
+                        result = run(chosen, layout, inputs)
+                    except Exception as error:
+                        if not is_out_of_memory(error):
+                            raise
+                        self._fit_below(layout.is_real.size, rows.source[chosen], error)
+                    else:
+                        yield chosen, layout, result
+                        del result
+                        continue
+                    release_memory()
+                waiting += reversed(_halves(chosen, layout, inputs))
+
+    def _fit_below(self, tokens: int, examples: Array, error: Exception) -> None:
+        if len(examples) == 1:
+            problem = f"runs out of memory even alone, with {count(tokens, 'token')}. Lower the policy's max_length."
+            raise RowError(examples, problem) from error
+        self._fitting = tokens // 2
+        logging.getLogger("hfpad").warning(
+            f"hfpad: a batch of {tokens:,} tokens ran out of memory. Going on with max_tokens={tokens // 2}."
+        )
+
     def outputs(self, rows: Rows) -> Iterator[tuple[Array, BatchLayout, Any]]:
-        """As `batches`, with the model's output in place of its inputs."""
-        for chosen, layout, inputs in self.batches(rows):
+        """The `results` of calling the model."""
+
+        def run(chosen: Array, layout: BatchLayout, inputs: Inputs) -> Any:
             try:
                 with self.running():
-                    output = self.model(**inputs)
+                    return self.model(**inputs)
             except (AssertionError, ValueError) as error:
                 if self._has_extra_separators(rows.input_ids.take(chosen)):
                     raise RowError(rows.source[chosen], counting_problem(self.setup.facts)) from error
                 raise
-            yield chosen, layout, output
+
+        return self.results(rows, run)
 
     def per_token(self, rows: Rows, read: Callable[[Any], torch.Tensor]) -> Ragged:
         """What `read` takes from the model's output, for each token of each row."""
@@ -206,6 +257,16 @@ class Runner:
             return False
         usual = max(template.count(counted) for template in probe_tokens(self.setup.vocabulary).templates)
         return bool(times_held(ids, counted).max() > usual)
+
+
+def _halves(chosen: Array, layout: BatchLayout, inputs: Inputs) -> list[RowBatch]:
+    """A batch as two. Padded rows keep their width, which some models' answers depend on."""
+    groups = np.array_split(np.arange(len(chosen)), 2)
+    if layout.is_flat:
+        parts = layout.split(inputs, [group.tolist() for group in groups])
+    else:
+        parts = [{name: values[group] for name, values in inputs.items()} for group in groups]
+    return [(chosen[group], layout_of(part), part) for group, part in zip(groups, parts, strict=True)]
 
 
 def setup_for(
