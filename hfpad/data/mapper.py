@@ -15,7 +15,7 @@ from hfpad.arrays.ragged import Array, Nested, Ragged
 from hfpad.arrays.stored import text_sizes
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.setup import Setup
-from hfpad.errors import HfpadError, RowError, check_choice, check_list, check_type, cite
+from hfpad.errors import HfpadError, RejectedRowError, RowError, check_choice, check_list, check_type, cite
 from hfpad.ledger import Ledger, Tally
 from hfpad.settings import limit_in_force, under_limits
 from hfpad.tasks.base import Rows, Task
@@ -129,7 +129,7 @@ class Mapper:
                     rows = self.task.rows(taken := examples.take(used), self.encoder)
                     return replace(rows, costs=self.encoder.with_unknown_example(rows.costs, taken.all_texts)), used
             except RowError as error:
-                if self.on_invalid == "error":
+                if self.on_invalid == "error" and not isinstance(error, RejectedRowError):
                     advice = "To leave out and count such rows, pass on_invalid='skip'."
                     raise error.renumbered(np.asarray(indices)[used], advice) from None
                 used = np.delete(used, error.rows)

@@ -23,6 +23,7 @@ from hfpad.errors import EngineError, HfpadError, RowError, check_int, cite, war
 from hfpad.ledger import Ledger, warn_of_losses
 from hfpad.tasks.base import Task
 from hfpad.tasks.companions import offered_columns
+from hfpad.tasks.empty_windows import for_split_named
 from hfpad.tasks.examples import check_columns, texts_in
 
 # The costs are written beside the rows and summed afterwards. That is what keeps the ledger right
@@ -58,7 +59,9 @@ def prepare(dataset: Any, mapper: Mapper, num_proc: int | None) -> Any:
     found = {name: task.for_columns(offered_columns(split, mapper.keep_columns)) for name, split in splits.items()}
     task = next(iter(found.values()), task)
 
-    mappers = {name: mapper.for_task(found[name].for_split(split)) for name, split in splits.items()}
+    mappers = {
+        name: mapper.for_task(for_split_named(found[name], name).for_split(split)) for name, split in splits.items()
+    }
     stored = {name: (split, mappers[name]) for name, split in splits.items() if isinstance(split, datasets.Dataset)}
     mapped = _map_exactly(stored, encoder.vocabulary.engine, num_proc)
 
@@ -72,7 +75,9 @@ def prepare(dataset: Any, mapper: Mapper, num_proc: int | None) -> Any:
         else:
             prepared[name] = _map_stream(split, mappers[name])
         run = f"{name}:{_compat.fingerprint(split)}"
-        write_record(prepared[name], run, encoder.policy, task, encoder.vocabulary.identity, ledger)
+        write_record(
+            prepared[name], run, encoder.policy, for_split_named(task, name), encoder.vocabulary.identity, ledger
+        )
 
     check_some_kept(total, task)
     warn_of_losses(total, task.remedy(encoder), skipped=skipped if len(splits) == 1 else ())

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from hfpad.arrays.ragged import Array
-from hfpad.ledger import Ledger
+from hfpad.ledger import EXAMPLES, Ledger
 
-TEXT_COSTS = ("field_names", "unknown_example")
+TEXT_COSTS = ("field_names", *EXAMPLES)
 """The fields of `Costs` that hold strings. The others hold counts."""
 
 _NOT_GIVEN: Any = None
@@ -37,6 +37,10 @@ class Costs:
     target_tokens_in: Array = _NOT_GIVEN
     target_tokens_dropped: Array = _NOT_GIVEN
     target_tokens_unknown: Array = _NOT_GIVEN
+    spans_in: Array = _NOT_GIVEN
+    spans_lost: Array = _NOT_GIVEN
+    lost_span_example: Array = _NOT_GIVEN
+    windows_left_out: Array = _NOT_GIVEN
 
     def __post_init__(self) -> None:
         zeros, blanks = np.zeros_like(self.tokens_in), np.full(len(self.tokens_in), "", object)
@@ -61,13 +65,13 @@ class Costs:
         totals: dict[str, Any] = {
             name: int(values.sum()) for name, values in vars(self).items() if name not in TEXT_COSTS
         }
+        totals |= {name: next(filter(None, getattr(self, name)), "") for name in EXAMPLES}
         return Ledger(
             rows_in=len(self.tokens_in) + rows_skipped,
             rows_out=rows_out,
             rows_truncated=int(np.count_nonzero(self.tokens_dropped)),
             rows_skipped=rows_skipped,
             field_names=[name for names in set(self.field_names) if names for name in json.loads(names)],
-            unknown_example=next(filter(None, self.unknown_example), ""),
             **totals,
         )
 
