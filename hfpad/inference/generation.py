@@ -65,7 +65,8 @@ def generate(
     listed, tokenizer, is_decoder = as_list(prompts, "prompts"), own.vocabulary.tokenizer, options.is_decoder
     is_one_chat = bool(listed) and isinstance(listed[0], Mapping)
     is_chat = bool(listed) and isinstance(listed[0], Mapping | list | tuple)
-    tools, template_kwargs = template_arguments(tools, template_kwargs, is_chat=is_chat)
+    listed = [listed] if is_one_chat else listed
+    tools, template_kwargs = template_arguments(tools, template_kwargs, len(listed), is_chat=is_chat)
     stops = stop_ids(tokenizer, template_kwargs) if is_chat else []
     if stops and "eos_token_id" not in kwargs:
         options.arguments["eos_token_id"] = with_stop_ids(options["eos_token_id"], stops)
@@ -78,7 +79,8 @@ def generate(
     continuations = Continuations(model, tokenizer, probe_tokens(own.vocabulary), options)
 
     def work(block: list[Any]) -> list[Any]:
-        rows = prompt_rows(block, runner.encoder, is_decoder=is_decoder, tools=tools, template_kwargs=template_kwargs)
+        block, own = map(list, zip(*block, strict=True))
+        rows = prompt_rows(block, runner.encoder, is_decoder=is_decoder, tools=own, template_kwargs=template_kwargs)
         results: list[Any] = [None] * len(block)
         for chosen, inputs in runner.padded_batches(rows, new_tokens=new_tokens):
             for row, sequences in zip(chosen, continuations(inputs), strict=True):
@@ -90,7 +92,7 @@ def generate(
         return results
 
     remedy = f"Prompts may have {setup.max_length} tokens. Shorten them, raise max_length, or lower max_new_tokens."
-    results = list(runner.map(work, [listed] if is_one_chat else listed, lambda prompt: len(str(prompt)), remedy))
+    results = list(runner.map(work, [*zip(listed, tools, strict=True)], lambda each: len(str(each[0])), remedy))
     return results[0] if is_one_chat or isinstance(prompts, str) else results
 
 
