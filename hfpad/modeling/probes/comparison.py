@@ -81,7 +81,7 @@ class Comparison:
         return _rms(first[: len(last)] - last[: len(first)]) / self._scale
 
     def _draw_noise(self) -> Iterator[float]:
-        rounding = _RandomRounding()
+        rounding = RandomRounding()
         for row, run in islice(cycle(enumerate(self.runs)), _DRAWS):
             with rounding:
                 answer = run()
@@ -98,7 +98,7 @@ class Comparison:
         return (sample - constant).masked_fill(sample < _MASKED, 0)
 
 
-class _RandomRounding(TorchFunctionMode):
+class RandomRounding(TorchFunctionMode):
     """Rounds each 16-bit product up or down at random. Unlike a hook, it acts only in its own thread."""
 
     def __init__(self) -> None:
