@@ -81,6 +81,11 @@ class IndexedSource(torch.utils.data.Dataset[Any]):
             names = [name for name in dataset.column_names if with_extras or name == main or reads(collate, name)]
             self._gatherer = Gatherer(dataset, names)
 
+    @property
+    def collate(self) -> Collate:
+        """The collate function. A `Collator` has the schema that was inferred from the whole dataset."""
+        return self._collate
+
     def __len__(self) -> int:
         return len(self.dataset)
 
