@@ -8,7 +8,7 @@ import random
 import threading
 import warnings
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -17,6 +17,12 @@ from hfpad import _compat
 from hfpad.modeling.facts.model_facts import unwrap
 from hfpad.modeling.stand_in import lasting_forward
 from hfpad.modeling.threads import books, lent, turn
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+ATTENTION_PREFIX = "hfpad_"
+"""Before the name of an attention implementation that hfpad has wrapped."""
 
 _evaluations: list[set[torch.nn.Module]] = []  # The modules of each `evaluating` in progress.
 _own_modes: dict[torch.nn.Module, tuple[bool, bool]] = {}  # Of those modules: was it training, and was it unscaled?
@@ -188,11 +194,16 @@ def is_half_precision(model: torch.nn.Module) -> bool:
     return is_autocast or any(weight.dtype.itemsize < 4 for weight in model.parameters())
 
 
+def own_attention(model: PreTrainedModel) -> str:
+    """The name of a model's attention implementation, whether or not hfpad has wrapped that."""
+    return (_compat.attention_of(model.config) or "eager").removeprefix(ATTENTION_PREFIX)
+
+
 def state_of_model(model: torch.nn.Module) -> Hashable:
     """A value that changes when a model is moved, cast or given other settings or layers; but not by a call's loans."""
     inner = unwrap(model)
     with turn(model), books:
         layers = tuple((id(module), id(lasting_forward(module))) for module in model.modules())
-        attention = str(_compat.attention_of(inner.config)).removeprefix("hfpad_")
+        attention = own_attention(inner)
         settings = repr({**inner.config.to_dict(), "pad_token_id": None})
     return input_device(model), inner.dtype, is_half_precision(model), attention, settings, layers

@@ -109,6 +109,12 @@ def virtual_columns(model: Module) -> int:
     return 0 if config is None or config.peft_type in ("PREFIX_TUNING", "CARTRIDGE") else config.num_virtual_tokens
 
 
+def has_activated_lora(model: Module) -> bool:
+    """Whether it has a LoRA that acts only from some tokens on, which PEFT looks for in each row of ids."""
+    configs = (config for module in model.modules() for config in vars(module).get("peft_config", {}).values())
+    return any(getattr(config, "alora_invocation_tokens", None) for config in configs)
+
+
 def _prompt_config(model: Module) -> Any | None:
     holder = next((module for module in model.modules() if "prompt_encoder" in _compat.submodules(module)), None)
     config = getattr(holder, "active_peft_config", None)

@@ -20,9 +20,9 @@ from hfpad._compat import varlen_kernel
 from hfpad.arrays.ragged import Array, real_cells
 from hfpad.errors import HfpadError
 from hfpad.modeling.compiling import passed_over, uncompiled
+from hfpad.modeling.model_state import ATTENTION_PREFIX
 from hfpad.modeling.padding_free.segments import Segments, running
 
-PREFIX = "hfpad_"
 BASES = ("sdpa", "eager")
 
 _WHOLE_ROW = ("position_ids", "cache_position")  # which models pass along, and only FlashAttention reads
@@ -165,5 +165,5 @@ def _fused(
 
 
 for _base in BASES:
-    transformers.AttentionInterface.register(PREFIX + _base, partial(_attention, _base))
-    transformers.AttentionMaskInterface.register(PREFIX + _base, partial(_mask, _base))
+    transformers.AttentionInterface.register(ATTENTION_PREFIX + _base, partial(_attention, _base))
+    transformers.AttentionMaskInterface.register(ATTENTION_PREFIX + _base, partial(_mask, _base))

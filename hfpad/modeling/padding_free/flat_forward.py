@@ -18,8 +18,8 @@ from hfpad.errors import HfpadError
 from hfpad.modeling.compiling import pass_over_decorators, passed_over, uncompiled
 from hfpad.modeling.facts.model_facts import ModelFacts
 from hfpad.modeling.facts.structure import forward_parameters, pools, virtual_tokens
-from hfpad.modeling.model_state import rescales
-from hfpad.modeling.padding_free.attention import BASES, PREFIX
+from hfpad.modeling.model_state import ATTENTION_PREFIX, rescales
+from hfpad.modeling.padding_free.attention import BASES
 from hfpad.modeling.padding_free.embeddings import FlatRotary, noise_by_sequence
 from hfpad.modeling.padding_free.flat_ids import FlatIds
 from hfpad.modeling.padding_free.mixers import FlatMixer
@@ -250,7 +250,7 @@ class FlatForward(StandIn):
     def _flatten(
         self, given: dict[str, Any], layout: BatchLayout, segments: Segments, *, owes_cache: bool
     ) -> _FlatCall:
-        expected = PREFIX + self.attention if self.attention in BASES else self.attention
+        expected = ATTENTION_PREFIX + self.attention if self.attention in BASES else self.attention
         if _compat.attention_of(self.module.config) != expected:
             raise HfpadError("The model's attention was changed after padding_free checked it. Call that again.")
         self.renew()

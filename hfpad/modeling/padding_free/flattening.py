@@ -15,9 +15,9 @@ from hfpad import _compat
 from hfpad.errors import HfpadError
 from hfpad.modeling.facts.backbone import module_under_head
 from hfpad.modeling.facts.model_facts import ModelFacts, unwrap
-from hfpad.modeling.facts.structure import virtual_tokens
-from hfpad.modeling.model_state import input_device, is_half_precision, unnoticed
-from hfpad.modeling.padding_free.attention import BASES, PREFIX, has_kernel
+from hfpad.modeling.facts.structure import has_activated_lora, virtual_tokens
+from hfpad.modeling.model_state import ATTENTION_PREFIX, input_device, is_half_precision, own_attention, unnoticed
+from hfpad.modeling.padding_free.attention import BASES, has_kernel
 from hfpad.modeling.padding_free.flat_forward import FlatForward
 from hfpad.modeling.padding_free.flat_probe import FlatTrial
 from hfpad.modeling.probes.probe import BatchFails, ModelProbe
@@ -123,10 +123,6 @@ def shares_prefixes(model: torch.nn.Module) -> bool:
     return forward is not None and forward.shares_prefixes
 
 
-def _attention_of(backbone: PreTrainedModel) -> str:
-    return (_compat.attention_of(backbone.config) or "eager").removeprefix(PREFIX)
-
-
 def _install(wrapper: torch.nn.Module, share_prefixes: bool) -> str | None:
     """Change a model and probe it. Returns what is wrong with it, if anything."""
     model = unwrap(wrapper)
@@ -134,7 +130,7 @@ def _install(wrapper: torch.nn.Module, share_prefixes: bool) -> str | None:
     probe = ModelProbe(model)
     with probe.trial():
         trial = FlatTrial(probe, model, backbone)
-    forward = FlatForward(model, backbone, _attention_of(backbone), trial.mixers)
+    forward = FlatForward(model, backbone, own_attention(backbone), trial.mixers)
     with unnoticed():
         attach(forward, wrapper)
     with probe.trial():
@@ -162,7 +158,7 @@ def _fault_in_use(model: PreTrainedModel, forward: FlatForward, trial: FlatTrial
 def _only_tiles_leak(model: PreTrainedModel, forward: FlatForward, trial: FlatTrial) -> bool:
     """FlashAttention 3 and 4 load whole tiles of values, so NaN crosses over where no number would."""
     flash, forward.attention = forward.attention, "eager"
-    _compat.force_attention(model.config, PREFIX + "eager")
+    _compat.force_attention(model.config, ATTENTION_PREFIX + "eager")
     try:
         leaks = trial.leaks()
     finally:
@@ -207,14 +203,14 @@ def _try_mixers(model: PreTrainedModel, forward: FlatForward, trial: FlatTrial, 
 def attach(forward: FlatForward, wrapper: torch.nn.Module) -> None:
     forward.attach(wrapper)
     if forward.attention in BASES:
-        _set_attention(unwrap(wrapper), PREFIX + forward.attention)
+        _set_attention(unwrap(wrapper), ATTENTION_PREFIX + forward.attention)
 
 
 def _undo(model: PreTrainedModel) -> None:
     backbone = module_under_head(model)
     if forward := FlatForward.on(backbone):
         forward.detach()
-        _set_attention(model, _attention_of(backbone))
+        _set_attention(model, own_attention(backbone))
 
 
 def _set_attention(model: PreTrainedModel, name: str) -> None:
@@ -227,14 +223,14 @@ def _set_attention(model: PreTrainedModel, name: str) -> None:
 def _fault_in_design(wrapper: torch.nn.Module) -> str | None:
     model = unwrap(wrapper)
     backbone = module_under_head(model)
-    attention = _attention_of(backbone)
+    attention = own_attention(backbone)
     if model.config.is_encoder_decoder:
         return "it is an encoder-decoder"
     if ModelFacts.of(backbone).positions != "supplied":
         return "it takes no position ids, so it cannot be told where a sequence begins"
     if attention not in BASES and "flash" not in attention:
         return f"it runs on {attention}, not on sdpa, eager or FlashAttention"
-    if any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values()):
+    if has_activated_lora(model):
         return "its activated LoRA counts columns from the end of each row"
     config = model.config.get_text_config()
     return next((fault for setting, fault in _UNSEEN.items() if getattr(config, setting, False)), None)

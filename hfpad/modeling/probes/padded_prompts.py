@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -14,13 +15,11 @@ from hfpad.modeling.probes.padded_rows import Inputs, PaddingTrial, asked, longe
 from hfpad.modeling.probes.probe import ModelProbe
 from hfpad.modeling.probes.rows import TEXT, ProbeTokens
 
-_PLAIN = {  # Two greedy steps, whatever the model's generation config says: the prompt, and one step on the cache.
+TWO_GREEDY_STEPS = {  # Whatever the model's generation config says: the prompt, and one step on the cache.
     "max_new_tokens": 2,
     "do_sample": False,
     "num_beams": 1,
     "num_return_sequences": 1,
-    "output_logits": True,
-    "return_dict_in_generate": True,
     "disable_compile": True,
     **dict.fromkeys(("stop_strings", "prompt_lookup_num_tokens", "guidance_scale", "min_new_tokens", "max_time")),
 }
@@ -43,26 +42,35 @@ def sharing_in_generation(
     return asked(probe, ("generation", facts, use_cache), ask, "equal_lengths")
 
 
+def forced_token(probe: ModelProbe) -> int:
+    """The first new token of every row of a trial. A near tie must not send a row another way than it went alone."""
+    return probe.tokens.rows([TEXT], [1])[0][0]
+
+
+def logits_of_two_steps(probe: ModelProbe, options: Mapping[str, Any], inputs: Inputs) -> torch.Tensor:
+    """What `model.generate` computes for a batch, as `(rows, 2, vocabulary)`."""
+    model: Any = probe.model
+
+    def force(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        forced = torch.zeros_like(scores)
+        forced[:, forced_token(probe)] = 1
+        return forced
+
+    output = model.generate(
+        **{**inputs, **TWO_GREEDY_STEPS, **options},
+        logits_processor=transformers.LogitsProcessorList([force]),
+        pad_token_id=probe.tokens.pad_id,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return torch.stack(output.logits, 1)
+
+
 def _try_generation(
     probe: ModelProbe, rows: list[list[int]], side: str, is_suspected: bool, options: dict[str, Any]
 ) -> Sharing:
-    model: Any = probe.model
-    [[next_token]] = probe.tokens.rows([TEXT], [1])
-
-    def force(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        """A near tie must not send a row another way than it went alone."""
-        forced = torch.zeros_like(scores)
-        forced[:, next_token] = 1
-        return forced
-
-    def logits(inputs: Inputs) -> torch.Tensor:
-        forcing = transformers.LogitsProcessorList([force])
-        pad_id = probe.tokens.pad_id
-        output = model.generate(**inputs, **_PLAIN, **options, logits_processor=forcing, pad_token_id=pad_id)
-        return torch.stack(output.logits, 1)
-
     with probe.trial():
-        trial = PaddingTrial(probe, rows, logits)
+        trial = PaddingTrial(probe, rows, partial(logits_of_two_steps, probe, options))
         padded, unpadded = trial.differences(side)
         if not trial.alone.is_rounding(unpadded):
             return "none"

@@ -12,10 +12,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from hfpad import _compat
 from hfpad.errors import HfpadError
 from hfpad.modeling.facts.model_facts import find_model, unwrap
-from hfpad.modeling.model_state import input_device, on_trial, random_state_kept, unnoticed
+from hfpad.modeling.model_state import input_device, on_trial, own_attention, random_state_kept, unnoticed
 from hfpad.modeling.pad_token import embedding_rows
 from hfpad.modeling.probes.comparison import Comparison
 from hfpad.modeling.probes.rows import TEXT, ProbeTokens
@@ -68,8 +67,7 @@ class ModelProbe:
         """What `ask` returns, kept until the model is moved, cast or given other attention. An error is not kept."""
         inner, answers = unwrap(self.model), _answers.setdefault(self.model, {})
         with turn(self.model):  # No other trial has changed the model meanwhile.
-            attention = str(_compat.attention_of(inner.config)).removeprefix("hfpad_")  # `score` may have renamed it.
-            key = (question, self._tokens, self.device, inner.dtype, attention)
+            key = (question, self._tokens, self.device, inner.dtype, own_attention(inner))
         if key not in answers:
             with turn(self.model, alone=True):
                 if key not in answers:  # Another thread may have asked first.
