@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from hfpad.inference.generation import generate as generate
     from hfpad.inference.metrics import squad_metrics as squad_metrics
     from hfpad.inference.predictions import decode_answers as decode_answers
+    from hfpad.inference.predictions import decode_entities as decode_entities
+    from hfpad.inference.predictions import decode_labels as decode_labels
     from hfpad.inference.predictions import decode_tags as decode_tags
     from hfpad.inference.qa_pipeline import pipeline as pipeline
     from hfpad.inference.qa_pipeline import register_pipelines as register_pipelines
@@ -75,7 +77,7 @@ _EXPORTS = {
     "inference.embedding": ("embed",),
     "inference.generation": ("generate",),
     "inference.metrics": ("squad_metrics",),
-    "inference.predictions": ("decode_answers", "decode_tags"),
+    "inference.predictions": ("decode_answers", "decode_entities", "decode_labels", "decode_tags"),
     "inference.qa_pipeline": ("pipeline", "register_pipelines"),
     "inference.reranking": ("rerank",),
     "inference.scoring": ("score",),

@@ -146,7 +146,7 @@ def warn_of_losses(ledger: Ledger, remedy: str, *, skipped: Sequence[int] = (), 
         sentences.append("An answer needs a window that holds it whole: use windows, and raise the stride.")
     if ledger.spans_lost:
         sentences.append("A span needs tokens of its own, and a row that is long enough to hold it whole.")
-    if ledger.fields_left_out:
+    if ledger.fields_left_out and not ledger.spans_in:
         sentences.append(
             "To keep such a field, use a template that writes it, turn it on with template_kwargs, "
             "or move it into a message's content. Name a column in the task, as with input= or history=, or remove it."

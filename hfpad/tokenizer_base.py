@@ -102,17 +102,22 @@ def stored_beside(
     name: str | Path, policy: Policy | None, model: Model | None, options: Mapping[str, Any]
 ) -> tuple[Policy | None, Model]:
     """The policy and the model to load a tokenizer with: those given, or else what is stored with it."""
-    path = None
-    with contextlib.suppress(OSError):
-        path = transformers.utils.cached_file(str(name), SAVED_FILE, **hub_options(dict(options)))
-    saved = read_yaml(path) if path else {}
+    saved = read_beside(name, options)
     if model is None:
         model = find_config(str(name), **options)
     if model is None:
         model = ModelFacts.from_dict(saved.get("model", {}))
     if policy is None:
-        return Policy.from_dict(saved["policy"]) if saved else None, model
+        return Policy.from_dict(saved["policy"]) if "policy" in saved else None, model
     return checked_policy(policy), model
+
+
+def read_beside(name: str | Path, options: Mapping[str, Any]) -> dict[str, Any]:
+    """What hfpad saved in a tokenizer's folder or repository; nothing if it has no such file."""
+    path = None
+    with contextlib.suppress(OSError):
+        path = transformers.utils.cached_file(str(name), SAVED_FILE, **hub_options(dict(options)))
+    return read_yaml(path) if path else {}
 
 
 def save_beside(folder: str | Path, policy: Policy | None, facts: ModelFacts) -> None:

@@ -141,6 +141,11 @@ ARGUMENTS = {  # For each function or class, arguments that are right.
     "chunk": lambda: {"tok": tok(), "texts": TEXTS},
     "classify": lambda: {**reading("BertForSequenceClassification"), "texts": TEXTS},
     "decode_answers": qa,
+    "decode_entities": lambda: {**tagged(), "label_names": ["O", "B-PER"]},
+    "decode_labels": lambda: {
+        "prepared": tok().prepare(data(), tasks.Classification(label=None)),
+        "predictions": [0, 1],
+    },
     "decode_tags": tagged,
     "embed": lambda: {**reading("BertModel"), "texts": TEXTS, "pooling": "mean"},
     "generate": lambda: {**reading("LlamaForCausalLM"), "prompts": TEXTS, "max_new_tokens": 1},

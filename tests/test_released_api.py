@@ -10,6 +10,8 @@ import transformers
 from tests import signatures
 from tests.support import ROOT
 
+CHANGED_DEFAULTS = {("decode_answers", "max_answer_len", "15"): "None"}  # Each is in CHANGELOG.md.
+
 today = cache(signatures.public_names)
 
 
@@ -64,7 +66,8 @@ def test_every_call_still_binds(release):
             before, now = signature(released).bind(*args, **kwargs), bound_today(name, args, kwargs)
             before.apply_defaults()
             for parameter in (parameter for parameter, kind, _ in released if not kind.startswith("VAR")):
-                assert now[parameter] == before.arguments[parameter], (name, parameter)
+                then = before.arguments[parameter]
+                assert now[parameter] == CHANGED_DEFAULTS.get((name, parameter, then), then), (name, parameter)
 
 
 def test_every_flag_is_still_there(release):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -21,11 +22,15 @@ from hfpad.files.column_names import find_column, name_key, text_column
 from hfpad.files.sources import read_dataset
 from hfpad.policies import Policy
 from hfpad.tasks.base import Task
-from hfpad.tasks.examples import list_columns
+from hfpad.tasks.empty_windows import for_split_named
+from hfpad.tasks.examples import Examples, list_columns
+from hfpad.tasks.span_formats import read_spans
 
 if TYPE_CHECKING:
     from hfpad.tokenizer import PolicyTokenizer
 
+_SAMPLE_ROWS = 1000
+_LABEL_FIELDS = ("label", "tags", "answers", "spans")
 _SIGNS = (  # Tasks whose columns have names of their own, which settle the matter; and whether the first holds lists.
     (tasks.QuestionAnswering(answers="answers"), False),
     (tasks.QuestionAnswering(), False),
@@ -73,6 +78,7 @@ class Job:
         kept = [find_column(dataset, column) for column in config.keep_columns]
         on_invalid = "skip" if flags.get("skip_invalid") else config.on_invalid
         config = replace(config, tokenizer=name, task=task, keep_columns=kept, on_invalid=on_invalid)
+        task = for_split_named(task, flags["split"] or "")
         return cls(
             _with_numbers(dataset, task), _tokenizer(name, config.policy, task, flags["max_length"]), task, config
         )
@@ -96,12 +102,14 @@ def _tokenizer(name: str, policy: Policy | None, task: Task, max_length: int | N
 def _task(dataset: datasets.Dataset, given: Task | None, flags: Mapping[str, Any]) -> Task:
     """The task, with the flags' columns in place of its own, and each as the dataset spells it."""
     task: Any = given or _guess(dataset, flags["text"], flags["label"])
+    if hasattr(task, "text_key") and flags["text"] and "data" in dataset.column_names:  # It may be a key in there.
+        task, flags = replace(task, text=flags["text"]), {**flags, "text": None}
     task = task if flags["text"] else task.for_columns(list_columns(dataset))
     columns = {field: getattr(task, field) for field in task.column_fields}
     first, *others = columns
     if flags["text"] is None and columns[first] == "text" and "text" not in map(name_key, dataset.column_names):
         columns[first] = _obvious_text(dataset)
-    labels = [field for field in others if field in ("label", "tags", "answers")]
+    labels = [field for field in others if field in _LABEL_FIELDS]
     for flag, fields in (("text", [first]), ("pair", others), ("label", labels)):
         if flags[flag] is not None:
             if not fields:
@@ -117,6 +125,8 @@ def _task(dataset: datasets.Dataset, given: Task | None, flags: Mapping[str, Any
 
 
 def _guess(dataset: datasets.Dataset, text: str | None, label: str | None) -> Task:
+    if spans := _span_task(dataset, text, label):
+        return spans
     if text is not None:
         kind = dataset.data[find_column(dataset, text)].type
         if not is_list(kind):
@@ -133,6 +143,19 @@ def _guess(dataset: datasets.Dataset, text: str | None, label: str | None) -> Ta
         if str(dataset[0][find_column(dataset, name)]).startswith("["):
             raise HfpadError(f"Column {name!r} holds lists written as text. Save the file as JSON Lines or Parquet.")
     return tasks.Classification()
+
+
+def _span_task(dataset: datasets.Dataset, text: str | None, label: str | None) -> Task | None:
+    """`Spans`, if the column that it would read holds spans."""
+    task: Any = tasks.Spans(text or "text", find_column(dataset, label) if label else "spans").for_columns(
+        list_columns(dataset)
+    )
+    if task.spans not in dataset.column_names or list_columns(dataset).get(task.text) or "question" in dataset.features:
+        return None
+    cells = Examples.of(dataset.with_format("arrow", columns=[task.spans])[:_SAMPLE_ROWS], [task.spans])[task.spans]
+    with contextlib.suppress(HfpadError):
+        return task if any(read_spans(cell).spans for cell in cells) else None
+    return None
 
 
 def _obvious_text(dataset: datasets.Dataset) -> str:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from hfpad.errors import HfpadError, cite
+from hfpad.files.annotations import as_record, is_annotated_text, spacy_examples
 from hfpad.files.data_file import BLOCK_SIZE, EMPTY, Contents, File, in_blocks
 from hfpad.files.json_parser import parse_json
 from hfpad.files.json_types import InferredType, nested_array
@@ -40,7 +41,12 @@ def read_json(file: File) -> Contents:
     document = parse_json(file, text.whole())
     if is_squad(document):
         return squad_contents(document, file)
-    values = [document] if is_jsonl and not isinstance(document, list) else _records_in(file, document)
+    is_one = (is_jsonl and not isinstance(document, list)) or is_annotated_text(document)
+    return record_contents(file, [document] if is_one else spacy_examples(document) or _records_in(file, document))
+
+
+def record_contents(file: File, values: list[Any]) -> Contents:
+    """Records that have been parsed."""
     records = [_Record(n, value, _size(value)) for n, value in enumerate(values, 1)]
     return _contents(file, "record", lambda: records)
 
@@ -124,6 +130,6 @@ def _contents(file: File, unit: str, records: Callable[[], Iterable[_Record]]) -
 def _row(record: _Record, where: str) -> dict[str, Any]:
     if isinstance(record.value, str):
         return {"text": record.value}
-    if not isinstance(record.value, dict):
+    if (row := as_record(record.value)) is None:
         raise HfpadError(f'{where} {record.number}, is {cite(record.value)}. Make it an object: {{"text": "..."}}.')
-    return record.value
+    return row

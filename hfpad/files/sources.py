@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -9,18 +10,20 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import pyarrow as pa
 
 from hfpad.errors import HfpadError, cite, count, warn
 from hfpad.files.cache import read_cached
 from hfpad.files.data_file import FORMATS, MAX_DEPTH, MAX_RECORD_CHARS, File, Options, option, suffix_of
 from hfpad.files.folders import choose_split, data_files
+from hfpad.files.json_records import record_contents
 
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<config>[^\\]+))?", re.ASCII)
 _MAX_NOTES = 10
 
 
 def read_dataset(
-    source: str | Path,
+    source: str | Path | list[Any],
     *,
     format: str | None = None,
     split: str | None = None,
@@ -41,6 +44,7 @@ def read_dataset(
     Args:
         source: A CSV, TSV, JSON, JSON Lines, SQuAD, Parquet, xlsx, CoNLL or text file, which may be gzip; a folder or
             a glob of them; a folder made by `save_to_disk`; or a hub dataset, as `owner/name` or `owner/name:config`.
+            Or a list of records, such as spaCy's training tuples, which is read as a JSON file of them would be.
         format: `"csv"`, `"tsv"`, `"json"`, `"jsonl"`, `"parquet"`, `"xlsx"`, `"conll"` or `"text"`. By default, what
             the extension says.
         split: Of a hub dataset or a folder. By default `train`, or the only one.
@@ -51,6 +55,8 @@ def read_dataset(
         max_record_chars: The longest line, CSV row or JSON record that is accepted.
         max_depth: How many lists and objects may be nested in a JSON record, itself included.
     """
+    if isinstance(source, list) and source and all(isinstance(each, dict | tuple | list) for each in source):
+        return _from_records(source, Options(max_record_chars=max_record_chars, max_depth=max_depth))
     if not isinstance(source, str | os.PathLike) or not str(source).strip():
         raise HfpadError(f"The source must be a file, a folder, a glob or a hub dataset's name, not {cite(source)}.")
     delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
@@ -91,6 +97,20 @@ def _read(source: Path, paths: list[Path], options: Options, notes: list[str]) -
         raise HfpadError(" ".join([f"{source} has no rows{header}.", *notes]))
     if notes:
         warn(" ".join(notes))
+    return dataset
+
+
+def _from_records(records: list[Any], options: Options) -> datasets.Dataset:
+    file = File(Path("The list"), options)
+    try:
+        contents = record_contents(file, json.loads(json.dumps(records, default=lambda value: value.tolist())))
+    except (AttributeError, TypeError, RecursionError) as error:
+        raise HfpadError(f"The records must hold only what JSON can: {error}.") from None
+    if not contents.schema.names:
+        raise HfpadError("The records have no keys.")
+    dataset = datasets.Dataset(pa.concat_tables(contents.blocks))
+    if file.notes:
+        warn(" ".join(file.notes))
     return dataset
 
 

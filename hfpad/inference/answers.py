@@ -17,6 +17,10 @@ from hfpad.tasks.question_answering import CONTEXT, no_answer_columns
 
 Answer = dict[str, Any]
 
+# With no limit on an answer's length, a window has too many spans to list, and nearly all have no weight. So a span of
+# more than `_SHORT` tokens is listed only if it begins and ends among its window's `_EDGES` likeliest starts and ends.
+_SHORT, _EDGES = 15, 64
+
 
 @dataclass(frozen=True, eq=False)
 class Scored:
@@ -71,13 +75,14 @@ class Decoder:
     """
 
     top_k: int = 1
-    max_answer_len: int = 15
+    max_answer_len: int | None = None
     handle_impossible_answer: bool = False
     align_to_words: bool = True
 
     def __post_init__(self) -> None:
         check_int("top_k", self.top_k)
-        check_int("max_answer_len", self.max_answer_len)
+        if self.max_answer_len is not None:
+            check_int("max_answer_len", self.max_answer_len)
 
     def decode(self, windows: Scored, contexts: Sequence[str]) -> Iterator[list[Answer]]:
         """For each question, its best answers; the empty one if there is no other."""
@@ -125,13 +130,23 @@ class Decoder:
         tokens = np.flatnonzero(windows.sequence_ids.values == CONTEXT)
         window_stops = np.cumsum(windows.sequence_ids.like(windows.sequence_ids.values == CONTEXT).row_sums())
         places = np.arange(len(tokens))
-        reach = np.minimum(window_stops[windows.logits.row_numbers()[tokens]] - places, self.max_answer_len)
+        reach = np.minimum(window_stops[windows.logits.row_numbers()[tokens]] - places, self.max_answer_len or _SHORT)
         first, last = np.repeat(tokens, reach), tokens[ranges(places, reach)]
-
         characters, logits = windows.offset_mapping.values, windows.logits.values.astype(np.float64)
+        if self.max_answer_len is None:
+            longer = [_long_spans(own, logits) for own in np.split(tokens, window_stops[:-1])]
+            first, last = np.concatenate([(first, last), *longer], 1)
+
         starts, stops = words.trimmed(characters[first, 0], characters[last, 1])
         has_text = starts < stops
         return starts[has_text], stops[has_text], (logits[first, 0] + logits[last, 1])[has_text]
+
+
+def _long_spans(tokens: Array, logits: Array) -> Array:
+    """The first and the last tokens of one window's likely spans of over `_SHORT` tokens."""
+    starts, ends = tokens[np.argsort(-logits[tokens], 0, kind="stable")[:_EDGES]].T
+    firsts, lasts = np.nonzero(ends - starts[:, None] >= _SHORT)
+    return np.stack([starts[firsts], ends[lasts]])
 
 
 def _merged(starts: Array, stops: Array, scores: Array, combine: np.ufunc) -> tuple[Array, Array, Array]:

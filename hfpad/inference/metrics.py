@@ -1,18 +1,72 @@
-"""SQuAD's exact match and F1."""
+"""Metrics of results by example: SQuAD's, and those of classes, entities and numbers."""
 
 from __future__ import annotations
 
 import re
 import string
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Set
 from typing import Any
 
+import numpy as np
+
+from hfpad.arrays.ragged import Array
 from hfpad.encoding.texts import as_list
 from hfpad.errors import HfpadError, RowError, cite
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
+
+
+def class_metrics(found: Array, gold: Array) -> dict[str, float]:
+    """Accuracy, and F1 as scikit-learn averages it: `f1` is "macro", beside `f1_micro` and `f1_weighted`.
+
+    Args:
+        found, gold: A class id for each example, of which only the classes that occur count; or a row of booleans.
+    """
+    if gold.ndim == 1:
+        classes, (found_at, gold_at) = _renumbered(found, gold)
+        is_right = found == gold
+        right, claimed, there = (np.bincount(at, minlength=classes) for at in (gold_at[is_right], found_at, gold_at))
+    else:
+        found, gold = found.astype(bool), gold.astype(bool)
+        is_right, right, claimed, there = (found == gold).all(1), (found & gold).sum(0), found.sum(0), gold.sum(0)
+    each = 2 * right / np.maximum(claimed + there, 1)
+    return {
+        "accuracy": _share(is_right.sum(), len(is_right)),
+        "f1": _share(each.sum(), len(each)),
+        "f1_micro": _share(2 * right.sum(), claimed.sum() + there.sum()),
+        "f1_weighted": _share(each @ there, there.sum()),
+    }
+
+
+def _renumbered(found: Array, gold: Array) -> tuple[int, Array]:
+    classes, places = np.unique(np.concatenate([found, gold]), return_inverse=True)
+    return len(classes), places.reshape(2, -1)
+
+
+def entity_metrics(found: Set[Hashable], gold: Set[Hashable], *, also_missed: int = 0) -> dict[str, float]:
+    """Precision, recall and F1 over all entities, as in CoNLL. `also_missed` counts gold ones that none can match."""
+    right, there = len(found & gold), len(gold) + also_missed
+    return {
+        "precision": _share(right, len(found)),
+        "recall": _share(right, there),
+        "f1": _share(2 * right, len(found) + there),
+    }
+
+
+def regression_metrics(found: Array, gold: Array) -> dict[str, float]:
+    """The mean squared and absolute errors, and Pearson's correlation, which is 0 if either side is constant."""
+    errors, (x, y) = found.astype(np.float64) - gold, (each - each.mean(0, np.float64) for each in (found, gold))
+    return {
+        "mse": float(np.mean(errors**2)),
+        "mae": float(np.mean(np.abs(errors))),
+        "pearson": _share((x * y).sum(), np.sqrt((x * x).sum() * (y * y).sum())),
+    }
+
+
+def _share(part: float, whole: float) -> float:
+    return float(part / whole) if whole else 0.0
 
 
 def squad_metrics(predictions: Iterable[Any], references: Iterable[Any]) -> dict[str, float]:

@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import datasets
 import numpy as np
+import torch
 
-from hfpad.arrays.arrow import from_arrow
 from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array, Ragged
-from hfpad.data.record import Record, find_record
-from hfpad.errors import HfpadError, RowError, check_choice, check_list, cite
-from hfpad.formats import is_joined
+from hfpad.data.record import Record
+from hfpad.errors import HfpadError, check_choice, check_list, cite
 from hfpad.inference.answers import Decoder, Scored, empty_answer
+from hfpad.inference.classifying import MULTI_LABEL, Judge, Threshold
+from hfpad.inference.entities import Entity, Reading, choose_windows, join_entities
+from hfpad.inference.prepared_rows import PreparedRows, grouped, head_of, joined_error, logits_in
+from hfpad.inference.runner import check_finite
 from hfpad.policies import Side
 from hfpad.tasks.examples import check_columns
 from hfpad.tasks.question_answering import CONTEXT
+from hfpad.tasks.row_text import TEXT, TEXT_START
+from hfpad.tasks.span_labels import visible_ranges
+from hfpad.tasks.spans import Spans
+from hfpad.tasks.tag_schemes import OUTSIDE, Scheme
+from hfpad.tasks.word_rule import WordRule
 
-_TRAINER_FILL = -100  # what `Trainer.predict` pads with, on the right, to join batches of different widths
+_PROBLEM_TYPES = ("single_label_classification", MULTI_LABEL, "regression", None)
 
 
 def decode_answers(
@@ -29,7 +37,7 @@ def decode_answers(
     end_logits: Any,
     *other_outputs: Any,
     top_k: int = 1,
-    max_answer_len: int = 15,
+    max_answer_len: int | None = None,
     handle_impossible_answer: bool = False,
     align_to_words: bool = True,
     padding_side: Side | None = None,
@@ -42,25 +50,26 @@ def decode_answers(
 
     Args:
         prepared: Made from `examples` with `tasks.QuestionAnswering`.
-        examples: The source dataset, or a list of its rows.
+        examples: The source dataset, or a list of its rows. It may be None if the task was given the answers: such
+            rows carry their text.
         start_logits, end_logits: One row for each row of `prepared`, in its order.
         *other_outputs: Whatever else the model gave, such as BART's encoder states. It is not read.
         padding_side: How the batches were padded; by default as the policy of `prepared` says.
     """
     decoder = Decoder(top_k, max_answer_len, handle_impossible_answer, align_to_words)
-    columns = _read_columns(
-        prepared, ("example_index", "input_ids", "offset_mapping", "sequence_ids"), "QuestionAnswering"
-    )
-    record = find_record(prepared)
-    contexts = _contexts(examples, getattr(record and record.task, "context", "context"))
-    if not len(prepared):
+    carried = (TEXT, TEXT_START) if examples is None else ()
+    rows = PreparedRows(prepared, ("input_ids", "offset_mapping", "sequence_ids", *carried), "tasks.QuestionAnswering")
+    record = rows.record
+    contexts = rows.texts() if carried else _contexts(examples, getattr(record and record.task, "context", "context"))
+    if not len(rows):
         return [[empty_answer()] if top_k > 1 else empty_answer() for _ in contexts]
 
-    layout = columns["sequence_ids"]
-    parts = [_at_real_tokens(part, layout.lengths, record, padding_side) for part in (start_logits, end_logits)]
-    logits = np.stack(parts, 1)
-    windows = Scored.of(columns["example_index"], columns, layout.like(logits))
-    _check_not_joined(windows, columns["input_ids"])
+    layout = rows["sequence_ids"]
+    logits = np.stack(
+        [rows.at_real_tokens(part, layout.lengths, padding_side) for part in (start_logits, end_logits)], 1
+    )
+    windows = Scored(rows.source, layout.like(logits), rows["offset_mapping"], layout)
+    _check_not_joined(windows, rows)
     _check_same_examples(windows, contexts, record)
     return [answers if top_k > 1 else answers[0] for answers in decoder.decode(windows, contexts)]
 
@@ -84,80 +93,215 @@ def decode_tags(
         label_names: The model's, in the order of its ids. By default those that hfpad's Trainer put on the
             predictions, or else those of `prepared`.
     """
-    columns = _read_columns(prepared, ("example_index", "word_ids", "scores_word", "word_count"), "TokenClassification")
-    record, source, word_ids = find_record(prepared), columns["example_index"], columns["word_ids"]
-    counts = np.zeros(
-        max(source.max(initial=-1) + 1, record.ledger.rows_in if record and record.ledger else 0), np.int64
-    )
-    if not len(prepared):
-        return [[] for _ in counts]
-    counts[source] = columns["word_count"]
-
-    is_scored = columns["scores_word"].values
-    found = _at_real_tokens(predictions, word_ids.lengths, record, padding_side)[is_scored]
-    words = Ragged.from_lengths(np.full(counts.sum(), -1), counts)
-    places = words.starts[source[word_ids.row_numbers()]] + word_ids.values
-    if len(np.unique(places[is_scored])) < len(found) or (counts[source] != columns["word_count"]).any():
-        raise _joined_error()
-    words.values[places[is_scored]] = found.argmax(1) if found.ndim == 2 else np.maximum(found, -1)
-
+    rows = PreparedRows(prepared, ("word_ids", "scores_word", "word_count"), "tasks.TokenClassification")
+    if not len(rows):
+        return [[] for _ in range(rows.examples)]
+    words = word_labels(rows, predictions := logits_in(predictions), padding_side)
     highest = int(words.values.max(initial=-1))
-    names = (
-        check_list("label_names", () if label_names is None else label_names, "names")
-        or getattr(predictions, "label_names", None)
-        or (record and record.label_names)
-        or range(highest + 1)
-    )
-    if highest >= len(names):
-        raise HfpadError(f"A prediction is label {highest}, and the rows were prepared with {len(names)} label names.")
+    names = rows.label_names(predictions, label_names) or range(highest + 1)
+    _check_named(highest, names)
     return words.like(np.array([*names, None], object)[words.values]).tolist()
 
 
-def _read_columns(prepared: Any, names: Sequence[str], task: str) -> dict[str, Any]:
-    """Some columns of a dataset that was prepared with a task, as arrays."""
-    if not isinstance(prepared, datasets.Dataset) or not set(names) <= set(prepared.column_names):
-        raise HfpadError(f"prepared must be a Dataset from tasks.{task}, with {list(names)}, not {cite(prepared)}.")
-    if is_joined(prepared):
-        raise _joined_error()
-    table = prepared.with_format("arrow", columns=list(names))[:]
-    return {name: from_arrow(table[name]) for name in names}
+def word_labels(rows: PreparedRows, predictions: Any, side: Side | None) -> Ragged:
+    """For each example, the label id of each word; -1 where there is none."""
+    word_ids, is_scored, counts = rows["word_ids"], rows["scores_word"].values, np.zeros(rows.examples, np.int64)
+    counts[rows.source] = rows["word_count"]
+    found = rows.at_real_tokens(predictions, word_ids.lengths, side)[is_scored]
+    words = Ragged.from_lengths(np.full(counts.sum(), -1), counts)
+    places = (words.starts[rows.source[word_ids.row_numbers()]] + word_ids.values)[is_scored]
+    if len(np.unique(places)) < len(found) or (counts[rows.source] != rows["word_count"]).any():
+        raise joined_error()
+    words.values[places] = found.argmax(1) if found.ndim == 2 else np.maximum(found, -1)
+    return words
 
 
-def _joined_error() -> HfpadError:
-    return HfpadError(
-        "These rows join several prepared datasets or streams, or repeat some rows, so example_index no longer "
-        "tells their examples apart. Predict and decode each part alone, or join the sources first and then prepare."
+def decode_entities(
+    prepared: datasets.Dataset,
+    predictions: Any,
+    *,
+    padding_side: Side | None = None,
+    label_names: Sequence[str | None] | None = None,
+) -> list[list[Entity]]:
+    """For each example, its entities as `tag` gives them: `{"entity_group", "score", "word", "start", "end"}`.
+
+        entities = hfpad.decode_entities(prepared, trainer.predict(prepared).predictions)
+        gold = hfpad.decode_entities(prepared, prepared["labels"])
+
+    An example that was skipped gets an empty list. From label ids, every score is 1.
+
+    Args:
+        prepared: From `tasks.Spans`; or from `tasks.TokenClassification`, whose text is its words joined by spaces.
+        predictions, padding_side, label_names: As for `decode_tags`.
+    """
+    has_words = "word_ids" in getattr(prepared, "column_names", ())
+    own = ("word_ids", "scores_word") if has_words else ("token_numbers", "scores_token")
+    rows = PreparedRows(
+        prepared, (*own, "offset_mapping", TEXT, TEXT_START), "tasks.Spans or tasks.TokenClassification"
+    )
+    if not len(rows):
+        return [[] for _ in range(rows.examples)]
+    numbers, predictions = rows[own[0]], logits_in(predictions)
+    is_text = numbers.values >= 0
+    found = rows.at_real_tokens(predictions, numbers.lengths, padding_side)[is_text]
+    windows, numbers, is_read = numbers.row_numbers()[is_text], numbers.values[is_text], rows[own[1]].values[is_text]
+    labels, scores = _best_labels(found, rows.source[windows])
+    names = _model_names(rows, predictions, label_names, found.shape[1] if found.ndim == 2 else None)
+    if not names and labels.max(initial=-1) >= 0:
+        raise HfpadError("These rows have no label names. Pass label_names=list(model.config.id2label.values()).")
+    _check_named(int(labels.max(initial=-1)), names)
+    scheme = Scheme.of([*names, OUTSIDE])  # The last is for -1.
+
+    keys = rows.source[windows] << 32 | numbers
+    if len(np.unique(keys[is_read])) < is_read.sum():
+        raise joined_error()
+    if has_words:  # A word's other pieces are read with its first.
+        is_first = (np.diff(keys, prepend=-1) != 0) | (np.diff(windows, prepend=-1) != 0)
+        chosen = np.flatnonzero(is_read[is_first][np.cumsum(is_first) - 1])
+        chosen = chosen[np.argsort(keys[chosen], kind="stable")]
+    else:
+        chosen = choose_windows(windows, keys, is_read, labels, scheme)
+    all_pieces = getattr(rows.record and rows.record.task, "all_pieces", not has_words)
+    rule, spans = WordRule(True, task=None if has_words else Spans.name), rows["offset_mapping"].values[is_text]
+
+    def entities(text: str, tokens: Array) -> list[Entity]:
+        if all_pieces:
+            return Reading(text, rule).entities(spans[tokens], labels[tokens], scores[tokens], scheme)
+        firsts = np.flatnonzero(is_read[tokens])
+        starts, stops = _word_ranges(text, spans[tokens], firsts)
+        return join_entities(text, starts, stops, labels[tokens[firsts]], scores[tokens[firsts]], scheme)
+
+    results = []
+    for text, places in zip(rows.texts(), grouped(rows.source[windows[chosen]], rows.examples), strict=True):
+        # No entity runs across a part that was cut out.
+        parts = np.split(chosen[places], np.flatnonzero(np.diff(numbers[chosen[places]]) > 1) + 1)
+        results.append([entity for part in parts if len(part) for entity in entities(text, part)])
+    return results
+
+
+def _word_ranges(text: str, spans: Array, firsts: Array) -> tuple[Array, Array]:
+    """The characters of each word, from those of its tokens. `firsts` has each word's first token."""
+    starts, stops = visible_ranges(text, spans)
+    stops = np.maximum.reduceat(np.where(starts < stops, stops, spans[:, 0]), firsts)
+    return np.minimum(np.minimum.reduceat(starts, firsts), stops), stops
+
+
+def _best_labels(found: Array, source: Array) -> tuple[Array, Array]:
+    """Each token's label and score, from logits or ids. `source` has each token's example."""
+    if found.ndim == 2:
+        check_finite(found, source)
+        return found.argmax(1), torch.tensor(found, dtype=torch.float32).softmax(-1).amax(-1).numpy()
+    if found.ndim > 2 or (found % 1).any():
+        raise HfpadError("The predictions must have each token's logits, or its label id.")
+    return np.maximum(found.astype(np.int64), -1), np.ones(len(found), np.float32)
+
+
+def decode_labels(
+    prepared: datasets.Dataset,
+    predictions: Any,
+    *,
+    merge: Literal["mean", "max"] = "mean",
+    threshold: Threshold = None,
+    label_names: Sequence[str | None] | None = None,
+    problem_type: str | None = None,
+) -> list[dict[str, Any] | None]:
+    """For each example that `tasks.Classification` read, what `classify` gives: `{"label", "score", "scores"}`.
+
+        results = hfpad.decode_labels(prepared, trainer.predict(prepared).predictions)
+
+    An example that was skipped gets None.
+
+    Args:
+        predictions: For each row of `prepared`, in its order, its logits. Or label ids, or the rows' own `labels`:
+            a label's score is then its share of the windows.
+        merge, threshold: As for `classify`.
+        label_names, problem_type: The model's. By default those that hfpad's Trainer put on the predictions, or else
+            what the rows' labels say.
+    """
+    check_choice("problem_type", problem_type, _PROBLEM_TYPES)
+    rows, predictions = PreparedRows(prepared, (), "tasks.Classification"), logits_in(predictions)
+    if not len(rows):
+        return [None] * rows.examples
+    try:
+        found = np.stack([to_numpy(row) for row in rows.one_for_each_row(predictions)])
+    except ValueError as error:
+        raise error if isinstance(error, HfpadError) else _no_labels_error(predictions) from None
+    if found.ndim > 2 or found.dtype.kind not in "biuf":
+        raise _no_labels_error(predictions)
+    gold = rows.get("labels")
+    if isinstance(gold, Ragged) and gold.values.dtype.kind != "f":
+        raise HfpadError("These rows have a label for each token. Use decode_entities or decode_tags.")
+    gold = gold.values.reshape(len(rows), -1) if isinstance(gold, Ragged) else gold
+    check_one_label_each(rows, gold)
+
+    are_ids = found.ndim == 1 and found.dtype.kind != "f"
+    found = found.astype(np.int64) if are_ids else found.reshape(len(rows), -1).astype(np.float32)
+    classes = None if are_ids else found.shape[1]
+    names = _model_names(rows, predictions, label_names, classes)
+    names = names or [f"LABEL_{number}" for number in range(classes or int(found.max()) + 1)]
+    if are_ids:
+        _check_named(int(found.max() if found.min() >= 0 else found.min()), names)
+        found = (found[:, None] == np.arange(len(names))).astype(np.float32)
+    check_finite(found, rows.source)
+    problem_type = problem_type or head_of(predictions).problem_type or problem_type_of(gold, len(names))
+    judge = Judge.of(names, problem_type or (None if threshold is None else MULTI_LABEL), merge, threshold)
+    are_scores = are_ids or (
+        problem_type == MULTI_LABEL
+        and (np.isin(found, (0, 1)).all() or (gold is not None and np.array_equal(found, gold)))
+    )
+
+    def result(windows: torch.Tensor) -> dict[str, Any]:
+        return (
+            judge.of_scores(merged := judge.merged(windows), merged.tolist()) if are_scores else judge.result(windows)
+        )
+
+    return [result(torch.from_numpy(found[own])) if len(own) else None for own in rows.rows_by_example()]
+
+
+def problem_type_of(labels: Array | None, classes: int) -> str | None:
+    """What transformers' classifiers make of these labels."""
+    if labels is None:
+        return None
+    is_float = labels.dtype.kind == "f"
+    return (
+        MULTI_LABEL
+        if is_float and labels.ndim == 2 and classes > 1
+        else "regression"
+        if classes == 1
+        else _PROBLEM_TYPES[0]
     )
 
 
-def _at_real_tokens(predictions: Any, lengths: Array, record: Record | None, side: Side | None) -> Array:
-    """Per-token predictions without their padding, end to end.
+def check_one_label_each(rows: PreparedRows, labels: Array | None) -> None:
+    """Refuse joined rows that have no ledger to tell of it: an example repeats without windows, or has two labels."""
+    examples, firsts, owners = np.unique(rows.source, return_index=True, return_inverse=True)
+    has_one_row = rows.record is not None and rows.record.policy.windows is None
+    if (has_one_row and len(examples) < len(rows)) or (labels is not None and (labels != labels[firsts[owners]]).any()):
+        raise joined_error()
 
-    Args:
-        side: How the batches were padded; by default as the record says.
-    """
-    check_choice("padding_side", side, ("right", "left", None))
-    is_left = (side or (record and record.policy.padding.side)) == "left"
-    predictions = check_list("The predictions", predictions, "rows of logits")
-    if len(predictions) != len(lengths):
-        raise HfpadError(f"There are {len(predictions)} rows of logits for {len(lengths)} prepared rows.")
-    rows = []
-    for number, (row, length) in enumerate(zip(map(to_numpy, predictions), lengths.tolist(), strict=True)):
-        if not row.ndim or row.dtype.kind not in "iuf":
-            raise RowError([number], f"is {cite(predictions[number])}, not a logit or an id for each token.")
-        width = len(row)
-        if row.dtype.kind == "f":
-            width -= int(np.argmax((row[::-1] != _TRAINER_FILL).reshape(width, -1).any(1)))
-        elif is_left and width != length:
-            raise HfpadError("Under left padding, ids do not show where a row ends. Pass the logits.")
-        if length > width:
-            raise RowError(
-                [number],
-                f"has {length} tokens but {width} logits, so the logits are not in the order of the prepared rows. "
-                "The stock Trainer shuffles them when it groups by length; hfpad.Trainer does not.",
-            )
-        rows.append(row[width - length : width] if is_left else row[:length])
-    return np.concatenate(rows)
+
+def _no_labels_error(predictions: Any) -> HfpadError:
+    return HfpadError(
+        f"The predictions must have each row's logits or label id, not be {cite(predictions)}. "
+        "For a label on each token, use decode_entities."
+    )
+
+
+def _model_names(rows: PreparedRows, predictions: Any, given: Any, classes: int | None) -> list[str]:
+    """The names of the model's classes, as its config has them; or none. `classes` is how many logits there are."""
+    names = head_of(predictions).names if given is None else ()
+    names = names if any(names) else rows.label_names(predictions, given)
+    if names and classes not in (None, len(names)):
+        raise HfpadError(
+            f"The predictions have {classes} logits each, for the {len(names)} labels {cite(names)}. "
+            "Pass the model's: label_names=list(model.config.id2label.values())."
+        )
+    return [f"LABEL_{number}" if name is None else str(name) for number, name in enumerate(names)]
+
+
+def _check_named(label: int, names: Sequence[Any]) -> None:
+    if not -1 <= label < len(names):
+        raise HfpadError(f"A prediction is label {label}, and the rows were prepared with {len(names)} label names.")
 
 
 def _contexts(examples: Any, column: str) -> list[str]:
@@ -172,16 +316,19 @@ def _contexts(examples: Any, column: str) -> list[str]:
     return [context if isinstance(context, str) else "" for context in contexts]  # `prepare` skipped the others
 
 
-def _check_not_joined(windows: Scored, input_ids: Ragged) -> None:
-    """Streams and exports have no ledger to tell of a join. An example's windows have one question, and differ."""
+def _check_not_joined(windows: Scored, rows: PreparedRows) -> None:
+    """Streams and exports have no ledger to tell of a join. An example's rows have one question, and differ."""
+    input_ids = rows["input_ids"]
+    targets = rows.get("start_positions")  # A window is repeated for each answer.
     questions: dict[int, bytes] = {}
     seen = set()
     for row, example in enumerate(windows.source.tolist()):
         texts = windows.sequence_ids[row]
         question, start = input_ids[row][texts == 0].tobytes(), windows.offset_mapping[row][texts == CONTEXT][:1]
-        if questions.setdefault(example, question) != question or (example, start.tobytes()) in seen:
-            raise _joined_error()
-        seen.add((example, start.tobytes()))
+        key = example, start.tobytes(), None if targets is None else targets[row]
+        if questions.setdefault(example, question) != question or key in seen:
+            raise joined_error()
+        seen.add(key)
 
 
 def _check_same_examples(windows: Scored, contexts: Sequence[str], record: Record | None) -> None:

@@ -19,11 +19,13 @@ from hfpad.errors import HfpadError, RowError, check_int, cite, count, loading, 
 from hfpad.inference.answers import Candidates, Decoder, Scored
 from hfpad.inference.questions import Question, questions_of
 from hfpad.inference.runner import Runner, numbered_by, require_output, setup_for
+from hfpad.inference.trained_policy import Trained, chooses_cuts
 from hfpad.policies import Policy
 from hfpad.tasks.base import Rows
 from hfpad.tasks.examples import Examples
 from hfpad.tasks.question_answering import QuestionAnswering
 from hfpad.tokenizer import as_hfpad_tokenizer
+from hfpad.tokenizer_base import read_beside
 
 TASK = "question-answering"
 DEFAULT_MODEL = "distilbert/distilbert-base-cased-distilled-squad"
@@ -60,6 +62,10 @@ def pipeline(
     named = tokenizer if isinstance(model, torch.nn.Module) else DEFAULT_MODEL if model is None else model
     is_loaded = isinstance(model, torch.nn.Module) and not isinstance(tokenizer, str)
     with contextlib.nullcontext() if is_loaded else loading("pipeline", named):
+        if (
+            isinstance(source := tokenizer or named, str) and source != DEFAULT_MODEL
+        ):  # Fetch its policy, if it has one.
+            read_beside(source, {**kwargs.get("model_kwargs", {}), **kwargs})
         return transformers.pipeline(task, model=model, tokenizer=tokenizer, **kwargs)
 
 
@@ -76,7 +82,7 @@ class QuestionAnsweringPipeline(transformers.Pipeline):
     _load_tokenizer = True
 
     def __init__(self, model: transformers.PreTrainedModel, tokenizer: Any, **kwargs: Any) -> None:
-        self._tok = as_hfpad_tokenizer(tokenizer)
+        self._tok, self._given = as_hfpad_tokenizer(tokenizer), tokenizer
         super().__init__(model=model, tokenizer=setup_of(self._tok, "pipeline").vocabulary.tokenizer, **kwargs)
 
     def _sanitize_parameters(self, **options: Any) -> tuple[dict[str, Any], ...]:
@@ -91,8 +97,10 @@ class QuestionAnsweringPipeline(transformers.Pipeline):
         defaults = _compat.pipeline_defaults(self)
         window, run, decoding = ({**d, **g} for d, g in zip(defaults, self._sanitize_parameters(**kwargs), strict=True))
 
-        task = QuestionAnswering(max_question_length=window.pop("max_question_len", _MAX_QUESTION_LEN))
-        setup = setup_for(self.model, self._tok, partial(_policy, **window))
+        trained = Trained.of(self.model.config, self._given)
+        longest_question = window.pop("max_question_len", trained.max_question_length or _MAX_QUESTION_LEN)
+        task = QuestionAnswering(max_question_length=longest_question)
+        setup = setup_for(self.model, self._tok, partial(_policy, trained, **window))
         runner = Runner(self.model, setup, run.get("batch_size"), run.get("max_tokens"), run.get("progress", True))
         decoder = Decoder(**decoding)
 
@@ -163,9 +171,16 @@ class QuestionAnsweringPipeline(transformers.Pipeline):
 
 
 def _policy(
-    policy: Policy, model_limit: int | None, max_seq_len: int | None = None, doc_stride: int | None = None
+    trained: Trained,
+    asked: Policy,
+    model_limit: int | None,
+    max_seq_len: int | None = None,
+    doc_stride: int | None = None,
 ) -> Policy:
-    """The call's options, then the tokenizer's policy, then the removed pipeline's defaults."""
+    """The call's options, then the tokenizer's policy, then that of training, then the removed pipeline's defaults."""
+    policy = trained.filled(asked, model_limit)
+    if max_seq_len not in (None, policy.max_length) and not chooses_cuts(asked):  # Its stride was for its own length.
+        policy = replace(policy, windows=None)
     if max_seq_len is None:
         max_seq_len = policy.max_length or min(model_limit or _MAX_SEQ_LEN, _MAX_SEQ_LEN)
     max_seq_len = check_int("max_seq_len", max_seq_len)

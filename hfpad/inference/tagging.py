@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from hfpad.arrays.ragged import Array, Ragged, offsets_of
+from hfpad.arrays.ragged import Array, Ragged
 from hfpad.encoding.encoder import Encoded, Encoder
 from hfpad.encoding.holder import setup_of
 from hfpad.encoding.texts import text_columns
-from hfpad.encoding.words import Words, is_unspaced
 from hfpad.errors import HfpadError, RowError, cite
+from hfpad.inference.entities import Entity, Reading, choose_windows
+from hfpad.inference.prepared_rows import grouped
 from hfpad.inference.runner import Runner, check_finite, require_output, setup_for, whole_texts
-from hfpad.inference.tag_schemes import OUTSIDE, Scheme
+from hfpad.inference.trained_policy import Trained, chooses_cuts
 from hfpad.modeling.facts.model_facts import unwrap
-from hfpad.planning.cuts import plan_short_windows
-from hfpad.policies import Policy
+from hfpad.planning.cuts import plan_short_windows, plan_word_windows
+from hfpad.policies import Policy, Truncation, Windows
 from hfpad.tasks.base import Rows
+from hfpad.tasks.tag_schemes import Scheme
 from hfpad.tasks.word_rule import WordRule, hides_its_words
 from hfpad.tokenizer import as_hfpad_tokenizer
 
@@ -42,17 +44,21 @@ def tag(
     """For each text, its entities: `{"entity_group", "score", "word", "start", "end"}`.
 
     A word is decided in the window where it has the most context. Entities are put together afterwards, so one that
-    crosses the edge of a window stays whole. Its score is the mean over the pieces that were read.
+    crosses the edge of a window stays whole. Its score is the mean over the pieces that were read. The windows are
+    those of the tokenizer's policy, or else those that the model was trained under.
 
     Args:
         all_pieces: Whether training labelled every piece of a word, or only the first. By default as hfpad's Trainer
             saved it in the model's config; for other models, the first piece of each run of letters is read.
     """
     config = unwrap(model).config
-    rule = _word_rule(config, all_pieces)
+    trained = Trained.of(config, tok).without_mere_cut()
+    rule = _word_rule(trained.words, all_pieces)
     scheme = Scheme.of([str(config.id2label[number]) for number in range(len(config.id2label))])
-    runner = Runner(model, setup_for(model, tok, _contiguous), batch_size, max_tokens, progress)
-    has_own_windows = setup_of(as_hfpad_tokenizer(tok), "tag").asked.windows is not None
+    runner = Runner(model, setup_for(model, tok, partial(_policy, trained)), batch_size, max_tokens, progress)
+    asked = setup_of(as_hfpad_tokenizer(tok), "tag").asked
+    has_own_windows = trained.filled(asked, runner.setup.model_limit).windows is not None
+    breaks_at_words = has_own_windows and rule is not None and rule.breaks_at_words
 
     def best_label(output: Any) -> torch.Tensor:
         logits = require_output(output, "logits", "AutoModelForTokenClassification")
@@ -60,17 +66,24 @@ def tag(
             raise HfpadError("This model does not tag tokens. Load it with AutoModelForTokenClassification.")
         return torch.stack([logits.argmax(-1).float(), logits.float().softmax(-1).amax(-1)], -1)
 
-    def work(block: list[str]) -> Iterator[list[dict[str, Any]]]:
-        readings = [_Reading(text, rule) for text in block]
-        encoded = _encode(runner.encoder, [reading.shown for reading in readings], has_own_windows)
-        is_read = encoded.is_in_best_window().values & (encoded.layout.sequence_ids().values == 0)
-        predictions, characters = (
-            Ragged.from_lengths(column.values[is_read], encoded.plan.kept)
-            for column in (runner.per_token(Rows.of(encoded), best_label), encoded.offset_mapping())
-        )
-        check_finite(predictions.values, predictions.row_numbers())
-        for number, reading in enumerate(readings):
-            yield reading.entities(characters[number], predictions[number], scheme)
+    def work(block: list[str]) -> Iterator[list[Entity]]:
+        readings = [Reading(text, rule) for text in block]
+        if breaks_at_words:
+            encoded, is_read = _in_word_windows(runner.encoder, readings)
+        else:
+            encoded = _encode(runner.encoder, [reading.shown for reading in readings], has_own_windows)
+            is_read = encoded.is_in_best_window().values
+        ids = encoded.tokens[0].ids
+        keys = encoded.layout.gather([np.arange(len(ids.values))], -1)
+        is_text = keys.values >= 0
+        rows, predictions = keys.row_numbers()[is_text], runner.per_token(Rows.of(encoded), best_label).values[is_text]
+        check_finite(predictions, encoded.plan.source[rows])
+        labels, spans = predictions[:, 0].astype(np.int64), encoded.offset_mapping().values[is_text]
+        whole = scheme if rule is not None and rule.is_of_spans else None
+        chosen = choose_windows(rows, keys.values[is_text], is_read[is_text], labels, whole)
+        for reading, places in zip(readings, grouped(encoded.plan.source[rows[chosen]], len(block)), strict=True):
+            own = chosen[places]
+            yield reading.entities(spans[own], labels[own], predictions[own, 1], scheme)
 
     [column] = text_columns(texts)
     needs_spaces = rule and not rule.all_pieces and rule.joins_syllables
@@ -84,14 +97,17 @@ def tag(
     return results[0] if isinstance(texts, str) else results
 
 
-def _word_rule(config: Any, all_pieces: bool | None) -> WordRule | None:
+def _word_rule(saved: WordRule | None, all_pieces: bool | None) -> WordRule | None:
     if not isinstance(all_pieces, bool | None):
         raise HfpadError(f"all_pieces must be True, False or None, not {cite(all_pieces)}.")
-    saved = WordRule.saved_in(config)
     return saved if all_pieces is None else replace(saved or WordRule(), all_pieces=all_pieces)
 
 
-def _contiguous(policy: Policy, model_limit: int | None) -> Policy:
+def _policy(trained: Trained, asked: Policy, model_limit: int | None) -> Policy:
+    policy = trained.filled(asked, model_limit)
+    if chooses_cuts(policy) and not chooses_cuts(asked):  # Where training cut a text, windows of that length read on.
+        windows = policy.windows or Windows((policy.max_length or model_limit or 0) // 4)
+        return replace(policy, truncation=Truncation(), windows=windows if policy.max_length or model_limit else None)
     if policy.truncation.side == "middle":
         raise HfpadError("Cutting out the middle would join entities that lie apart. Use windows to tag a long text.")
     return whole_texts(policy, model_limit)
@@ -105,56 +121,17 @@ def _encode(encoder: Encoder, texts: list[str], has_own_windows: bool) -> Encode
     return encoder.encode(tokens, plan=plan_short_windows(tokens.ids.lengths, budget, room, OVERLAP))
 
 
-class _Reading:
-    """One text: what the model is shown, and which of its tokens speak for which characters.
-
-    A model that learned only first pieces is shown the words with a space between them, as in training.
-    """
-
-    def __init__(self, text: str, rule: WordRule | None) -> None:
-        self._text = text
-        self._all_pieces = rule is not None and rule.all_pieces
-        self._words = None if rule is None or rule.all_pieces else np.array(rule.split(text), np.int64).reshape(-1, 2)
-        self.shown = text if self._words is None else " ".join(text[start:stop] for start, stop in self._words.tolist())
-
-    def entities(self, spans: Array, predictions: Array, scheme: Scheme) -> list[dict[str, Any]]:
-        """Put entities together from each token's characters in `shown`, and its label and score."""
-        tokens, starts, stops = self._reach(spans)
-        if not len(tokens):
-            return []
-        firsts = np.flatnonzero(np.append(True, starts[1:] >= np.maximum.accumulate(stops)[:-1]))
-        starts, stops = starts[firsts], np.maximum.reduceat(stops, firsts)
-        labels, scores = predictions[tokens[firsts], 0].astype(np.int64), predictions[tokens[firsts], 1]
-
-        is_same_word = starts[1:] == stops[:-1]
-        is_same_word[is_same_word] = [self._is_inside_word(place) for place in starts[1:][is_same_word].tolist()]
-        bounds = np.flatnonzero(np.concatenate([[True], ~scheme.continues(labels, is_same_word), [True]]))
-        return [
-            {
-                "entity_group": str(scheme.kinds[labels[first]]),
-                "score": float(scores[first:after].mean()),
-                "word": self._text[starts[first] : stops[after - 1]],
-                "start": int(starts[first]),
-                "end": int(stops[after - 1]),
-            }
-            for first, after in pairwise(bounds)
-            if scheme.kinds[labels[first]] != OUTSIDE
-        ]
-
-    def _reach(self, spans: Array) -> tuple[Array, Array, Array]:
-        """The tokens that may be read, and the characters that each would label. The first to reach them does."""
-        if self._words is not None:
-            word_starts = offsets_of(self._words[:, 1] - self._words[:, 0] + 1)
-            # As in training, a token belongs to the word that it ends in, or before.
-            starts, stops = self._words[np.searchsorted(word_starts, spans[:, 1], "right") - 1].T
-            return np.arange(len(spans)), starts, stops
-        words = Words(self._text)
-        starts, stops = words.trimmed(spans[:, 0], spans[:, 1])
-        tokens = np.flatnonzero(starts < stops)
-        starts, stops = starts[tokens], stops[tokens]
-        return (tokens, starts, stops) if self._all_pieces else (tokens, *words.widened(starts, stops))
-
-    def _is_inside_word(self, place: int) -> bool:
-        """Whether two pieces that meet here, and are both read, are of one word."""
-        pair = self._text[place - 1 : place + 1]
-        return not any(map(is_unspaced, pair)) and (self._all_pieces or (self._words is None and pair.isalnum()))
+def _in_word_windows(encoder: Encoder, readings: Sequence[Reading]) -> tuple[Encoded, Array]:
+    """The windows of `tasks.TokenClassification`, and for each of their tokens whether it is read there."""
+    tokens = encoder.tokenize([reading.shown for reading in readings], spans=True)
+    ids, room, windows = tokens.ids, encoder.budget(encoder.vocabulary.template(1)), encoder.policy.windows
+    assert tokens.spans is not None
+    assert room is not None
+    assert windows is not None
+    spans = ids.like(tokens.spans)
+    words = [np.maximum.accumulate(reading.word_numbers(spans[number])) for number, reading in enumerate(readings)]
+    is_first = np.concatenate([np.diff(each, prepend=-2) > 0 for each in words])
+    pieces = np.arange(len(is_first)) - np.flatnonzero(is_first)[np.cumsum(is_first) - 1]  # the place in its word
+    pieces %= room  # A word that is longer than a window counts as several.
+    encoded = encoder.encode(tokens, plan=plan_word_windows(Ragged(pieces == 0, ids.offsets), room, windows.stride))
+    return encoded, encoded.is_in_best_window(ids.positions() - pieces).values

@@ -27,6 +27,7 @@ from hfpad.report.prefixes import shared_share
 from hfpad.report.statistics import Loss
 from hfpad.schema import Schema
 from hfpad.tasks.base import Task
+from hfpad.tasks.empty_windows import for_split_named
 from hfpad.tasks.examples import check_columns
 from hfpad.tokenizer import PolicyTokenizer
 
@@ -59,7 +60,7 @@ def length_report(
     first = next(iter(dataset.values()), None) if isinstance(dataset, Mapping) else dataset
     mapper = tok.mapper(task).for_source(first)
     dataset = _source(dataset, mapper)
-    task = mapper.task.settled([dataset]).for_split(dataset)
+    task = for_split_named(mapper.task, "all").settled([dataset]).for_split(dataset)  # keep_empty loses no text.
     schema = task.schema()
 
     whole, last_block = outcomes.run_whole(dataset, task, own)

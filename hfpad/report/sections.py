@@ -90,6 +90,7 @@ def _limits(report: LengthStatistics) -> Section:
             "rows cut": share(ledger.rows_truncated, report.rows),
             "tokens lost": share(ledger.tokens_dropped, ledger.tokens_in),
             "answers lost": share(ledger.answers_lost, report.rows) if report.task.get("answers") else None,
+            "spans lost": share(ledger.spans_lost, ledger.spans_in) if report.loss.ledger.spans_in else None,
             "targets lost": share(loss.targets_lost or 0, report.targets) if report.targets else None,
             "invalid": share(ledger.rows_skipped, report.rows) if has_invalid else None,
         }

@@ -55,11 +55,12 @@ class LengthStatistics:
 
     @property
     def dropped(self) -> float:
-        """The largest share that the policy loses of anything: tokens, rows, answers or targets."""
+        """The largest share that the policy loses of anything: tokens, rows, answers, spans or targets."""
         ledger = self.loss.ledger
         return max(
             (ledger.tokens_dropped + (self.packing.tokens_dropped if self.packing else 0)) / max(ledger.tokens_in, 1),
-            max(ledger.rows_skipped, ledger.answers_lost) / self.rows,
+            min(max(ledger.rows_skipped, ledger.answers_lost) / self.rows, 1),
+            ledger.spans_lost / max(ledger.spans_in, 1),
             (self.loss.targets_lost or 0) / (self.targets or 1),
         )
 

@@ -11,6 +11,7 @@ from hfpad.tasks.masked_lm import MaskedLM
 from hfpad.tasks.multiple_choice import MultipleChoice
 from hfpad.tasks.question_answering import QuestionAnswering
 from hfpad.tasks.seq2seq import Seq2Seq
+from hfpad.tasks.spans import Spans
 from hfpad.tasks.token_classification import TokenClassification
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Rows",
     "Schema",
     "Seq2Seq",
+    "Spans",
     "Task",
     "TokenClassification",
 ]

@@ -58,6 +58,13 @@ def settle_names(given: Sequence[str] | None, column: str, splits: Sequence[Any]
     return names or None
 
 
+def names_among(column: str, labels: Iterable[str]) -> tuple[str, ...]:
+    """The sorted names of the labels that were found in a column, unless some differ only in case."""
+    names = merged_spellings(labels)
+    _check_lookalikes(column, names)
+    return names
+
+
 def _tidy(label: str) -> str:
     """A label without what no reader can see: its Unicode form, and extra spaces."""
     return " ".join(unicodedata.normalize("NFC", label).split())

@@ -13,10 +13,11 @@ from hfpad.arrays.ragged import Array, Ragged, offsets_of
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.engines.base import Tokens
 from hfpad.encoding.texts import is_text
-from hfpad.errors import HfpadError, RowError, check_choice, cite, count
+from hfpad.errors import HfpadError, RowError, check_choice, check_int, cite, count
 from hfpad.planning.cuts import plan_word_windows
 from hfpad.schema import IGNORE, Column, Schema, standard
 from hfpad.tasks.base import Rows, Task
+from hfpad.tasks.empty_windows import checked_share, thinned
 from hfpad.tasks.examples import Examples
 from hfpad.tasks.label_names import (
     INTEGERS,
@@ -27,6 +28,8 @@ from hfpad.tasks.label_names import (
     settle_integers,
     settle_names,
 )
+from hfpad.tasks.row_text import LOST_LABELS, PER_ROW, TEXT_SCHEMA, in_first_rows, text_of_rows
+from hfpad.tasks.tag_schemes import OUTSIDE
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class TokenClassification(Task):
         tags: The column of tags, names or ids; or None for rows without labels.
         label_names, integers: As in `Classification`.
         all_pieces: Label a word's other pieces too, with `B-` turned into `I-`.
+        keep_empty, seed: The share of the windows with only `O` to keep for training, and the seed of that choice.
     """
 
     name = "token_classification"
@@ -52,15 +56,20 @@ class TokenClassification(Task):
     label_names: Sequence[str] | None = None
     all_pieces: bool = False
     integers: Integers = None
+    keep_empty: float = 1.0
+    seed: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set("label_names", checked_names(self.label_names))
         check_choice("integers", self.integers, INTEGERS)
+        self._set("keep_empty", checked_share(self.keep_empty))
+        self._set("seed", check_int("seed", self.seed, minimum=0))
 
     def schema(self) -> Schema:
-        bookkeeping = {"scores_word": Column("bookkeeping"), "word_count": Column("bookkeeping", per="row")}
-        return super().schema().with_columns(**standard("word_ids"), **bookkeeping)
+        bookkeeping = {"scores_word": Column("bookkeeping"), "word_count": PER_ROW, **TEXT_SCHEMA}
+        bookkeeping |= {LOST_LABELS: PER_ROW} if self.tags else {}
+        return super().schema().with_columns(**standard("word_ids", "offset_mapping"), **bookkeeping)
 
     def settled(self, splits: Sequence[Any]) -> TokenClassification:
         if self.tags is None:
@@ -78,7 +87,8 @@ class TokenClassification(Task):
     def rows(self, examples: Examples, encoder: Encoder) -> Rows:
         words = examples.parse(self.words, _checked_words)
         tags = None if self.tags is None else self._tags(examples, self.tags, words)
-        ids, word_of = _tokenize(words, encoder)
+        texts = [" ".join(sentence) for sentence in words]
+        ids, spans, word_of = _tokenize(texts, words, encoder)
         is_first = np.diff(word_of, prepend=-1) > 0
         pieces = np.arange(len(word_of)) - np.flatnonzero(is_first)[word_of]  # each token's place in its word
 
@@ -89,29 +99,48 @@ class TokenClassification(Task):
             fits = pieces < room  # The end of a word that is longer than a window is cut.
             dropped = ids.like(~fits).row_sums()
             ids = Ragged.from_lengths(ids.values[fits], ids.lengths - dropped)
-            word_of, is_first, pieces = word_of[fits], is_first[fits], pieces[fits]
+            spans, word_of, is_first, pieces = spans[fits], word_of[fits], is_first[fits], pieces[fits]
             plan = plan_word_windows(ids.like(is_first), room, policy.windows.stride)
         else:
             plan = encoder.plan([ids.lengths])
-        encoded = encoder.encode(Tokens(ids), plan=plan)
+        encoded = encoder.encode(Tokens(ids, spans), plan=plan)
 
         gather = encoded.layout.gather
         is_scored = encoded.is_in_best_window(ids.positions() - pieces).values  # A word's pieces stay together.
         scores_word = is_scored & gather([is_first], False).values
         word_counts = np.array([len(sentence) for sentence in words], np.int32)
-        columns: dict[str, Ragged | Array] = {
-            "word_ids": gather([(word_of - offsets_of(word_counts)[ids.row_numbers()]).astype(np.int32)], -1),
-            "scores_word": encoded.input_ids.like(scores_word),
-            "word_count": word_counts[plan.source],
-        }
-        if tags is not None:
-            by_token = gather([np.where(is_first, tags[0][word_of], tags[1][word_of])], IGNORE).values
-            columns["labels"] = encoded.input_ids.like(np.where(is_scored, by_token, IGNORE).astype(np.int32))
-        made = Rows.of(encoded, **columns)
+        first_words, offsets = offsets_of(word_counts), encoded.offset_mapping()
+        word_ids = gather([(word_of - first_words[ids.row_numbers()]).astype(np.int32)], -1)
+        made = Rows.of(
+            encoded,
+            word_ids=word_ids,
+            scores_word=word_ids.like(scores_word),
+            word_count=word_counts[plan.source],
+            offset_mapping=offsets,
+            **text_of_rows(texts, plan.source, offsets, word_ids.values >= 0),
+        )
         costs = replace(
             made.costs, tokens_in=made.costs.tokens_in + dropped, tokens_dropped=made.costs.tokens_dropped + dropped
         )
-        return replace(made, costs=costs)
+        if tags is None:
+            return replace(made, costs=costs)
+
+        by_token = gather([np.where(is_first, tags[0][word_of], tags[1][word_of])], IGNORE).values
+        labels = word_ids.like(np.where(is_scored, by_token, IGNORE).astype(np.int32))
+        is_cut = np.ones(first_words[-1], bool)
+        is_cut[gather([word_of], -1).values[scores_word]] = False
+        cut_tags = Ragged.from_lengths(tags[0][is_cut], Ragged(is_cut, first_words).row_sums()).tolist()
+        columns = {**made.columns, "labels": labels, LOST_LABELS: in_first_rows(plan.source, cut_tags)}
+        return self._thinned(Rows(plan.source, columns, costs), labels, examples)
+
+    def _thinned(self, rows: Rows, labels: Ragged, examples: Examples) -> Rows:
+        if self.keep_empty == 1 or self.tags is None or not len(examples):
+            return rows
+        names = declared_names(self.label_names, self.tags, [examples.features.get(self.tags)]) or ()
+        if OUTSIDE not in names:
+            raise HfpadError(f"keep_empty needs label_names with {OUTSIDE!r}, to know which windows have no entity.")
+        has_entity = labels.like(~np.isin(labels.values, (IGNORE, names.index(OUTSIDE)))).row_sums() > 0
+        return thinned(rows, has_entity, self.keep_empty, self.seed)
 
     def _tags(self, examples: Examples, column: str, words: Sequence[Sequence[str]]) -> tuple[Array, Array]:
         """For each word, the label of its first piece and of its others."""
@@ -145,9 +174,11 @@ def _checked_words(words: Any) -> Sequence[str]:
     return words
 
 
-def _tokenize(sentences: Sequence[Sequence[str]], encoder: Encoder) -> tuple[Ragged, Array]:
-    """The ids of each sentence, and for each token its word, numbered across all sentences."""
-    tokens = encoder.tokenize([" ".join(words) for words in sentences], spans=True)
+def _tokenize(
+    texts: Sequence[str], sentences: Sequence[Sequence[str]], encoder: Encoder
+) -> tuple[Ragged, Array, Array]:
+    """The ids of each sentence; and for each token its characters, and its word, numbered across all sentences."""
+    tokens = encoder.tokenize(texts, spans=True)
     assert tokens.spans is not None
     # Laid end to end, each word is followed by one space. A token belongs to the word that it ends in, or before.
     word_starts = offsets_of([len(word) + 1 for words in sentences for word in words])
@@ -157,7 +188,7 @@ def _tokenize(sentences: Sequence[Sequence[str]], encoder: Encoder) -> tuple[Rag
 
     vanished = np.setdiff1d(np.arange(first_words[-1]), word_of)
     if not len(vanished):
-        return tokens.ids, word_of
+        return tokens.ids, tokens.spans, word_of
     sentence = np.searchsorted(first_words, vanished, "right") - 1
     unknown = encoder.vocabulary.tokenizer.unk_token_id
     if unknown is None:
@@ -167,4 +198,7 @@ def _tokenize(sentences: Sequence[Sequence[str]], encoder: Encoder) -> tuple[Rag
     places = np.searchsorted(word_of, vanished)
     lengths = tokens.ids.lengths + np.bincount(sentence, minlength=len(sentences))
     ids = Ragged.from_lengths(np.insert(tokens.ids.values, places, unknown), lengths)
-    return ids, np.insert(word_of, places, vanished)
+    spans = (
+        np.stack([word_starts[vanished], word_starts[vanished + 1] - 1], 1) - word_starts[first_words[sentence], None]
+    )
+    return ids, np.insert(tokens.spans, places, spans, 0), np.insert(word_of, places, vanished)

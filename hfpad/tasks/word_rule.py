@@ -37,6 +37,7 @@ class WordRule:
         kept_whole: Short words that hold other marks, in lower case: "st.", "'s". Only release 0.2.0 learned them.
         kept_shapes: The shapes of such words; see `_shape`.
         joins_syllables: Whether words have several characters of Hangul, or of a script without spaces.
+        task: The name of the task that made the labels. Releases up to 0.2.0 did not save it.
     """
 
     all_pieces: bool = False
@@ -44,6 +45,7 @@ class WordRule:
     kept_whole: Sequence[str] = ("'s", "co.", "corp.", "inc.", "jr.", "ltd.", "mt.", "sr.", "st.", "u.k.", "u.s.")
     kept_shapes: Sequence[str] = ()
     joins_syllables: bool = True
+    task: str | None = None
 
     @classmethod
     def learn(cls, sentences: Sequence[Sequence[str]]) -> WordRule:
@@ -62,6 +64,16 @@ class WordRule:
             votes[_shape(run)] -= count
         return replace(rule, kept_shapes=sorted(+votes))
 
+    @property
+    def is_of_spans(self) -> bool:
+        """Whether a `B-` tag opens an entity even inside a word."""
+        return self.all_pieces and self.task == "spans"
+
+    @property
+    def breaks_at_words(self) -> bool:
+        """Whether the windows of training began and ended between words."""
+        return self.task == "token_classification"
+
     def without_words(self) -> WordRule:
         """The nearest rule that has only shapes."""
         shapes = {shape for shape in map(_shape, self.kept_whole) if shape and not _BEFORE_PUNCTUATION.fullmatch(shape)}
@@ -69,14 +81,18 @@ class WordRule:
 
     @classmethod
     def saved_in(cls, config: Any) -> WordRule | None:
-        saved = getattr(config, CONFIG_KEY, None)
+        return cls.of(getattr(config, CONFIG_KEY, None))
+
+    @classmethod
+    def of(cls, saved: Any) -> WordRule | None:
         try:
             return None if saved is None else cls(**saved)
         except TypeError:
             raise HfpadError(f"config.{CONFIG_KEY} cannot be {cite(saved)}. Upgrade hfpad, or delete it.") from None
 
     def save_in(self, config: Any) -> None:
-        setattr(config, CONFIG_KEY, {"all_pieces": True} if self.all_pieces else asdict(self))
+        saved = {"all_pieces": True, "task": self.task} if self.all_pieces else asdict(self)
+        setattr(config, CONFIG_KEY, {name: value for name, value in saved.items() if value is not None})
 
     def split(self, text: str) -> list[tuple[int, int]]:
         """The start and stop of each word: `"St. Louis, o'clock"` has `St.`, `Louis`, `,` and `o'clock`."""

@@ -12,9 +12,10 @@ from accelerate.utils import gather_object, recursively_apply
 from transformers.trainer_utils import EvalLoopOutput
 
 from hfpad.batches.batch import Batch
+from hfpad.inference.prepared_rows import Head
 from hfpad.loading.loader import Loader
 from hfpad.modeling.facts.heads import end_in_blanks
-from hfpad.training.labels import NamedPredictions
+from hfpad.training.labels import noted
 from hfpad.training.objective import Objective
 from hfpad.training.ranks import check_same_rows, checksum_of, gather_rows
 
@@ -24,10 +25,13 @@ class Evaluation:
 
     Args:
         blank: A CTC head's blank id, for the frames that joining batches adds.
+        head: What to note on the predictions, for those who decode them.
     """
 
-    def __init__(self, objective: Objective, loader: Loader, rank: int, blank: int | None) -> None:
-        self._objective, self._rank, self._blank = objective, rank, blank
+    def __init__(
+        self, objective: Objective, loader: Loader, rank: int, blank: int | None, head: Head | None = None
+    ) -> None:
+        self._objective, self._rank, self._blank, self._head = objective, rank, blank, head
         self._label_names = loader.label_names  # Set if the model's ids are not the dataset's, for `decode_tags`.
         self._steps_left = math.inf if loader.batch_sampler is None else len(loader)
         self._counts: list[int] = []  # at this step, each rank's real rows
@@ -75,10 +79,7 @@ class Evaluation:
 
         def reorder(values: Any) -> Any:
             values = values[order] if values.shape[:1] == order.shape and not is_in_order else values
-            if self._label_names is not None:
-                values = values.view(NamedPredictions)
-                values.label_names = self._label_names
-            return values
+            return noted(values, self._label_names, self._head)
 
         return recursively_apply(reorder, outputs, test_type=lambda value: isinstance(value, np.ndarray))
 

@@ -9,14 +9,17 @@ from functools import cache
 from typing import Any
 
 import datasets
-import numpy as np
 import torch
 
 from hfpad.arrays.convert import flatten
+from hfpad.arrays.ragged import Array
 from hfpad.batches.layout import SEQ_LENGTHS
+from hfpad.collating.columns import column_names
 from hfpad.data.foreign_rows import label_column
 from hfpad.data.record import find_record
 from hfpad.errors import HfpadError, cite, count, warn
+from hfpad.inference.classifying import MULTI_LABEL
+from hfpad.inference.prepared_rows import Head, NamedPredictions
 from hfpad.loading.gather import is_stored
 from hfpad.loading.indexed import Collate
 from hfpad.modeling.facts.heads import Classifier
@@ -65,7 +68,7 @@ class LabelContract:
         3. If there are too few of those, but the dataset has as many classes as the model, it is taken to call them
            something else, and in training the model takes its names, with a warning. Anything else is refused.
         """
-        ids = _places_in(self.names, names)
+        ids = places_in(self.names, names)
         if min(ids) < 0 and is_training and len(names) != len(self.names) and not self._is_strict:
             self._head, self.names = None, [None] * len(names)  # The model's outputs are not these classes.
             ids = [-1] * len(names)
@@ -150,19 +153,26 @@ class Relabelled:
         return labels if self.head is None else self.head.checked(labels)
 
 
-class NamedPredictions(np.ndarray[Any, Any]):
-    """Logits or label ids that are numbered otherwise than their dataset's labels, with the model's `label_names`."""
-
-    label_names: Sequence[str | None] | None = None
-
-    def __array_finalize__(self, source: Any) -> None:
-        self.label_names = getattr(source, "label_names", None)
-
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        return array[()] if array.ndim == 0 else super().__array_wrap__(array, context)
+def head_to_note(model: torch.nn.Module, dataset: Any) -> Head | None:
+    """What `decode_labels` and `decode_entities` must know of a classifier, if the prepared rows do not say it."""
+    classifier = Classifier.of(model)
+    if classifier is None or "example_index" not in column_names(dataset):
+        return None
+    head = Head(classifier.names, classifier.config.problem_type)
+    has_other_names = any(head.names) and head.names != list(label_names_of(dataset) or ())
+    return head if has_other_names or head.problem_type in (MULTI_LABEL, "regression") else None
 
 
-def _places_in(own: Sequence[str | None], names: Sequence[str]) -> list[int]:
+def noted(values: Array, label_names: Sequence[str | None] | None, head: Head | None) -> Array:
+    """Predictions that carry what is known of the model that made them, if anything is."""
+    if label_names is None and head is None:
+        return values
+    named = values.view(NamedPredictions)
+    named.label_names, named.head = label_names, head or Head()
+    return named
+
+
+def places_in(own: Sequence[str | None], names: Sequence[str]) -> list[int]:
     """Each name's place among the model's, or -1. Case does not count, unless it tells two names apart."""
     named = [name for name in own if name is not None]
     fold = str.casefold if all(len({n.casefold() for n in each}) == len(each) for each in (named, names)) else str

@@ -10,8 +10,17 @@ import torch
 from hfpad.schema import IGNORE
 
 
+def span_losses(output: Any, batch: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
+    """Each row's loss, with the softmax over real tokens only. None unless it is such a head's, for a padded batch."""
+    return _loss(output, batch, "none")
+
+
 def span_loss(output: Any, batch: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
-    """The loss with the softmax over real tokens only. None unless this is such a head's output for a padded batch."""
+    """The mean of `span_losses` over the rows that have a target."""
+    return _loss(output, batch, "mean")
+
+
+def _loss(output: Any, batch: Mapping[str, torch.Tensor], reduction: str) -> torch.Tensor | None:
     if not isinstance(output, Mapping) or "start_logits" not in output or "attention_mask" not in batch:
         return None
     width = batch["attention_mask"].shape[1]  # As in the models, a position past the row is no target.
@@ -20,6 +29,7 @@ def span_loss(output: Any, batch: Mapping[str, torch.Tensor]) -> torch.Tensor | 
             _masked(output[f"{side}_logits"].float(), batch["attention_mask"], -torch.inf),
             batch[f"{side}_positions"].reshape(-1).clamp(0, width),
             ignore_index=width,
+            reduction=reduction,
         )
         for side in ("start", "end")
     )

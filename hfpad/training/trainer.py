@@ -22,19 +22,20 @@ from hfpad.modeling.facts.model_facts import find_model, unwrap
 from hfpad.modeling.padding_free.flattening import shares_prefixes
 from hfpad.modeling.padding_free.prefix_sharing import borrowed_tokens
 from hfpad.tasks.base import Task
+from hfpad.training.by_example import by_example, check_evaluation_sets, checked_metrics, rows_of, with_rows
 from hfpad.training.collators import choose_collator, collators_tokenizer
 from hfpad.training.dataloaders import Loaders
 from hfpad.training.evaluation import Evaluation
-from hfpad.training.labels import LabelContract
+from hfpad.training.labels import LabelContract, head_to_note
 from hfpad.training.meter import Meter, countable, size_of
 from hfpad.training.objective import Objective, has_own_loss, head_of
 from hfpad.training.placement import Placement, TokenAligner, runs_flat
 from hfpad.training.prompts import continue_prompts
 from hfpad.training.ranks import check_same_rows, checksum_of, is_sharded, is_spread, ranks_per_batch, uneven_gathering
 from hfpad.training.resuming import EpochKeeper
+from hfpad.training.saved_settings import save_beside_adapter, save_settings
 from hfpad.training.span_logits import span_loss, without_padded_spans
 from hfpad.training.speech_batches import Speech
-from hfpad.training.tagger_words import save_word_rule
 from hfpad.training.target_logits import TargetLogits, obstacle_in
 
 _Trainer: Any = transformers.Trainer if TYPE_CHECKING else object
@@ -81,10 +82,13 @@ class TrainerMixin(_Trainer):
         self._keeper, self._meter = EpochKeeper(), Meter()
         if type(self).__init__ is TrainerMixin.__init__ and isinstance(self, Trainer | Seq2SeqTrainer):
             _check_stock_arguments(self, *args, **kwargs)
+        if "compute_metrics" in kwargs:
+            kwargs["compute_metrics"] = checked_metrics(kwargs["compute_metrics"])
         super().__init__(*args, **kwargs)
         _compat.check_private_names(self)
         self.data_collator = choose_collator(self, [*args, *kwargs.values()], task, pad_values)
         self._configure(self.model)
+        check_evaluation_sets(self)
         self.add_callback(self._keeper)
         self.add_callback(TokenAligner(collators_tokenizer(self)))
 
@@ -101,7 +105,7 @@ class TrainerMixin(_Trainer):
         self._speech = Speech.of(model, may_split=not is_spread(self))
         self._labels = LabelContract(model, has_own_loss=has_own_loss(self))
         self._labels.relabel(self.train_dataset, self.data_collator, is_training=True)
-        save_word_rule(model, self.train_dataset, getattr(self.data_collator, "tokenizer", self.processing_class))
+        save_settings(model, self.train_dataset, getattr(self.data_collator, "tokenizer", self.processing_class))
 
     @property
     def _loaders(self) -> Loaders:
@@ -117,10 +121,16 @@ class TrainerMixin(_Trainer):
         chosen = self.eval_dataset if eval_dataset is None else eval_dataset
         dataset = self.eval_dataset[chosen] if isinstance(chosen, str) else chosen
         stock = partial(super().get_eval_dataloader, eval_dataset)
-        return self._loaders.of(dataset, stock, predicts=self.compute_metrics is not None)
+        return with_rows(self._loaders.of(dataset, stock, predicts=self.compute_metrics is not None), dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return self._loaders.of(test_dataset, partial(super().get_test_dataloader, test_dataset), predicts=True)
+        stock = partial(super().get_test_dataloader, test_dataset)
+        return with_rows(self._loaders.of(test_dataset, stock, predicts=True), test_dataset)
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        super().save_model(output_dir, *args, **kwargs)
+        if self.args.should_save:
+            save_beside_adapter(self.model, output_dir or self.args.output_dir)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         is_latest = resume_from_checkpoint is True
@@ -236,10 +246,13 @@ class TrainerMixin(_Trainer):
     ) -> Any:
         options = {"prediction_loss_only": prediction_loss_only, "ignore_keys": ignore_keys}
         loop = partial(super().evaluation_loop, dataloader, description, **options, metric_key_prefix=metric_key_prefix)
-        if not isinstance(dataloader, Loader):
-            return loop()
+        with by_example(self, dataloader, description):
+            return self._in_order(loop, dataloader, metric_key_prefix) if isinstance(dataloader, Loader) else loop()
+
+    def _in_order(self, loop: Callable[[], Any], dataloader: Loader, metric_key_prefix: str) -> Any:
+        head = head_to_note(self.model, rows_of(dataloader))
         blank, with_losses = self._speech.blank if self._speech else None, "loss" in self.args.include_for_metrics
-        evaluation = Evaluation(Objective(self._head), dataloader, self.args.process_index, blank)
+        evaluation = Evaluation(Objective(self._head), dataloader, self.args.process_index, blank, head)
         metrics = self.compute_metrics and partial(evaluation.metrics, self.compute_metrics, with_losses)
         step, gathering = partial(evaluation.step, self.prediction_step), _compat.gathering_with(evaluation.gather)
         with overriding(self, prediction_step=step, compute_metrics=metrics, **gathering), self._meter.paused():

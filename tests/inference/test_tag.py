@@ -11,8 +11,8 @@ import transformers
 import hfpad
 from hfpad import HfpadError, Policy, Windows, tasks
 from hfpad.encoding.words import Words
-from hfpad.inference.tag_schemes import Scheme
 from hfpad.inference.tagging import WINDOW
+from hfpad.tasks.tag_schemes import Scheme
 from hfpad.tasks.word_rule import WordRule
 from tests.support import data_file, stock, tiny, tok
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from hfpad.arrays.ragged import Array
-from hfpad.errors import HfpadError, cite
+from hfpad.errors import HfpadError, cite, count
 
 OUTSIDE = "O"
 
@@ -21,8 +22,9 @@ _SUFFIXED = re.compile(r".+[-_][BIMELSUW]", re.DOTALL)
 
 @dataclass(frozen=True, eq=False)
 class Scheme:
-    """For each label id: its kind of entity, whether it always opens an entity, and whether it always closes one."""
+    """For each label id: its mark and kind of entity, whether it always opens an entity, and whether it closes one."""
 
+    marks: Array
     kinds: Array
     opens: Array
     closes: Array
@@ -38,12 +40,59 @@ class Scheme:
                 "In config.id2label, begin each with B-, I-, M-, E-, L-, S-, U- or W-, or name only its kind."
             )
         marks, kinds = np.array([parsed.get(name, ("", OUTSIDE)) for name in names]).T
-        return cls(kinds, np.isin(marks, list(_OPENING)), np.isin(marks, list(_CLOSING)))
+        return cls(marks, kinds, np.isin(marks, list(_OPENING)), np.isin(marks, list(_CLOSING)))
 
     def continues(self, labels: Array, is_same_word: Array) -> Array:
         """For each label but the first, whether it belongs with the one before. Within a word only the kind counts."""
         is_open = ~self.opens[labels[1:]] & ~self.closes[labels[:-1]]
         return (self.kinds[labels[1:]] == self.kinds[labels[:-1]]) & (is_open | is_same_word)
+
+
+@dataclass(frozen=True, eq=False)
+class Tags:
+    """The tags that spans are written in."""
+
+    names: tuple[str, ...]
+    scheme: Scheme
+
+    @classmethod
+    def of(cls, label_names: Sequence[str] | None) -> Tags:
+        """Names with "O" among them are tags. Others are kinds: `["PER"]` -> `("O", "B-PER", "I-PER")`."""
+        names = tuple(label_names or ())
+        if OUTSIDE not in names:
+            if any(name.startswith("B-") and f"I{name[1:]}" in names for name in names):
+                raise HfpadError(
+                    f"label_names has tags, {cite(names)}, and no {OUTSIDE!r}. Add it, or list only kinds."
+                )
+            names = (OUTSIDE, *(f"{mark}-{kind}" for kind in names for mark in "BI"))
+        return cls(names, Scheme.of(names))
+
+    @property
+    def outside(self) -> int:
+        return self.names.index(OUTSIDE)
+
+    @cached_property
+    def kinds(self) -> list[str]:
+        return [kind for kind in dict.fromkeys(self.scheme.kinds.tolist()) if kind != OUTSIDE]
+
+    def of_span(self, kind: str, tokens: int) -> list[int]:
+        """The ids for an entity of so many tokens."""
+        by_mark = self._ids[kind]
+        wanted = (
+            [("S", "U", "W", "B", "I", "")] if tokens == 1 else [("B", "I", ""), ("M", "I", ""), ("E", "L", "I", "")]
+        )
+        ids = [next((by_mark[mark] for mark in marks if mark in by_mark), -1) for marks in wanted]
+        ids = ids if tokens == 1 else [ids[0], *[ids[1]] * (tokens - 2), ids[2]]
+        if -1 in ids:
+            raise HfpadError(f"label_names cannot spell a {cite(kind)} of {count(tokens, 'token')}. Add its I- tag.")
+        return ids
+
+    @cached_property
+    def _ids(self) -> dict[str, dict[str, int]]:
+        ids: dict[str, dict[str, int]] = {}
+        for number, (kind, mark) in enumerate(zip(self.scheme.kinds.tolist(), self.scheme.marks.tolist(), strict=True)):
+            ids.setdefault(kind, {})[mark] = number
+        return ids
 
 
 def _marks_and_kinds(names: Sequence[str]) -> dict[str, tuple[str, str]]:
