@@ -111,10 +111,15 @@ def read_records(dataset: Any, kind: str = "record") -> list[dict[str, Any]]:
 
 
 def is_joined(dataset: Any) -> bool:
-    """Whether a dataset was concatenated after it got its records. `datasets` keeps equal descriptions only once."""
+    """Whether a dataset holds the rows of several runs of `prepare`, or of `pack`."""
+    return len(read_records(dataset)) > 1 or has_grown(dataset)
+
+
+def has_grown(dataset: Any) -> bool:
+    """Whether a dataset was concatenated after its last run. `datasets` keeps equal descriptions only once."""
     records, packings = read_records(dataset), read_records(dataset, "packing")
     made = [packing["rows"] for packing in packings] or [
         each["ledger"]["rows_out"] for each in records if each["ledger"]
     ]
     stored = getattr(getattr(dataset, "data", None), "num_rows", 0)  # which `select` does not change
-    return len(records) > 1 or len(made) > 1 or (bool(made) and stored > made[0] and len(dataset) > made[0])
+    return len(made) > 1 or (bool(made) and stored > made[0] and len(dataset) > made[0])

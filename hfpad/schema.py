@@ -76,7 +76,8 @@ class Schema:
         label_names: The classes, in the order of their ids.
         copies_ids: Whether rows without labels get their own ids as labels.
         masking: If set, rows without labels are masked afresh for each batch.
-        has_prompts: Whether targets follow a prompt, from which a row must not be split.
+        has_prompts: Whether targets follow a prompt, from which a row must not be split. In a mixture with plain
+            text it is `"some"`: the rows whose labels leave tokens out.
         choices: How many sequences a multiple-choice row holds.
         target_policy: How columns with a value for each target token are padded.
     """
@@ -86,7 +87,7 @@ class Schema:
     label_names: Sequence[str] | None = None
     copies_ids: bool = False
     masking: Masking | None = None
-    has_prompts: bool = False
+    has_prompts: bool | Literal["some"] = False
     choices: int | None = None
     target_policy: Policy | None = None
 
@@ -139,3 +140,8 @@ STANDARD = Schema(
 
 def standard(*names: str) -> dict[str, Column]:
     return {name: STANDARD.columns[name] for name in names}
+
+
+def is_weight(value: Any) -> bool:
+    """Whether a value is a number from 0 up to the largest float32."""
+    return isinstance(value, numbers.Real) and not value < 0 and value <= 3.4e38

@@ -46,7 +46,7 @@ class ChatTemplate:
         return any_of(self._controls | self._separators)
 
     def conversation(
-        self, messages: Sequence[Message], trained: Sequence[bool] = (), tools: Any = None
+        self, messages: Sequence[Message], trained: Sequence[float] = (), tools: Any = None
     ) -> Conversation:
         """Messages in this template's format, in which no text can forge a turn.
 

@@ -33,13 +33,13 @@ class Example:
     """A conversation as it was read.
 
     Attributes:
-        trained: For each message, whether the loss is on it. Empty unless the conversation is for training.
+        trained: For each message, its weight in the loss. Empty unless the conversation is for training.
         options: Its `template_kwargs`.
         left_out: The names of what its source row had, and it lacks.
     """
 
     messages: Sequence[Message]
-    trained: Sequence[bool] = ()
+    trained: Sequence[float] = ()
     tools: Any = None
     options: Mapping[str, Any] | None = None
     left_out: Sequence[str] = ()

@@ -1,18 +1,22 @@
-"""The marks by which a file says that a message, or a part of a reply, is to be trained or not."""
+"""The marks by which a file says that a message, or a part of a reply, is to be trained, and with what weight."""
 
 from __future__ import annotations
 
+import math
 import numbers
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
-from hfpad.chat.parts import Message, has_parts
+from hfpad.chat.parts import Message, has_parts, present
 from hfpad.errors import HfpadError, cite
+from hfpad.schema import is_weight
 
 _FLAGS = ("weight", "train", "training", "trainable", "loss", "loss_weight", "loss_mask", "step_loss_mask")
+_WEIGHTS = ("weight", "loss_weight", "loss_scale")  # the marks that may be above 1
 _DETAILS = ("train_detail", "training_detail")
 _SINGLE_MARKS = (*_FLAGS, "loss_scale", "masked")
 REASONING_PARTS = "hfpad_reasoning_parts"
@@ -20,38 +24,63 @@ REASONING_PARTS = "hfpad_reasoning_parts"
 MARK_KEYS = (*_SINGLE_MARKS, *_DETAILS, REASONING_PARTS)
 _LIKE_A_MARK = re.compile(r"(^|_)(loss|train|trained|training|mask|masked|weight)(_|$)")
 
-Pieces = Sequence[tuple[str, bool]]
-"""A text in pieces, each with whether it is trained."""
+Pieces = Sequence[tuple[str, float]]
+"""A text in pieces, each with its weight, which is 0 if it is not trained."""
+
+Target = tuple[int, int, float]
+"""A range of characters to train on, and its weight."""
+
+
+class Marks(NamedTuple):
+    """What the marks of a turn, a message or a part say.
+
+    Attributes:
+        choice: Whether it asks to be trained, or None if it does not say.
+        weight: Its weight if it is trained.
+        partly: Its pieces, if they differ.
+    """
+
+    choice: bool | None = None
+    weight: float = 1
+    partly: PartlyTrained | None = None
+
+
+_UNMARKED = Marks()
 
 
 @dataclass(frozen=True)
 class PartlyTrained:
-    """A reply of which only some pieces are targets. It is kept under the message's `train_detail`.
+    """A reply of which only some pieces are targets, or some weigh more. It is kept under the message's `train_detail`.
 
     Attributes:
-        trains_rest: Whether what follows the content is trained: any tool calls, and the stop token.
+        rest: The weight of what follows the content: any tool calls, and the stop token.
         has_calls: Whether there are any. Their arguments may repeat the content, as the reasoning before it may.
     """
 
     reasoning: Pieces
     content: Pieces
-    trains_rest: bool
+    rest: float
     has_calls: bool
 
-    def targets(self, text: str, start: int, stop: int, ending: str, escape: str) -> list[tuple[int, int]]:
+    @property
+    def weights(self) -> list[float]:
+        return [*(weight for _, weight in [*self.reasoning, *self.content]), self.rest]
+
+    def targets(self, text: str, start: int, stop: int, ending: str, escape: str, weight: float) -> list[Target]:
         """The ranges to train of the reply `text[start:stop]`, which finishes with `ending`.
 
+        What the template writes around the pieces has the reply's own `weight`.
         White space does not count, since templates trim it. Between two pieces it goes with the second, as in a token.
         """
         places = [at for at in range(start, stop - len(ending)) if not text[at].isspace() and text[at] != escape]
         written, ends = "".join(text[at] for at in places), [start, *(at + 1 for at in places)]
-        hidden: list[tuple[int, int]] = []
+        odd: list[Target] = []  # the ranges that have another weight
         for pieces in (self.reasoning, self.content):
-            words = [(word, is_trained) for piece, is_trained in pieces if (word := "".join(piece.split()))]
+            words = [(word, own) for piece, own in pieces if (word := "".join(piece.split()))]
             whole, is_content = "".join(word for word, _ in words), pieces is self.content
             at = written.rfind(whole) if is_content else written.find(whole)
-            hides_rest = is_content and not self.trains_rest
-            if not hides_rest and not any(word in written for word, is_trained in words if not is_trained):
+            is_rest_odd = is_content and self.rest != weight
+            if not is_rest_odd and not any(word in written for word, own in words if own != weight):
                 continue
             if at < 0 or not whole or (is_content and self.has_calls and written.count(whole) > 1):
                 raise HfpadError(
@@ -59,69 +88,86 @@ class PartlyTrained:
                     "template writes. Mark the reply as a whole."
                 )
             low = ends[at] + len(text[ends[at] : places[at]].rstrip(" "))  # after the template's own line breaks
-            for word, is_trained in words:
+            for word, own in words:
                 at += len(word)
-                hidden += [] if is_trained else [(low, ends[at])]
+                odd += [] if own == weight else [(low, ends[at], own)]
                 low = ends[at]
-            hidden += [(low, stop)] * hides_rest
-        edges = [start, *(edge for span in hidden for edge in span), stop]
-        return [(low, high) for low, high in zip(edges[::2], edges[1::2], strict=True) if low < high]
+            odd += [(low, stop, self.rest)] * is_rest_odd
+        edges = [start, *(edge for span in odd for edge in span[:2]), stop]
+        between = [(low, high, weight) for low, high in zip(edges[::2], edges[1::2], strict=True)]
+        return [(low, high, own) for low, high, own in sorted(between + odd) if low < high and own]
 
 
-def read_marks(first: int, turn: Sequence[Message]) -> tuple[bool | None, PartlyTrained | None]:
-    """Whether a turn asks to be trained (None if it does not say), and which pieces, if not all.
+def read_marks(first: int, turn: Sequence[Message]) -> Marks:
+    """What a turn asks for. A part's weight is multiplied by its message's.
 
     Args:
         first: The number of its first message. Any others hold more tool calls.
     """
     if len(turn) == 1 and len(turn[0]) == 2 and isinstance(turn[0].get("content"), str):
-        return None, None  # the usual message, for speed
-    choices = [_flag(number, message) for number, message in enumerate(turn, first)]
-    of_calls = {choice for message, choice in zip(turn, choices, strict=True) if "tool_calls" in message} - {None}
-    if len(of_calls) > 1:
+        return _UNMARKED  # the usual message, for speed
+    marks = [_marks(number, message) for number, message in enumerate(turn, first)]
+    of_calls = {own for message, own in zip(turn, marks, strict=True) if "tool_calls" in message} - {_UNMARKED}
+    if len({each.weight for each in of_calls}) > 1:
         raise HfpadError(
             f"marks only some of the tool calls from message {first} on for training, and they are one reply. "
             "Give them all the same mark."
         )
-    if any(_flag(first, call) is False for message in turn for call in message.get("tool_calls", ())):
+    if any(_marks(first, call).weight != 1 for message in turn for call in message.get("tool_calls", ())):
         raise HfpadError(f"has a mark on a tool call in message {first}. Put it on the message.")
-    of_text = choices[0]
-    of_rest = next(iter(of_calls), None) if len(turn) > 1 else of_text
+    of_text = marks[0]
+    of_rest = max(of_calls, key=lambda each: bool(each.choice), default=_UNMARKED) if len(turn) > 1 else of_text
     reasoning, content = (
-        [(text, is_trained and of_text is not False) for text, is_trained in pieces if text.strip()]
+        [(text, weight * of_text.weight) for text, weight in pieces if text.strip()]
         for pieces in (_of_parts(first, turn[0].get(REASONING_PARTS, ())), _of_content(first, turn[0]))
     )
-    has_calls, trains_rest = "tool_calls" in turn[-1], of_rest is not False
-    flags = {is_trained for _, is_trained in [*reasoning, *content]} | ({trains_rest} if has_calls else set())
-    if flags == {False} or (not flags and of_text is False):
-        return False, None
-    if False in flags and turn[0]["role"] != "assistant":
+    has_calls, choice = "tool_calls" in turn[-1], of_text.choice or of_rest.choice or None
+    weights = {weight for _, weight in [*reasoning, *content]} | ({of_rest.weight} if has_calls else set())
+    if len(weights) < 2:
+        weight = next(iter(weights), of_text.weight)
+        return Marks(choice if weight else False, weight)
+    if turn[0]["role"] != "assistant":
         raise HfpadError(f"marks only a part of message {first} for training, which only a reply can. Mark it whole.")
-    partly = PartlyTrained(reasoning, content, trains_rest, has_calls) if False in flags else None
-    return of_text or of_rest or None, partly
+    return Marks(
+        choice, of_text.weight or of_rest.weight or 1, PartlyTrained(reasoning, content, of_rest.weight, has_calls)
+    )
 
 
-def _flag(number: int, item: Mapping[str, Any]) -> bool | None:
-    """What the marks of a message or a part say. Where they differ, it is not trained."""
-    flags = []
+def has_float_marks(feature: Any) -> bool:
+    """Whether a `datasets` feature stores some mark as a float, as it does if any of them is a fraction."""
+    if isinstance(feature, Mapping):
+        return any(
+            (key in _SINGLE_MARKS and getattr(item, "dtype", "").startswith("float")) or has_float_marks(item)
+            for key, item in feature.items()
+            if key not in ("arguments", "parameters")
+        )
+    return hasattr(feature, "feature") and has_float_marks(feature.feature)
+
+
+def _marks(number: int, item: Mapping[str, Any]) -> Marks:
+    """What the marks of a message or a part say. Several are multiplied, so one 0 is enough not to train it."""
+    weights, chooses = [], False
     for key, value in item.items():
         if key in _SINGLE_MARKS:
-            if not isinstance(value, numbers.Real) or value not in (0, 1):
-                raise HfpadError(
-                    f"has {key}={cite(value)} in message {number}. A message is trained or it is not: give 1 or 0."
-                )
-            if key != "loss_scale" or not value:  # A scale of 1 chooses nothing.
-                flags.append(bool(value) != (key == "masked"))
+            weights.append(_weight(number, key, value))
+            chooses |= key != "loss_scale" or not value  # A scale above 0 chooses nothing.
         elif isinstance(value, numbers.Real) and value in (0, 1) and _LIKE_A_MARK.search(str(key)):
             raise HfpadError(
                 f"has {cite(key)}: {value} in message {number}, which may say whether to train on it. "
                 "If it does, give it as 'train', with 1 for yes and 0 for no. If not, take it out."
             )
-    return all(flags) if flags else None
+    return Marks(all(weights) if chooses else None, math.prod(weights))
+
+
+def _weight(number: int, key: str, value: Any) -> float:
+    if is_weight(value) and (value in (0, 1) if key == "masked" else key in _WEIGHTS or value <= 1):
+        return float(not value if key == "masked" else value)
+    fix = "Give a finite number of at least 0." if key in _WEIGHTS else "Give 1 or 0, and any weight as 'weight'."
+    raise HfpadError(f"has {key}={cite(value)} in message {number}. {fix}")
 
 
 def _of_parts(number: int, parts: Sequence[Message]) -> Pieces:
-    return [(part["text"], _flag(number, part) is not False) for part in parts if isinstance(part.get("text"), str)]
+    return [(part["text"], _marks(number, part).weight) for part in parts if isinstance(part.get("text"), str)]
 
 
 def _of_content(number: int, message: Message) -> Pieces:
@@ -132,14 +178,21 @@ def _of_content(number: int, message: Message) -> Pieces:
     if details is None:
         return pieces
     try:
-        chosen = [range(each["begin_offset"], each["end_offset"] + 1) for each in details if each["train"] == 1]
-        if not all(each["train"] in (0, 1) for each in details):
-            raise TypeError
-    except (TypeError, KeyError):
+        spans = [
+            (
+                range(each["begin_offset"], each["end_offset"] + 1),
+                _marks(number, {**present(each), "train": each["train"]}).weight,
+            )
+            for each in details
+        ]
+    except (TypeError, KeyError, HfpadError):
         raise HfpadError(
             f"has train_detail={cite(details)} in message {number}. "
             "Give a list such as [{'begin_offset': 0, 'end_offset': 8, 'train': False}]."
         ) from None
-    marked = ((character, is_trained) for text, is_trained in pieces for character in text)
-    runs = groupby(enumerate(marked), lambda item: item[1][1] and any(item[0] in span for span in chosen))
-    return [("".join(character for _, (character, _) in run), is_trained) for is_trained, run in runs]
+    characters = enumerate((character, weight) for text, weight in pieces for character in text)
+    weighted = (
+        (character, weight * max((own for span, own in spans if at in span), default=0))
+        for at, (character, weight) in characters
+    )
+    return [("".join(character for character, _ in run), weight) for weight, run in groupby(weighted, itemgetter(1))]

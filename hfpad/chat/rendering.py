@@ -28,13 +28,13 @@ class Conversation:
     """All that a template is given, escaped.
 
     Attributes:
-        trained: For each message, whether the loss is on it.
+        trained: For each message, its weight in the loss, which is 0 if it is only context.
         options: More variables for the template.
         escape, marker: The two private-use characters.
     """
 
     messages: Sequence[Message]
-    trained: Sequence[bool] = ()
+    trained: Sequence[float] = ()
     tools: Any = None
     options: Mapping[str, Any] | None = None
     escape: str = "\ue000"
@@ -43,7 +43,7 @@ class Conversation:
     @property
     def last_trained(self) -> int:
         """The number of the last message that is trained, or else one past the end."""
-        return max((n for n, is_trained in enumerate(self.trained) if is_trained), default=len(self.messages))
+        return max((n for n, weight in enumerate(self.trained) if weight), default=len(self.messages))
 
     def take(self, numbers: Iterable[int]) -> Conversation:
         """The conversation with only these messages."""

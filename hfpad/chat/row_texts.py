@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from hfpad.chat.chat_template import ChatTemplate
 from hfpad.chat.fields import fields_of
-from hfpad.chat.marks import PartlyTrained
+from hfpad.chat.marks import PartlyTrained, Target
 from hfpad.chat.rendering import Conversation, Marked
 from hfpad.chat.replies import Reply
 from hfpad.chat.reply_finder import ReplyFinder
@@ -22,13 +22,13 @@ class RowText:
 
     Attributes:
         text: With its escapes still in it.
-        targets: The ranges of characters to train on.
+        targets: The ranges of characters to train on, each with its weight.
         replies: The trained replies. A row that is too long can end after any of them.
         last: The number of the last message that has a target.
     """
 
     text: str
-    targets: list[tuple[int, int]] = field(default_factory=list)
+    targets: list[Target] = field(default_factory=list)
     replies: list[Reply] = field(default_factory=list)
     last: int = 0
 
@@ -105,16 +105,16 @@ def for_training(template: ChatTemplate, chat: Conversation, *, most_renderings:
     return RowTexts(_merged(whole, pieces), left_out)
 
 
-def _targets(chat: Conversation, number: int, reply: Reply) -> list[tuple[int, int]]:
+def _targets(chat: Conversation, number: int, reply: Reply) -> list[Target]:
     if isinstance(partly := chat.messages[number].get("train_detail"), PartlyTrained):
-        return partly.targets(reply.text, reply.start, reply.stop, reply.ending.stop, chat.escape)
-    return [(reply.start, reply.stop)]
+        return partly.targets(reply.text, reply.start, reply.stop, reply.ending.stop, chat.escape, chat.trained[number])
+    return [(reply.start, reply.stop, chat.trained[number])]
 
 
 def _merged(whole: RowText, pieces: list[RowText]) -> list[RowText]:
     """Fold each piece, and what is trained in the whole conversation, into a longer one that begins with it."""
     full_text = whole.text
-    stops = [*(stop for _, stop in whole.targets), *(reply.stop for reply in whole.replies)]
+    stops = [*(stop for _, stop, _ in whole.targets), *(reply.stop for reply in whole.replies)]
     whole.text = full_text[: max(stops, default=0)]
     rows: list[RowText] = []
     for piece in sorted((piece for piece in [whole, *pieces] if piece.targets), key=lambda piece: -len(piece.text)):
@@ -154,9 +154,9 @@ def _train_context(
         known = next((number for number in reversed(range(context.start)) if marked.ends[number]), 0)
         start = [*accumulate(range(known, context.start), turn_end, initial=0)][-1]
     bounds = [*accumulate(context[:-1], turn_end, initial=start), stop]
-    chosen = [chat.trained[number] for number in context] or [True]
+    weights = [chat.trained[number] for number in context] or chat.trained[-1:]
     row.targets += [
-        (bounds[n], bounds[n + 1]) for n, is_chosen in enumerate(chosen) if is_chosen and bounds[n] < bounds[n + 1]
+        (bounds[n], bounds[n + 1], weight) for n, weight in enumerate(weights) if weight and bounds[n] < bounds[n + 1]
     ]
 
 

@@ -25,15 +25,20 @@ class ChatRow:
     """One row.
 
     Attributes:
+        weights: For each token, its weight in the loss, which is 0 if it is no target.
         cuts: For each trained reply, the number of tokens through its stop, and the ids that follow a last turn.
     """
 
     ids: Array
-    is_target: Array
+    weights: Array
     cuts: Sequence[tuple[int, Array]] = ()
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def is_target(self) -> Array:
+        return self.weights > 0
 
     def within(self, limit: int) -> ChatRow | None:
         """The row up to its last trained reply that fits, or None if none does."""
@@ -41,8 +46,7 @@ class ChatRow:
             return self
         for stop, suffix in reversed(self.cuts):
             if stop + len(suffix) <= limit:
-                is_target = np.append(self.is_target[:stop], np.zeros(len(suffix), bool))
-                return ChatRow(np.append(self.ids[:stop], suffix), is_target)
+                return ChatRow(np.append(self.ids[:stop], suffix), np.pad(self.weights[:stop], (0, len(suffix))))
         return None
 
 
@@ -91,16 +95,18 @@ class ChatTokenizer:
             bounds = unescaped([0, *(edge for seam in seams for edge in seam[:2]), len(text)])
             ids, spans = self._around_controls(plain, bounds, [seam[2] for seam in seams], has_spans=spans is not None)
         if spans is None or not row_text.targets:
-            return ChatRow(ids, np.zeros(len(ids), bool))
+            return ChatRow(ids, np.zeros(len(ids), np.float32))
 
         # A token is a target if it shares a character with one. RoBERTa trims a lone space to the empty span after it.
         starts, stops = np.minimum(spans[:, 0], spans[:, 1] - 1), spans[:, 1]
-        low, high = unescaped(sorted(row_text.targets)).T
+        targets = sorted(row_text.targets)
+        low, high = unescaped([target[:2] for target in targets]).T
         following = np.searchsorted(np.maximum.accumulate(high), starts, "right")
         is_target = np.append(low, len(text))[following] < stops
+        weights = np.array([*(target[2] for target in targets), 0], np.float32)[following] * is_target
         lengths = np.searchsorted(np.maximum.accumulate(starts), unescaped([r.stop for r in row_text.replies]))
         suffixes = (self._suffix(reply.ending.stop, reply.ending.suffix) for reply in row_text.replies)
-        return ChatRow(ids, is_target, list(zip(lengths.tolist(), suffixes, strict=True)))
+        return ChatRow(ids, weights, list(zip(lengths.tolist(), suffixes, strict=True)))
 
     @cached_property
     def _ordinary_token(self) -> re.Pattern[str]:

@@ -55,7 +55,7 @@ def truncated(chat: Conversation, rows: Sequence[ChatRow], encode: Encode, limit
         part = chat.take([*range(gap[0]), *needed, *range(gap[1], len(roles))])
         if needed and part.trained:  # The call is only context: the result that led to it is gone.
             call = gap[0] + len(needed) - 1
-            part = replace(part, trained=[*part.trained[:call], False, *part.trained[call + 1 :]])
+            part = replace(part, trained=[*part.trained[:call], 0, *part.trained[call + 1 :]])
         tried[gap] = encode(part)
         return width(tried[gap]) > limit
 
@@ -83,7 +83,7 @@ def windows(chat: Conversation, encode: Encode, measure: Measure, limit: int, st
         part = chat.take(numbers)
         if not chat.trained or not done:
             return part
-        return replace(part, trained=[chat.trained[number] and number >= edges[done] for number in numbers])
+        return replace(part, trained=[chat.trained[number] * (number >= edges[done]) for number in numbers])
 
     wanted = [n for n, (a, b) in enumerate(pairwise(edges)) if not chat.trained or any(chat.trained[a:b])]
     rows: list[ChatRow] = []

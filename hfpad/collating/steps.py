@@ -21,11 +21,11 @@ from hfpad.arrays.ragged import Array, Ragged
 from hfpad.batches.batch import Batch
 from hfpad.batches.layout import BatchLayout, layout_of
 from hfpad.batches.pad_rows import pad_rows, stack_vectors
+from hfpad.collating.batch_weights import add_weights, take_weights
 from hfpad.collating.choices import fold_choices, has_choices, unfold_choices
 from hfpad.collating.columns import Columns, as_column
 from hfpad.collating.masking import MaskSeed, mask_tokens
 from hfpad.collating.unpacking import Packs
-from hfpad.collating.weights import add_weights, take_weights
 from hfpad.data.foreign_rows import (
     TARGET_MASKS,
     check_left_out,
@@ -129,7 +129,7 @@ def _arrays(
     schema = schema_of_batch(columns.values, declared, setup, pad_values)
     rows = _checked(columns, schema, ids)
     if weights:
-        schema = add_weights(rows, weights, schema, has_choices=bool(declared.choices))
+        schema = add_weights(rows, weights, schema, declared)
     rows = _without_padding(rows, schema)
 
     ids, labels = rows["input_ids"], rows.get("labels")

@@ -28,6 +28,7 @@ class Packs:
         if not isinstance(ids, Ragged) or ids.values.ndim > 1 or not len(ids.values):
             return None
         if SEQ_LENGTHS in columns.values:
+            _complete(columns, ids)
             return cls(_checked(columns.numeric(SEQ_LENGTHS), ids))
         positions, mask = columns.values.get("position_ids"), columns.values.get("attention_mask")
         if not isinstance(positions, Ragged) or (isinstance(mask, Ragged) and not mask.values.all()):
@@ -81,6 +82,15 @@ class Packs:
             return [column[row] for row in self.owners]
         values = [value for cell in column for value in cell]
         return as_column(values) if per == "sequence" else [values[start:stop] for start, stop in pairwise(bounds)]
+
+
+def _complete(columns: Columns, ids: Ragged) -> None:
+    """Make packs of one sequence of the rows that have nulls, as those do which were joined with packed rows."""
+    cells = columns.values[SEQ_LENGTHS]
+    if isinstance(cells, list) and any(cell is None for cell in cells):
+        sizes = zip(cells, ids.lengths.tolist(), strict=True)
+        columns.values[SEQ_LENGTHS] = as_column([[size] if cell is None else cell for cell, size in sizes])
+        columns.values.pop("position_ids", None)
 
 
 def _checked(sequences: Ragged | Array, ids: Ragged) -> Ragged:

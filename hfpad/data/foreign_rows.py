@@ -117,6 +117,7 @@ def schema_of_table(table: pa.Table, known: Schema, order: Array | None = None) 
         lengths = list_lengths(table[name])[rows] if is_list(kind) else None
         fits = lengths is not None and np.array_equal(lengths, tokens)
         is_vector = lengths is not None and pa.types.is_floating(kind.value_type) and _are_equal(lengths)
+        fits |= name in WEIGHT_COLUMNS and lengths is not None  # whose nulls stand for lists
         is_alias = name in LABEL_COLUMNS[1:]
         columns[name] = _column(
             name, known, is_list=fits if is_alias else lengths is not None, fits=fits, is_vector=is_vector

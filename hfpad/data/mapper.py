@@ -13,10 +13,20 @@ import pyarrow as pa
 from hfpad.arrays.arrow import to_arrow
 from hfpad.arrays.ragged import Array, Nested, Ragged
 from hfpad.arrays.stored import text_sizes
+from hfpad.data.row_weights import (
+    WeightKind,
+    check_weighted,
+    lacks_token_weights,
+    shows_token_weights,
+    weight_kind,
+    with_token_weights,
+    with_weights,
+)
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.setup import Setup
 from hfpad.errors import HfpadError, RejectedRowError, RowError, check_choice, check_list, check_type, cite
 from hfpad.ledger import Ledger, Tally
+from hfpad.schema import LOSS_WEIGHT
 from hfpad.settings import limit_in_force, under_limits
 from hfpad.tasks.base import Rows, Task
 from hfpad.tasks.companions import offered_columns
@@ -30,6 +40,10 @@ BLOCK_BYTES = 4_000_000
 
 class Mapper:
     """Turns a block of source rows into model rows. `tok.mapper` makes one."""
+
+    weight_kind: WeightKind | None = None  # if the source has weights
+    has_fixed_columns = False  # whether they were declared, so that no block may add `token_weight`
+    _weighs_tokens: bool | None = None  # what the first block of this pass showed
 
     def __init__(self, setup: Setup, task: Task, on_invalid: OnInvalid, keep_columns: Sequence[str]) -> None:
         if not isinstance(task, Task):
@@ -49,6 +63,8 @@ class Mapper:
         self.keep_columns = check_list("keep_columns", names, "column names")
         for name in self.keep_columns:
             check_type("Each of keep_columns", name, str, "a column's name")
+        if LOSS_WEIGHT not in task.columns:  # It is carried along anyway.
+            self.keep_columns = [name for name in self.keep_columns if name != LOSS_WEIGHT]
         self._limits: dict[str, int] | None = None
         self._tally = Tally(
             "These are the counts so far, and this is the only warning. For totals, see tok.mapper(task).ledger."
@@ -56,24 +72,26 @@ class Mapper:
 
     def __getstate__(self) -> dict[str, Any]:
         # `datasets` hashes this for its cache key, and sends it to workers. The limits decide which rows are refused.
-        return {**vars(self), "_limits": self.limits, "_code_key": self.task.code_key()}
+        return {**vars(self), "_limits": self.limits, "_weighs_tokens": None, "_code_key": self.task.code_key()}
 
     @property
     def limits(self) -> dict[str, int]:
         """The limits on input that it follows: those of the process that it came from."""
         return self._limits or {name: limit_in_force(name) for name in ("text_chars", "windows_per_text")}
 
-    def for_task(self, task: Task) -> Mapper:
-        return Mapper(self.encoder.setup, task, self.on_invalid, self.keep_columns)
+    def for_task(self, task: Task, source: Any = None) -> Mapper:
+        """A mapper of another task. It also reads the source's `loss_weight`, unless the task does that itself."""
+        mapper = Mapper(self.encoder.setup, task, self.on_invalid, self.keep_columns)
+        mapper._limits = self._limits
+        mapper.weight_kind = None if LOSS_WEIGHT in task.columns else self.weight_kind or weight_kind(source)
+        return mapper
 
     def for_source(self, source: Any) -> Mapper:
-        """This mapper, with the columns that its task finds in a dataset or a block."""
+        """This mapper, with the columns that its task finds in a dataset or a block, and its weights."""
         task = self.task.for_columns(offered_columns(source, self.keep_columns))
-        if task is self.task:
+        if task is self.task and not weight_kind(source):
             return self
-        mapper = self.for_task(task)
-        mapper._limits = self._limits
-        return mapper
+        return self.for_task(task, source)
 
     @property
     def ledger(self) -> Ledger:
@@ -83,12 +101,16 @@ class Mapper:
     @property
     def columns(self) -> list[str]:
         """The source columns that are read."""
-        return list(dict.fromkeys([*self.task.columns, *self.keep_columns]))
+        return list(dict.fromkeys([*self._read_columns, *self.keep_columns]))
+
+    @property
+    def _read_columns(self) -> list[str]:
+        return [*self.task.columns, *([LOSS_WEIGHT] if self.weight_kind else [])]
 
     def unread(self, source: Any) -> Ledger:
         """A ledger that only names the columns of a dataset or a block that this mapper leaves out."""
         names = source if isinstance(source, Mapping) else source.column_names
-        return Ledger(columns_left_out=list(set(names) - set(self.columns)))
+        return Ledger(columns_left_out=list(set(names) - {*self.columns, LOSS_WEIGHT}))
 
     def __call__(self, block: Any, indices: Sequence[int] | None = None) -> pa.Table | dict[str, list[Any]]:
         """Map a block, answering Arrow with Arrow and Python with Python."""
@@ -96,7 +118,11 @@ class Mapper:
             raise HfpadError("A mapper needs the rows' numbers. Call map with batched=True and with_indices=True.")
         block = getattr(block, "pa_table", block)  # what `Dataset.map` passes is a lazy view of a table
         mapper = self.for_source(block)
-        rows, used = mapper.rows(block, indices)
+        if lacks_token_weights(mapper.task) and not self.has_fixed_columns and len(indices):
+            if self._weighs_tokens is None or indices[0] == 0:
+                self._weighs_tokens = shows_token_weights(mapper.task, block)
+            mapper = mapper.for_task(with_token_weights(mapper.task)) if self._weighs_tokens else mapper
+        rows, used = mapper.rows_to_store(block, indices)
         skipped = np.delete(indices, used).tolist()
         ledger = rows.costs.ledger(len(rows.source), len(skipped)) + mapper.unread(block)
         self._tally.add(ledger, self.task.remedy(self.encoder), skipped=skipped)
@@ -118,7 +144,13 @@ class Mapper:
     def rows(self, block: pa.Table | Mapping[str, Any], indices: Sequence[int]) -> tuple[Rows, Array]:
         """Run the task. Returns its rows, and the places in the block of the examples that were not skipped."""
         check_columns(self.keep_columns, block.column_names if isinstance(block, pa.Table) else block)
-        return self.run(Examples.of(block, self.task.columns), indices)
+        return self.run(Examples.of(block, self._read_columns), indices)
+
+    def rows_to_store(self, block: pa.Table | Mapping[str, Any], indices: Sequence[int]) -> tuple[Rows, Array]:
+        """`rows`, which must have the same columns in every block."""
+        rows, used = self.rows(block, indices)
+        check_weighted(self.task, rows, np.asarray(indices, np.int64)[used[rows.source]])
+        return rows, used
 
     def run(self, examples: Examples, indices: Sequence[int]) -> tuple[Rows, Array]:
         """`rows`, for a block that has been read."""
@@ -127,6 +159,7 @@ class Mapper:
             try:
                 with under_limits(self._limits):
                     rows = self.task.rows(taken := examples.take(used), self.encoder)
+                    rows = with_weights(rows, taken[LOSS_WEIGHT] if self.weight_kind else None, self.weight_kind)
                     return replace(rows, costs=self.encoder.with_unknown_example(rows.costs, taken.all_texts)), used
             except RowError as error:
                 if self.on_invalid == "error" and not isinstance(error, RejectedRowError):

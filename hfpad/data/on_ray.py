@@ -15,7 +15,9 @@ from hfpad.data.mapper import Mapper
 from hfpad.data.prepare import check_some_kept
 from hfpad.data.ray_blocks import dataset_of, ordered_blocks, results_of, run
 from hfpad.data.record import write_record
+from hfpad.data.row_weights import UnweightedTaskError, weight_kind, with_token_weights
 from hfpad.ledger import Ledger, warn_of_losses
+from hfpad.schema import LOSS_WEIGHT
 from hfpad.tasks.base import Task
 from hfpad.tasks.companions import offered_columns
 from hfpad.tasks.examples import check_columns
@@ -27,9 +29,15 @@ def prepare_on_ray(source: Any, mapper: Mapper) -> Any:
 
     blocks, firsts = ordered_blocks(source)
     task = _agreed(results_of(run(_settle, block, mapper.task, mapper.keep_columns) for block in blocks))
-    encoder, shared = mapper.encoder, ray.put(mapper.for_task(task))
+    encoder, reader = mapper.encoder, mapper.for_task(task)
+    if LOSS_WEIGHT not in task.columns:  # Each block has its own types: "any" comes before "numbers".
+        reader.weight_kind = min(filter(None, results_of(run(weight_kind, block) for block in blocks)), default=None)
+    shared = ray.put(reader)
     runs = [run(_map, block, shared, first, results=2) for block, first in zip(blocks, firsts, strict=True)]
-    ledger = sum(results_of(counts for counts, _ in runs), Ledger())
+    try:
+        ledger = sum(results_of(counts for counts, _ in runs), Ledger())
+    except UnweightedTaskError:
+        return prepare_on_ray(source, mapper.for_task(with_token_weights(mapper.task)))
     check_some_kept(ledger, task)
 
     prepared = dataset_of([table for _, table in runs])
@@ -59,12 +67,14 @@ def _settle(block: pa.Table, task: Task, kept: Sequence[str]) -> Task:
 
 
 def _map(block: pa.Table, mapper: Mapper, first: int) -> tuple[Ledger, pa.Table]:
+    if mapper.weight_kind and LOSS_WEIGHT not in block.column_names:
+        block = block.append_column(LOSS_WEIGHT, pa.nulls(len(block)))
     schema = mapper.features(datasets.Features.from_arrow_schema(block.schema)).arrow_schema
     ledger, tables, size = mapper.unread(block), [], mapper.block_rows(block)
     for start in range(0, len(block), size):
         batch = block.slice(start, size)
         indices = range(first + start, first + start + len(batch))
-        rows, used = mapper.rows(batch, indices)
+        rows, used = mapper.rows_to_store(batch, indices)
         ledger += rows.costs.ledger(len(rows.source), len(batch) - len(used))
         tables.append(mapper.table(batch, indices, rows, used).cast(schema))
     return ledger, pa.concat_tables(tables)

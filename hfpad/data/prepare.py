@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
@@ -16,6 +17,7 @@ from hfpad.arrays.stored import row_order
 from hfpad.data.map_cache import cache_file, cached_shards
 from hfpad.data.mapper import Mapper, rows_per_block
 from hfpad.data.record import write_record
+from hfpad.data.row_weights import UnweightedTaskError, lacks_token_weights, shows_token_weights, with_token_weights
 from hfpad.encoding.costs import TEXT_COSTS, Costs
 from hfpad.encoding.engines.base import Engine
 from hfpad.encoding.engines.checked import CheckedEngine
@@ -39,6 +41,9 @@ STREAM_BLOCK_CHARS = 1_000_000
 IN_MEMORY_BYTES = 250_000_000
 """From a dataset in memory with more text than this, the rows go to a temporary file."""
 
+HEAD_ROWS = 1000
+"""How many rows of a stream are read ahead, where its features do not say whether its tokens have weights."""
+
 _STREAM_ROWS, _BLOCK = 250, "hfpad_block"
 
 _Jobs = Mapping[str, tuple[datasets.Dataset, Mapper]]
@@ -55,12 +60,23 @@ def prepare(dataset: Any, mapper: Mapper, num_proc: int | None) -> Any:
             _check_source(split, mapper.for_source(split))
         except HfpadError as error:
             raise HfpadError(f"In split {name!r}: {error}" if name else str(error)) from None
+    if lacks_token_weights(mapper.task):
+        streams = [split for split in splits.values() if isinstance(split, datasets.IterableDataset)]
+        if not any(_needs_token_weights(stream, mapper) for stream in streams):
+            with contextlib.suppress(UnweightedTaskError):  # The first such weight starts the work again.
+                return _prepare(dataset, splits, mapper, num_proc)
+        mapper = mapper.for_task(with_token_weights(mapper.task))
+    return _prepare(dataset, splits, mapper, num_proc)
+
+
+def _prepare(dataset: Any, splits: Mapping[str, Any], mapper: Mapper, num_proc: int | None) -> Any:
     encoder, task = mapper.encoder, mapper.task.settled(list(splits.values()))
     found = {name: task.for_columns(offered_columns(split, mapper.keep_columns)) for name, split in splits.items()}
     task = next(iter(found.values()), task)
 
     mappers = {
-        name: mapper.for_task(for_split_named(found[name], name).for_split(split)) for name, split in splits.items()
+        name: mapper.for_task(for_split_named(found[name], name).for_split(split), split)
+        for name, split in splits.items()
     }
     stored = {name: (split, mappers[name]) for name, split in splits.items() if isinstance(split, datasets.Dataset)}
     mapped = _map_exactly(stored, encoder.vocabulary.engine, num_proc)
@@ -108,10 +124,20 @@ def _check_source(split: Any, mapper: Mapper) -> None:
         check_columns(mapper.columns, split.column_names)
 
 
+def _needs_token_weights(stream: datasets.IterableDataset, mapper: Mapper) -> bool:
+    """Whether a stream's rows must have `token_weight`. Joining streams would drop a column that only began later."""
+    expected = mapper.for_source(stream).task.expects_weights(stream.features) if stream.features else None
+    if expected is False or not (head := next(stream.with_format(None).iter(HEAD_ROWS), None)):
+        return False
+    may_go_on = max(map(len, head.values())) == HEAD_ROWS
+    return (bool(expected) and may_go_on) or shows_token_weights(mapper.for_source(head).task, head)
+
+
 def _map_stream(stream: datasets.IterableDataset, mapper: Mapper) -> datasets.IterableDataset:
     # Not in Arrow format: there, `datasets` numbers a stream's rows by what the function returns, which windows
     # and skipped rows throw off.
     features = stream.features and mapper.features(stream.features)
+    mapper.has_fixed_columns = True
     source, options = stream.with_format(None), {"batched": True, "fn_kwargs": {"mapper": mapper}}
     # `map` counts only rows. So each block is first made one row, and the mapper gets those one at a time.
     grouping = {"batch_size": _STREAM_ROWS, "with_indices": True, **options}
@@ -192,7 +218,7 @@ def _map_dataset(dataset: datasets.Dataset, mapper: Mapper, key: str, num_proc: 
 
 def _map_with_costs(block: pa.Table, indices: Sequence[int], mapper: Mapper, job_size: int) -> pa.Table:
     mapper.encoder.vocabulary.expect(job_size)  # Here, because each worker process chooses its own engine.
-    rows, used = mapper.rows(block, indices)
+    rows, used = mapper.rows_to_store(block, indices)
     table = mapper.table(block, indices, rows, used)
     for name, column in _COST_COLUMNS.items():
         costs = pa.array(getattr(rows.costs, name)[rows.source], _COST_FEATURES[column].pa_type)
@@ -205,6 +231,6 @@ def _fingerprint(dataset: datasets.Dataset, mapper: Mapper) -> str:
     encoder = mapper.encoder
     policy = encoder.policy
     rules = (encoder.max_length, policy.truncation, policy.windows, policy.special_text, encoder.setup.has_type_ids)
-    options = (mapper.on_invalid, mapper.keep_columns, mapper.limits)
+    options = (mapper.on_invalid, mapper.keep_columns, mapper.limits, mapper.weight_kind)
     tokenizer, task = encoder.vocabulary.fingerprint, (mapper.task.cache_key(encoder), mapper.task.code_key(dataset))
     return Hasher.hash([__version__, _compat.fingerprint(dataset), tokenizer, task, repr(rules), repr(options)])

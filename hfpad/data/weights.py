@@ -11,6 +11,7 @@ from decimal import Decimal
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array, Ragged, ranges
@@ -38,7 +39,7 @@ class Weights:
         """Read numbers and lists of numbers, also as the text of CSV cells. A null is 1."""
         if isinstance(values, Ragged):
             cells, is_list = values, np.ones(len(values), bool)
-        elif isinstance(values, np.ndarray):
+        elif isinstance(values, np.ndarray) and values.ndim == 1:
             cells, is_list = Ragged(values, np.arange(len(values) + 1)), np.zeros(len(values), bool)
         else:
             cells, is_list = _parsed(values, column)
@@ -68,6 +69,12 @@ class Weights:
         return Ragged.from_lengths(self.cells.values[self.cells.starts.repeat(lengths) + steps], lengths)
 
 
+def is_numeric(kind: pa.DataType) -> bool:
+    """Whether a column of this type can only hold one number for each row, or nulls."""
+    tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal, pa.types.is_null)
+    return any(test(kind) for test in tests)
+
+
 def from_text(cell: Any) -> Any:
     """What a CSV cell holds: a number, a JSON list, or None if it is blank. Anything else stays as it is."""
     if not isinstance(cell, str):
@@ -78,7 +85,7 @@ def from_text(cell: Any) -> Any:
     return cell if cell.strip() else None
 
 
-def _parsed(cells: Sequence[Any], column: str) -> tuple[Ragged, Array]:
+def _parsed(cells: Array | Sequence[Any], column: str) -> tuple[Ragged, Array]:
     arrays = [_as_array(from_text(cell)) for cell in cells]
     if bad := [row for row, array in enumerate(arrays) if array is None]:
         raise RowError(bad, f"is {cite(cells[bad[0]])}. {_FIX}", column)

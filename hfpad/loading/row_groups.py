@@ -31,7 +31,7 @@ def example_groups(rows: Any) -> Array | None:
     if is_stored(rows) and _COLUMN in rows.column_names and pa.types.is_integer(rows.data[_COLUMN].type):
         examples, order = rows.data[_COLUMN].to_numpy(), row_order(rows)
     elif isinstance(rows, list) and all(
-        isinstance(row, Mapping) and np.ndim(row.get(_COLUMN, ())) == 0 for row in rows
+        isinstance(row, Mapping) and row.get(_COLUMN) is not None and np.ndim(row[_COLUMN]) == 0 for row in rows
     ):
         examples = np.array([row[_COLUMN] for row in rows])
     else:

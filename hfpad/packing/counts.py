@@ -10,7 +10,7 @@ import numpy as np
 
 from hfpad.arrays.ragged import Array
 from hfpad.errors import HfpadError, check_int, count
-from hfpad.formats import attach_record, is_joined, read_records
+from hfpad.formats import attach_record, has_grown, read_records
 from hfpad.ledger import Ledger
 from hfpad.planning.pack_rules import Pieces
 
@@ -52,7 +52,7 @@ class Packing:
             totals = {name: sum(part[name] for part in parts) for name in parts[0]}
             return cls(**{**totals, "max_length": parts[0]["max_length"]})
         records = read_records(packed, "packing")
-        if len(records) != 1 or is_joined(packed):
+        if len(records) != 1 or has_grown(packed):
             raise HfpadError("This dataset does not come from one run of pack on a Dataset, so it has no such counts.")
         return cls(**records[0])
 
@@ -97,10 +97,12 @@ def ledger_of(packing: Packing) -> Ledger:
     return Ledger(packing.sequences, packing.rows, packing.sequences_cut, 0, packing.tokens + dropped, dropped)
 
 
-def attach(packing: Packing, packed: Any) -> None:
-    """Store the counts, and add what was cut to the ledger of `prepare`."""
+def attach(packing: Packing, packed: Any, *, is_joined: bool = False) -> None:
+    """Store the counts, and add what was cut to the ledger of `prepare`. Of joined rows, that tells of only a part."""
     attach_record(packed, asdict(packing), "packing")
     records = read_records(packed)
-    if packing.sequences_cut and len(records) == 1 and records[0]["ledger"]:
+    if is_joined and len(records) == 1:
+        attach_record(packed, {**records[0], "ledger": None})
+    elif packing.sequences_cut and len(records) == 1 and records[0]["ledger"]:
         cut = Ledger(rows_truncated=packing.sequences_cut, tokens_dropped=packing.tokens_dropped)
         attach_record(packed, {**records[0], "ledger": asdict(Ledger(**records[0]["ledger"]) + cut)})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,13 +15,15 @@ from hfpad.arrays.stored import row_order
 from hfpad.data.ray_blocks import is_ray_dataset
 from hfpad.data.record import declared_schema
 from hfpad.errors import HfpadError, RowError, check_int, cite, count, warn
+from hfpad.formats import is_joined
 from hfpad.ledger import Tally
 from hfpad.packing.counts import REMEDY, Packing, attach, counted, ledger_of
 from hfpad.packing.ray_shards import pack_on_ray
 from hfpad.packing.tables import Packer
 from hfpad.planning.pack_rules import PackRules, TooLong
-from hfpad.schema import Schema
+from hfpad.schema import WEIGHT_COLUMNS, Schema
 from hfpad.storage import cached_rows, write_rows
+from hfpad.tasks.examples import as_python
 
 BUFFER_SIZE = 10_000
 
@@ -102,8 +105,18 @@ def _pack_dataset(rows: datasets.Dataset, rules: PackRules) -> datasets.Dataset:
     else:
         table = pa.concat_tables([*blocks] or [schema.empty_table()])
     packed = datasets.Dataset(table, info, rows.split, fingerprint=fingerprint)
-    attach(counted(packer.lengths, pieces, rules.max_length), packed)
+    attach(counted(packer.lengths, pieces, rules.max_length), packed, is_joined=is_joined(rows))
     return packed
+
+
+def _as_table(block: Mapping[str, Any]) -> pa.Table:
+    """A stream's rows as Arrow, in which a column cannot hold both numbers and lists: such weights go as JSON."""
+    columns = {name: block[name] for name in block}
+    for name in filter(columns.__contains__, WEIGHT_COLUMNS):
+        columns[name] = cells = as_python(columns[name])
+        if len({type(cell) for cell in cells} - {type(None)}) > 1:
+            columns[name] = [cell if isinstance(cell, str | None) else json.dumps(cell, default=str) for cell in cells]
+    return pa.table(columns)
 
 
 class _BufferPacker:
@@ -117,13 +130,14 @@ class _BufferPacker:
 
     def __call__(self, block: Mapping[str, Any], indices: Sequence[int]) -> dict[str, list[Any]]:
         try:
-            packer = Packer(pa.table(dict(block)), self._declared)
+            packer = Packer(_as_table(block), self._declared)
             pieces = self._rules.plan(packer.lengths, part=indices[0])
             packer.per_token = self._settled(packer.per_token, indices[0])
+            packed = pa.concat_tables(packer.blocks(pieces))
         except RowError as error:
             raise error.renumbered(indices) from None
         self._tally.add(ledger_of(counted(packer.lengths, pieces, self._rules.max_length)), REMEDY)
-        return pa.concat_tables(packer.blocks(pieces)).to_pydict()
+        return packed.to_pydict()
 
     def _settled(self, per_token: set[str], first_row: int) -> set[str]:
         """The first buffer says which lists go with the tokens. In a later one, lengths may agree by chance."""

@@ -10,16 +10,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hfpad.arrays.arrow import is_list, to_arrow
+from hfpad.arrays.convert import flatten
 from hfpad.arrays.ragged import Array, Ragged, offsets_of, ranges
 from hfpad.arrays.stored import NumberLists, list_lengths, reader_of
 from hfpad.batches.layout import SEQ_LENGTHS
-from hfpad.data.foreign_rows import schema_of_table
+from hfpad.data.foreign_rows import label_column, schema_of_table
+from hfpad.data.weights import Weights, from_text, is_numeric
 from hfpad.errors import HfpadError, RowError, cite
 from hfpad.planning.pack_rules import Pieces
-from hfpad.schema import Schema
+from hfpad.schema import IGNORE, WEIGHT_COLUMNS, Schema
 
 _BLOCK_TOKENS = 4_000_000
 _PACKABLE = "Only rows with one label, or one for each token, can be packed."
+_WEIGHT = datasets.Value("float32")
 _OWN_FEATURES = {
     "position_ids": datasets.List(datasets.Value("int32")),
     SEQ_LENGTHS: datasets.List(datasets.Value("int32")),
@@ -32,6 +35,7 @@ class Packer:
 
     Attributes:
         per_token: The columns that are joined like the ids. Any other becomes a list, with a value for each piece.
+            Weights are joined like the labels if they are lists, and are not named here.
     """
 
     def __init__(self, table: pa.Table, declared: Schema, order: Array | None = None) -> None:
@@ -42,19 +46,23 @@ class Packer:
         self.lengths = list_lengths(table["input_ids"])[self._rows]
         declared.check_present(table.column_names)
         self._schema = schema_of_table(self._table, declared, order)
-        self.per_token = {name for name in self._readers if self._is_per_token(name)}
+        self._label = label_column(table.column_names)
+        self._weights = {name: _holds_lists(table[name]) for name in WEIGHT_COLUMNS if name in self._readers}
+        self.per_token = {name for name in self._readers.keys() - self._weights.keys() if self._is_per_token(name)}
         self._check_unpadded()
 
     def features(self, source: datasets.Features) -> datasets.Features:
         """The features of the packed rows."""
         items = {name: source[name].feature if name in self.per_token else source[name] for name in self._readers}
+        for name, are_lists in self._weights.items():
+            items[name] = datasets.List(_WEIGHT) if are_lists and not self._is_joined(name) else _WEIGHT
         return datasets.Features({**{name: datasets.List(item) for name, item in items.items()}, **_OWN_FEATURES})
 
     def blocks(self, pieces: Pieces) -> Iterator[pa.Table]:
         """The packed rows, a few million tokens at a time."""
         whole = {
             name
-            for name in self._readers.keys() - self.per_token
+            for name in self._readers.keys() - self.per_token - self._weights.keys()
             if (column := self._schema.columns[name]).role in ("target", "position")
             or (column.role == "input" and column.per not in ("token", "row"))
         }
@@ -64,23 +72,56 @@ class Packer:
                 "Prepare with a lower max_length, and with windows to keep every token."
             )
         if self._schema.has_prompts and pieces.starts.any():
-            raise HfpadError(
-                "Splitting these rows would train a reply without its prompt. Prepare them with a max_length no higher "
-                "than pack's, and pack them without concatenate=True."
-            )
+            self._check_no_prompt(np.unique(pieces.source[pieces.starts > 0]))
         return map(self._block, pieces.parts(_BLOCK_TOKENS))
+
+    def _check_no_prompt(self, split: Array) -> None:
+        """Refuse to split these rows, unless they are a mixture's plain text."""
+        fix = "Prepare them with a max_length no higher than pack's, and pack them without concatenate=True."
+        if self._schema.has_prompts != "some":
+            raise HfpadError(f"Splitting these rows would train a reply without its prompt. {fix}")
+        for part in np.array_split(split, self.lengths[split].sum() // _BLOCK_TOKENS + 1):
+            labels = self._readers["labels"][self._rows[part]]
+            labels = labels if isinstance(labels, Ragged) else Ragged.from_lengths(flatten(labels), self.lengths[part])
+            # The first token may be a BOS.
+            if (rows := part[labels.like((labels.values == IGNORE) & (labels.positions() > 0)).row_sums() > 0]).size:
+                raise RowError(rows, f"would be split, and a reply trained without its prompt. {fix}")
 
     def _block(self, pieces: Pieces) -> pa.Table:
         by_piece, by_token = (pa.array(at, pa.int32()) for at in (pieces.bounds, offsets_of(pieces.row_lengths)))
         columns = {
-            name: pa.ListArray.from_arrays(by_token if name in self.per_token else by_piece, self._values(name, pieces))
+            name: pa.ListArray.from_arrays(by_token if self._is_joined(name) else by_piece, self._values(name, pieces))
             for name in self._readers
         }
         columns["position_ids"] = pa.ListArray.from_arrays(by_token, _positions(pieces.lengths))
         columns[SEQ_LENGTHS] = pa.ListArray.from_arrays(by_piece, pieces.lengths.astype(np.int32))
         return pa.table({**columns, "length": pieces.row_lengths.astype(np.int32)})
 
+    def _is_joined(self, name: str) -> bool:
+        """Whether a column of the packed rows has a value for each token."""
+        if name in self._weights:
+            return self._weights[name] and (self._label is None or self._label in self.per_token)
+        return name in self.per_token
+
+    def _weight_values(self, name: str, pieces: Pieces) -> pa.Array:
+        """The checked weights of the pieces, as float32 and with no null."""
+        rows, places = np.unique(pieces.source, return_inverse=True)
+        try:
+            weights = Weights.read(self._readers[name][self._rows[rows]], name)
+            if self._is_joined(name):
+                lists = weights.spread(self.lengths[rows], "tokens")
+                return to_arrow(lists.values[ranges(lists.starts[places] + pieces.starts, pieces.lengths)])
+            if self._weights[name]:
+                labels = self._table[self._label]
+                counts = list_lengths(labels)[self._rows[rows]] if is_list(labels.type) else np.ones_like(rows)
+                return to_arrow(weights.spread(counts).take(places))
+            return pa.array(weights.cells.values[places])
+        except RowError as error:
+            raise error.renumbered(rows) from None
+
     def _values(self, name: str, pieces: Pieces) -> pa.Array:
+        if name in self._weights:
+            return self._weight_values(name, pieces)
         reader, rows = self._readers[name], self._rows[pieces.source]
         if isinstance(reader, np.ndarray):
             return pa.array(reader[rows])
@@ -107,6 +148,13 @@ class Packer:
     def _check_unpadded(self) -> None:
         if "attention_mask" in self.per_token and pc.min(pc.list_flatten(self._table["attention_mask"])).as_py() == 0:
             raise HfpadError("These rows are padded, and their padding would be packed too. Tokenize without padding.")
+
+
+def _holds_lists(weights: pa.ChunkedArray) -> bool:
+    """Whether any row may have a list of weights. Of text, only the cells show it."""
+    if is_list(weights.type) or is_numeric(weights.type):
+        return is_list(weights.type)
+    return any(isinstance(from_text(cell), list) for cell in weights.to_pylist())
 
 
 def _check_columns(schema: pa.Schema) -> None:

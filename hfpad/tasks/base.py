@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
 from hfpad.arrays.ragged import Array, Nested, Ragged
 from hfpad.encoding.costs import Costs
 from hfpad.encoding.encoder import Encoded, Encoder
@@ -43,6 +45,15 @@ class Rows:
     def of(cls, encoded: Encoded, **columns: Ragged | Array) -> Rows:
         """The model inputs of `encoded`, and more columns."""
         return cls(encoded.plan.source, {**encoded.model_inputs(), **columns}, encoded.costs())
+
+    def with_columns(self, **columns: Ragged | Array) -> Rows:
+        """These rows with more columns, or with other values in some."""
+        return dataclasses.replace(self, columns={**self.columns, **columns})
+
+
+def has_fractions(weights: Array | Sequence[float]) -> bool:
+    """Whether some weight is neither 0 nor 1, so that labels alone cannot express it."""
+    return not np.isin(weights, (0, 1)).all()
 
 
 _COMMON = standard("input_ids", "token_type_ids", "length", "example_index")
@@ -107,6 +118,14 @@ class Task(Settings, ABC):
     def for_split(self, split: Any) -> Task:
         """This task as it applies to one split."""
         return self
+
+    def finds_weights(self, examples: Examples) -> bool:
+        """For a task with the field `weighted`: whether some of these examples weight their tokens."""
+        return False
+
+    def expects_weights(self, features: Mapping[str, Any]) -> bool | None:
+        """For a task with the field `weighted`: whether data with these features does, or None if they do not tell."""
+        return None
 
     def default_policy(self, max_length: int | None, model_limit: int | None) -> Policy | None:
         """The policy to use where the user gave none, if plain truncation does not suit this task."""

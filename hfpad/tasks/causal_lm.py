@@ -12,7 +12,7 @@ from hfpad.encoding.engines.base import Tokens
 from hfpad.errors import HfpadError, RowError
 from hfpad.planning.cuts import plan_cuts
 from hfpad.policies import Truncation, Windows
-from hfpad.schema import IGNORE, Schema
+from hfpad.schema import IGNORE, TOKEN_WEIGHT, Schema
 from hfpad.tasks.base import Rows, Task
 from hfpad.tasks.examples import Examples
 
@@ -43,11 +43,18 @@ def with_own_labels(schema: Schema) -> Schema:
     return replace(schema.with_columns(labels=replace(schema.columns["labels"], required=True)), copies_ids=False)
 
 
-def causal_rows(ids: Ragged, is_target: Array, encoder: Encoder) -> Rows:
-    """Rows of texts that end in EOS, under the policy. EOS is a target if the token before it is."""
+def causal_rows(ids: Ragged, weights: Array, encoder: Encoder, *, weighted: bool = False) -> Rows:
+    """Rows of texts that end in EOS, under the policy. EOS has the weight of the token before it.
+
+    Args:
+        weights: For each token; 0 or False if it is no target.
+        weighted: Keep them, as `token_weight`.
+    """
     ended, is_added = with_eos(ids, encoder)
-    is_target = np.insert(is_target, ids.offsets[1:][is_added], ids.like(is_target).lasts(True)[is_added])
-    return labelled(*encode_targets(ended, is_target, encoder), is_added)
+    weights = np.insert(weights, ids.offsets[1:][is_added], ids.like(weights).lasts(1)[is_added])
+    encoded, labels = encode_targets(ended, weights.astype(bool, copy=False), encoder)
+    rows = labelled(encoded, labels, is_added)
+    return rows.with_columns(**{TOKEN_WEIGHT: encoded.layout.gather([weights], 0)}) if weighted else rows
 
 
 def encode_targets(ids: Ragged, is_target: Array, encoder: Encoder) -> tuple[Encoded, Ragged]:

@@ -9,14 +9,14 @@ from functools import partial
 from typing import Any, Literal
 
 from hfpad.chat.conversations import Example
-from hfpad.chat.marks import read_marks
+from hfpad.chat.marks import PartlyTrained, has_float_marks, read_marks
 from hfpad.chat.messages import from_json, read_history, read_messages, read_options, read_tools, read_turns
 from hfpad.chat.parts import Message, joined_text
 from hfpad.chat.turns import as_one, turns
 from hfpad.encoding.encoder import Encoder
-from hfpad.errors import HfpadError, check_choice, cite
+from hfpad.errors import HfpadError, check_choice, check_type, cite
 from hfpad.schema import Schema
-from hfpad.tasks.base import Rows, Task
+from hfpad.tasks.base import Rows, Task, has_fractions
 from hfpad.tasks.causal_lm import with_own_labels
 from hfpad.tasks.chat_rows import as_written, conversation_rows
 from hfpad.tasks.companions import (
@@ -66,13 +66,14 @@ class Chat(Task):
             With `completion`, the column of prompts, which may also be text.
         tools: A column of tool schemas.
         train_on: The `"assistant"`'s replies, the `"last"` of them, or `"all"` turns.
-            A message's own mark, such as `weight`, `train` or `loss`, overrules it.
+            A message's own mark, such as `weight`, `train` or `loss`, overrules it. A fraction weights it.
         template_kwargs: Variables for the template, such as `{"enable_thinking": False}`, or a column of them.
         completion: A column of messages or of text that follows the prompt. Only it is trained.
         input: A column of text that follows the prompt's, as in Alpaca.
         system: A column of system prompts.
         history: A column of earlier exchanges, as pairs or as messages. They are context.
         loss_mask: A column with a flag for each message, which says whether to train it.
+        weighted: Whether the rows have `token_weight`, which fractional marks need. `prepare` finds that out.
         companions: More columns that it knows by name, such as `functions`, `label` and `images`. It finds them itself.
     """
 
@@ -90,11 +91,13 @@ class Chat(Task):
     system: str | None = None
     history: str | None = None
     loss_mask: str | None = None
+    weighted: bool = False
     companions: Sequence[str] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("Chat.train_on", self.train_on, ("assistant", "last", "all"))
+        check_type("Chat.weighted", self.weighted, bool, "True or False")
         self._set("companions", checked_companions(self.companions))
         if not isinstance(self.template_kwargs, str | None):
             try:
@@ -141,7 +144,23 @@ class Chat(Task):
 
     def rows(self, examples: Examples, encoder: Encoder) -> Rows:
         fixed = None if isinstance(self.template_kwargs, str) else self.template_kwargs or {}
-        return conversation_rows(examples, self.messages, partial(self._read, examples), encoder, "train", fixed)
+        read = partial(self._read, examples)
+        return conversation_rows(examples, self.messages, read, encoder, "train", fixed, weighted=self.weighted)
+
+    def finds_weights(self, examples: Examples) -> bool:
+        chats = self._read(examples)
+        details = (message.get("train_detail") for chat in chats for message in chat.messages)
+        weights = [weight for each in details if isinstance(each, PartlyTrained) for weight in each.weights]
+        return has_fractions([*weights, *(weight for chat in chats for weight in chat.trained)])
+
+    def expects_weights(self, features: Mapping[str, Any]) -> bool | None:
+        marked = [features[name] for name in (self.messages, self.completion, self.history) if name]
+        flags = features[self.loss_mask] if self.loss_mask else None
+        if any(map(has_float_marks, marked)) or "float" in repr(flags):
+            return True
+        texts = [flags, *([] if self.completion else marked)]  # A prompt or a completion that is text is no JSON.
+        has_json = "Json" in repr([marked, flags]) or any("string" in getattr(each, "dtype", "") for each in texts)
+        return None if has_json else False
 
     def _read(self, examples: Examples) -> list[Example]:
         cells = as_written(examples, self.columns)
@@ -179,16 +198,15 @@ class Chat(Task):
         context = beside.with_system([*(history or ()), *own], system)[: -len(own)]
         first = len(context) + (len(prompt) if completion else 0)  # The replies before it are only context.
         messages: list[Message] = []
-        choices, replies = [], []
+        marks, replies = [], []
         for turn in turns(given := [*context, *own]):
-            choice, partly = read_marks(turn.start, given[turn.start : turn.stop])
+            marks.append(mark := read_marks(turn.start, given[turn.start : turn.stop]))
             message = as_one(given[turn.start : turn.stop])
             if message["role"] == "assistant" and turn.stop > first:
                 replies.append(len(messages))
-            messages.append({**message, "train_detail": partly} if partly else message)
-            choices.append(choice)
+            messages.append({**message, "train_detail": mark.partly} if mark.partly else message)
         chosen = {"assistant": set(replies), "last": set(replies[-1:]), "all": range(len(messages))}[self.train_on]
-        trained = [number in chosen if choice is None else choice for number, choice in enumerate(choices)]
+        trained = [weight * (n in chosen if choice is None else choice) for n, (choice, weight, _) in enumerate(marks)]
         tools, options = beside.tools(tools), beside.options(options)
         return Example(messages, trained, tools, options, beside.left_out(messages, tools))
 

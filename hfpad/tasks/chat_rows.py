@@ -15,8 +15,8 @@ from hfpad.chat.turns import with_calls_joined
 from hfpad.encoding.costs import Costs, joined_names
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.unknown_tokens import count_unknown
-from hfpad.schema import IGNORE
-from hfpad.tasks.base import Rows
+from hfpad.schema import IGNORE, TOKEN_WEIGHT
+from hfpad.tasks.base import Rows, has_fractions
 from hfpad.tasks.companions import Beside, read_companions
 from hfpad.tasks.examples import Examples
 
@@ -36,6 +36,8 @@ def conversation_rows(
     encoder: Encoder,
     purpose: Purpose,
     options: Mapping[str, Any] | None,
+    *,
+    weighted: bool = False,
 ) -> Rows:
     """The rows of some conversations under the policy, with `labels` if they are for training.
 
@@ -43,6 +45,7 @@ def conversation_rows(
         column: The column to blame for a conversation that cannot be used.
         read: Reads the examples. It is not called where they have been rendered under another limit.
         options: The `template_kwargs` of all of them, or None if each has its own.
+        weighted: Give the rows `token_weight` even if each target's is 1.
     """
     encode = ChatEncoder(encoder, purpose)
 
@@ -56,8 +59,10 @@ def conversation_rows(
     ids = Ragged.from_lengths(values, [len(row) for row in rows])
     columns = {"input_ids": ids}
     if purpose == "train":
-        is_target = np.concatenate([np.zeros(0, bool), *(row.is_target for row in rows)])
-        columns["labels"] = ids.like(np.where(is_target, values, np.int32(IGNORE)))
+        weights = np.concatenate([np.zeros(0, np.float32), *(row.weights for row in rows)])
+        columns["labels"] = ids.like(np.where(weights > 0, values, np.int32(IGNORE)))
+        if weighted or has_fractions(weights):
+            columns[TOKEN_WEIGHT] = ids.like(weights)
     source = np.repeat(np.arange(len(chats)), [len(chat.rows) for chat in chats])
     unknown = np.bincount(source, count_unknown(encoder.vocabulary, ids), len(chats)).astype(np.int64)
     return Rows(source, columns, _costs(chats, unknown))

@@ -13,6 +13,7 @@ import datasets
 from hfpad.chat.messages import as_tool, from_json, read_options, read_tools
 from hfpad.chat.parts import Message, holds_something, is_media_name, media_error
 from hfpad.errors import HfpadError, cite
+from hfpad.schema import LOSS_WEIGHT
 from hfpad.tasks.examples import Examples, list_columns, texts_in
 from hfpad.tasks.label_names import distinct_values
 
@@ -23,7 +24,8 @@ CONTEXT = ("history", "context", "input", "documents")
 """Text that may belong in the prompt."""
 REPLIES = ("completion", "output", "response", "chosen")
 RATINGS = ("label", "kto_tag")
-WEIGHTS = ("weight", "loss_weight", "loss_scale", "sample_weight")
+WEIGHTS = ("weight", "loss_scale", "sample_weight")
+"""Other tools' names for `loss_weight`, which is read for every task alike."""
 
 _IS_GOOD = {1: True, "true": True, "True": True, 0: False, "false": False, "False": False}
 
@@ -32,7 +34,7 @@ def checked_companions(names: Any) -> tuple[str, ...]:
     """The `companions` that a user or a record gave, as a tuple."""
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise HfpadError(f"companions must be a list of column names, not {cite(names)}.")
-    known = (*SETTING, *CONTEXT, *REPLIES, *RATINGS, *WEIGHTS, "loss_mask")
+    known = (*SETTING, *CONTEXT, *REPLIES, *RATINGS, *WEIGHTS, LOSS_WEIGHT, "loss_mask")
     if unknown := [name for name in names if name not in known and not is_media_name(name)]:
         raise HfpadError(f"companions has {cite(unknown[0])}, which no task knows by that name. Take it out.")
     return tuple(names)
@@ -136,8 +138,8 @@ def _read(name: str, cell: Any) -> Any:
         if weight == 1:
             return None
         raise HfpadError(
-            f"is {cite(cell)}, and every row is trained with a weight of 1. Filter out the rows that are not to be "
-            "trained, and remove the column. To weight rows in a loss of your own, name it in keep_columns."
+            f"is {cite(cell)}, which may be the row's weight in the loss. If it is, rename the column to "
+            f"{LOSS_WEIGHT!r}. If not, remove it; or to carry it along unread, name it in keep_columns."
         )
     readers = {"tools": read_tools, "functions": read_tools, "chat_template_kwargs": read_options}
     return readers[name](cell) if name in readers else cell

@@ -12,6 +12,7 @@ from hfpad.arrays.ragged import Ragged
 from hfpad.encoding.costs import joined_names
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.engines.base import Tokens
+from hfpad.errors import check_type
 from hfpad.planning.cuts import CutPlan, cut, plan_cuts
 from hfpad.schema import IGNORE, Schema
 from hfpad.tasks.alignment import touched_ranges
@@ -40,6 +41,7 @@ class Completion(Task):
     Where the two are lists of messages, the task is `Chat(prompt, completion=completion)`.
 
     Args:
+        weighted: As in `Chat`, for lists of messages.
         companions: Columns that it checks, as `Chat` does, such as `label` and `images`. It finds them itself.
     """
 
@@ -51,10 +53,12 @@ class Completion(Task):
     prompt: str = "prompt"
     _: KW_ONLY
     completion: str = "completion"
+    weighted: bool = False
     companions: Sequence[str] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_type("Completion.weighted", self.weighted, bool, "True or False")
         self._set("companions", checked_companions(self.companions))
 
     @property
@@ -64,9 +68,12 @@ class Completion(Task):
     def schema(self) -> Schema:
         return replace(with_own_labels(super().schema()), has_prompts=True)
 
+    def expects_weights(self, features: Mapping[str, Any]) -> bool:
+        return False  # Text has no marks, and for lists of messages the task is `Chat`.
+
     def for_columns(self, holds_lists: Mapping[str, bool]) -> Task:
         if holds_lists.get(self.prompt):
-            return Chat(self.prompt, completion=self.completion).for_columns(holds_lists)
+            return Chat(self.prompt, completion=self.completion, weighted=self.weighted).for_columns(holds_lists)
         wanted = {*SETTING, *CONTEXT, *RATINGS, *WEIGHTS, "loss_mask"}
         found = find_companions(holds_lists, wanted, super().columns)
         return replace(self, companions=found) if holds_lists else self

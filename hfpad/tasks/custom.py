@@ -14,15 +14,15 @@ import numpy as np
 from hfpad.arrays.ragged import offsets_of
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.texts import is_text
-from hfpad.errors import HfpadError, check_choice, cite
+from hfpad.errors import HfpadError, check_choice, check_type, cite
 from hfpad.policies import Truncation
-from hfpad.schema import IGNORE, Schema
+from hfpad.schema import IGNORE, TOKEN_WEIGHT, Schema, is_weight
 from hfpad.tasks.alignment import touched_ranges
-from hfpad.tasks.base import Rows, Task
+from hfpad.tasks.base import Rows, Task, has_fractions
 from hfpad.tasks.causal_lm import causal_rows, with_own_labels
 from hfpad.tasks.examples import Examples
 
-Pieces = Iterable[tuple[str, bool | int | None]]
+Pieces = Iterable[tuple[str, bool | int | None] | tuple[str, bool | int | None, float]]
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,11 @@ class Custom(Task):
 
     Args:
         pieces: From a row to `(text, label)` pairs. The texts are joined as they are and tokenized as one. It may
-            raise `HfpadError` to call the row invalid.
+            raise `HfpadError` to call the row invalid. A third item is the piece's weight in the loss.
         reads: The columns that it needs.
         kind: With `"causal_lm"`, a label says whether the piece is trained on; the row ends in EOS, which is trained
             if the last piece is. With `"token_classification"`, it is the id for the piece's tokens, or None.
+        weighted: Whether the rows have `token_weight`, which weights of pieces need. `prepare` finds that out.
     """
 
     name = "custom"
@@ -49,9 +50,11 @@ class Custom(Task):
     _: KW_ONLY
     reads: Sequence[str]
     kind: Literal["causal_lm", "token_classification"] = "causal_lm"
+    weighted: bool = False
 
     def __post_init__(self) -> None:
         check_choice("kind", self.kind, ("causal_lm", "token_classification"))
+        check_type("Custom.weighted", self.weighted, bool, "True or False")
         reads = (self.reads,) if isinstance(self.reads, str) else self.reads
         if not isinstance(reads, Sequence) or not reads or not all(isinstance(name, str) for name in reads):
             raise HfpadError(f"reads must be a list of column names, not {cite(self.reads)}.")
@@ -84,36 +87,53 @@ class Custom(Task):
                     digest.update(b"invalid")
         return digest.hexdigest()
 
+    def finds_weights(self, examples: Examples) -> bool:
+        return has_fractions([weight for pieces in self._parsed(examples) for _, _, weight in pieces])
+
     def rows(self, examples: Examples, encoder: Encoder) -> Rows:
-        if not callable(self.pieces):
-            raise HfpadError(f"Custom needs a function, not {cite(self.pieces)}. A record keeps only its name.")
-        parsed = examples.parse(self.reads[0], self._read, *(examples[name] for name in self.reads[1:]))
-        texts, ranges, labels = [], [], []
-        for pieces in parsed:
-            bounds = offsets_of([len(text) for text, _ in pieces]).tolist()
-            labelled = [number for number, (text, label) in enumerate(pieces) if text and label != IGNORE]
-            texts.append("".join(text for text, _ in pieces))
+        texts, ranges, labels, weights = [], [], [], []
+        for pieces in self._parsed(examples):
+            bounds = offsets_of([len(text) for text, _, _ in pieces]).tolist()
+            labelled = [number for number, (text, _, weight) in enumerate(pieces) if text and weight]
+            texts.append("".join(text for text, _, _ in pieces))
             ranges.append([(bounds[number], bounds[number + 1]) for number in labelled])
             labels += [pieces[number][1] for number in labelled]
+            weights += [pieces[number][2] for number in labelled]
         tokens = encoder.tokenize(texts, spans=True)
-        by_token = np.array([*labels, IGNORE], np.int32)[touched_ranges(texts, tokens, ranges)]
+        touched, weighted = touched_ranges(texts, tokens, ranges), self.weighted or has_fractions(weights)
+        by_token, weight_of = (
+            np.array([*labels, IGNORE], np.int32)[touched],
+            np.array([*weights, 0], np.float32)[touched],
+        )
         if self.kind == "causal_lm":
-            return causal_rows(tokens.ids, by_token != IGNORE, encoder)
+            return causal_rows(tokens.ids, weight_of, encoder, weighted=weighted)
 
         if encoder.policy.windows:  # They run left to right.
             encoder = Encoder(encoder.setup.with_policy(replace(encoder.policy, truncation=Truncation())))
         encoded = encoder.encode(tokens)
         targets = encoded.layout.gather([by_token], IGNORE)
         targets.values[~encoded.is_in_best_window().values] = IGNORE
-        return Rows.of(encoded, labels=targets)
+        more = {TOKEN_WEIGHT: encoded.layout.gather([weight_of], 0)} if weighted else {}
+        return Rows.of(encoded, labels=targets, **more)
 
-    def _read(self, *values: Any) -> list[tuple[str, int]]:
+    def _parsed(self, examples: Examples) -> list[list[tuple[str, int, float]]]:
+        if not callable(self.pieces):
+            raise HfpadError(f"Custom needs a function, not {cite(self.pieces)}. A record keeps only its name.")
+        return examples.parse(self.reads[0], self._read, *(examples[name] for name in self.reads[1:]))
+
+    def _read(self, *values: Any) -> list[tuple[str, int, float]]:
         assert callable(self.pieces)
         made = self.pieces(dict(zip(self.reads, values, strict=True)))
-        pieces = list(made) if isinstance(made, Iterable) else [made]
-        for piece in pieces:
-            is_pair = isinstance(piece, tuple | list) and len(piece) == 2
-            if not is_pair or not is_text(piece[0]) or not isinstance(piece[1], numbers.Integral | np.bool_ | None):
-                raise HfpadError(f"gave the piece {cite(piece)}, not a (text, label) pair.")
-        is_causal = self.kind == "causal_lm"
-        return [(text, IGNORE if label is None or (is_causal and not label) else int(label)) for text, label in pieces]
+        return [self._piece(piece) for piece in (made if isinstance(made, Iterable) else [made])]
+
+    def _piece(self, piece: Any) -> tuple[str, int, float]:
+        """A piece's text, label and weight, which is 0 if it is not trained."""
+        is_piece = isinstance(piece, tuple | list) and len(piece) in (2, 3)
+        if not is_piece or not is_text(piece[0]) or not isinstance(piece[1], numbers.Integral | np.bool_ | None):
+            raise HfpadError(f"gave the piece {cite(piece)}, not a (text, label) pair, or (text, label, weight).")
+        text, label, weight = piece[0], piece[1], piece[2] if len(piece) == 3 else None
+        if weight is not None and not is_weight(weight):
+            raise HfpadError(f"gave the weight {cite(weight)}, not a finite number of at least 0.")
+        if label is None or label == IGNORE or (self.kind == "causal_lm" and not label):
+            return text, IGNORE, 0
+        return text, int(label), 1 if weight is None else float(weight)

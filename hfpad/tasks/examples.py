@@ -70,6 +70,15 @@ class Examples:
             raise RowError(blank, "is empty.", column)
         return texts
 
+    def any_valid(self, test: Callable[[Examples], bool]) -> bool:
+        """`test(examples)`, for those that it does not refuse."""
+        used = np.arange(len(self))
+        while True:
+            try:
+                return test(self.take(used))
+            except RowError as error:
+                used = np.delete(used, error.rows)
+
     def all_texts(self, example: int) -> Iterator[str]:
         """Every string in one example, at any depth."""
         return texts_in([values[example] for values in self._columns.values()])

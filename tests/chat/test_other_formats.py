@@ -87,7 +87,7 @@ def test_a_reply_that_is_marked_is_not_trained(mark):
 @pytest.mark.parametrize(
     ("row", "problem"),
     [
-        ({"messages": [user("A?"), reply("a.", loss_scale=2.0)]}, "loss_scale=2.0 in message 1"),
+        ({"messages": [user("A?"), reply("a.", loss=2.0)]}, "loss=2.0 in message 1"),
         ({"messages": [user("A?"), reply("a.", skip_loss=True)]}, "'skip_loss': True in message 1, which may say"),
         ({"messages": [user("A?"), reply("a.", train_detail=[[0, 1]])]}, r"train_detail=\[\[0, 1\]\]"),
         ({"messages": [user([text("A", train=0), text("?")]), reply("a.")]}, "only a part of message 0"),

@@ -68,7 +68,7 @@ def test_a_question_can_ask_to_be_trained_or_not():
 @pytest.mark.parametrize(
     ("messages", "message"),
     [
-        (flagged(a={"weight": 0.5}), "weight=0.5 in message 1. A message is trained or it is not"),
+        (flagged(a={"weight": -0.5}), "weight=-0.5 in message 1. Give a finite number of at least 0"),
         (flagged(a={"train": "no"}), "train='no' in message 1"),
         ([user("A?"), reply("a.", weight=0)], "no token to train on: every reply has a weight of 0"),
     ],

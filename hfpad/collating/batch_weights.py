@@ -14,7 +14,7 @@ from hfpad.collating.columns import Columns, Values, is_sequence
 from hfpad.collating.unpacking import Packs
 from hfpad.data.weights import Weights, from_text
 from hfpad.errors import RowError
-from hfpad.schema import LOSS_WEIGHT, WEIGHT_COLUMNS, Column, Schema
+from hfpad.schema import LOSS_WEIGHT, TOKEN_WEIGHT, WEIGHT_COLUMNS, Column, Schema
 
 _FOR_ROW = Column("input", per="row")
 
@@ -61,16 +61,23 @@ def _by_sequence(column: Values, packs: Packs, name: str) -> Values:
     return cells
 
 
-def add_weights(rows: dict[str, Any], weights: Sequence[Weights], schema: Schema, *, has_choices: bool) -> Schema:
+def add_weights(rows: dict[str, Any], weights: Sequence[Weights], schema: Schema, declared: Schema) -> Schema:
     """Add the product of the weights to the rows, in place: numbers if all are, or else lists as long as the labels.
 
     Rows that have no labels yet, as in masked language modelling, may have a weight for each token.
     """
     labels, ids = rows.get("labels"), rows["input_ids"]
+    # Such a column gives the shape of the labels also to a batch in which it is all nulls.
+    listed = {TOKEN_WEIGHT, *declared.names_per("token")}
     has_positions = any(column.role == "position" for column in schema.columns.values())
-    has_one_target = has_choices or has_positions or schema.loss == "rows"
+    has_one_target = declared.choices or has_positions or schema.loss == "rows"
     has_label_lists = isinstance(labels, Ragged) or (labels is None and not has_one_target)
-    if not has_label_lists or not any(each.is_list.any() for each in weights):
+    has_lists = any(each.is_list.any() or each.column in listed for each in weights)
+    if has_lists and isinstance(labels, np.ndarray) and labels.ndim == 2:  # multi-hot labels that came out of packs
+        widths = np.full(len(labels), labels.shape[1])
+        rows[LOSS_WEIGHT] = np.prod([each.spread(widths).values for each in weights], axis=0).reshape(labels.shape)
+        return schema.with_columns(**{LOSS_WEIGHT: _FOR_ROW})
+    if not has_label_lists or not has_lists:
         rows[LOSS_WEIGHT] = np.prod([each.numbers("the row has one label") for each in weights], axis=0)
         return schema.with_columns(**{LOSS_WEIGHT: _FOR_ROW})
 
