@@ -11,7 +11,8 @@ from hfpad.arrays.ragged import Array, Ragged, offsets_of, ranges
 from hfpad.planning.batches import Budget
 
 _LEAST_SAVING = 0.03  # A smaller share of a batch's tokens does not pay for gathering keys, values and outputs.
-_MOST_COPIES = 16  # Each row still gets its own keys, values and outputs, so those are bounded too.
+MOST_COPIES = 16  # Each row still gets its own keys, values and outputs, so those are bounded too.
+_KINSHIP = 8  # Rows with less than one part in so many in common are not worth keeping together.
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +60,14 @@ class PrefixTree:
             sources.values[tokens] = sources.values[tokens[last_computed]]
         return sources
 
+    def longest_first(self) -> Array:
+        """The rows by falling length, except that those with much in common stay together, as they are in `order`."""
+        shared, lengths = self.shared[self.order], self.lengths[self.order]
+        by_all = shared[1:].min() if len(shared) > 1 else 0
+        begins_group = _KINSHIP * (shared - by_all) <= np.maximum(lengths, np.roll(lengths, 1)) - by_all
+        longest = np.maximum.reduceat(lengths, np.flatnonzero(begins_group))
+        return self.order[np.argsort(-longest[begins_group.cumsum() - 1], kind="stable")]
+
 
 def plan_prefixes(rows: Ragged, hidden_size: int | None = None) -> PrefixTree:
     """Find the prefix tree of some rows of ids.
@@ -98,7 +107,7 @@ def batch_by_prefix(rows: Ragged, budget: Budget) -> Ragged:
     while (start := edges[-1]) < len(rows):
         stop = min(
             computed.searchsorted(computed[start] - shared[start] + limit, "right") - 1,
-            real.searchsorted(real[start] + _MOST_COPIES * limit, "right") - 1,
+            real.searchsorted(real[start] + MOST_COPIES * limit, "right") - 1,
             start + (budget.batch_size or len(rows)),
         )
         edges.append(stop - int(shared[stop : (start + stop) // 2 : -1].argmin()))
