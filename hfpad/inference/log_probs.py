@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -50,24 +50,34 @@ class LogProbs(contextlib.ExitStack):
         """For each target in order, its log-probability given the tokens before it, and whether none is likelier."""
         ids = rows.input_ids.values
         values, is_best = np.zeros(len(ids)), np.zeros(len(ids), bool)
-        for places, logits in self._logits_at(rows, np.roll(is_target.values, -1)):
+
+        def read(places: Array, logits: torch.Tensor) -> None:
             values[places + 1], is_best[places + 1] = _read(logits, ids[places + 1])
+
+        self._read_logits(rows, np.roll(is_target.values, -1), read)
         return values[is_target.values], is_best[is_target.values]
 
     def next_logits(self, rows: Rows, tokens: Sequence[int]) -> torch.Tensor:
         """For each row, the logits of these tokens to come next."""
         ids, found = rows.input_ids, torch.empty(len(rows.source), len(tokens))
         row_of = ids.row_numbers()
-        for places, logits in self._logits_at(rows, ids.positions() == ids.lengths[row_of] - 1):
+
+        def read(places: Array, logits: torch.Tensor) -> None:
             found[row_of[places]] = logits[:, list(tokens)].float().cpu()
+
+        self._read_logits(rows, ids.positions() == ids.lengths[row_of] - 1, read)
         return found
 
-    def _logits_at(self, rows: Rows, is_wanted: Array) -> Iterator[tuple[Array, torch.Tensor]]:
-        """Yield some of the wanted places among all the rows' tokens, and the logits there."""
+    def _read_logits(self, rows: Rows, is_wanted: Array, read: Callable[[Array, torch.Tensor], None]) -> None:
+        """Give `read` the wanted places among all the rows' tokens, some at a time, with the logits there.
+
+        If memory runs out, in `read` too, the batch is split, and its places may come again.
+        """
         ids = rows.input_ids
         head = self._head if len(ids.values) >= TOKENS_TO_TRY_HEAD else None
         batches = self._shared_batches(rows) if head and self._should_share(ids) else self._runner.batches(rows)
-        for chosen, layout, inputs in batches:
+
+        def run(chosen: Array, layout: BatchLayout, inputs: Inputs) -> None:
             places = ranges(ids.starts[chosen], ids.lengths[chosen])
             is_read = is_wanted[places]
             places, (row, column) = places[is_read], np.argwhere(layout.is_real)[is_read].T
@@ -76,7 +86,10 @@ class LogProbs(contextlib.ExitStack):
                 outputs = head_input(self._model, head, given) if head else self._model(**given)["logits"]
             outputs = self._runner.text_columns(outputs, layout)[row, column]
             for chunk in head.chunks(len(places)) if head else [slice(None)]:
-                yield places[chunk], head.logits(outputs[chunk]) if head else outputs.float()
+                read(places[chunk], head.logits(outputs[chunk]) if head else outputs.float())
+
+        for _ in self._runner.results(rows, run, batches):
+            pass
 
     @cached_property
     def _head(self) -> Head | None:

@@ -14,6 +14,7 @@ from hfpad.arrays.ragged import Array, Ragged
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.texts import as_list, check_texts
 from hfpad.errors import HfpadError, RowError, cite
+from hfpad.inference.chat_choices import ChatContexts
 from hfpad.inference.choice_tokens import least_by_owner, tokenize_choices
 from hfpad.inference.log_probs import LogProbs
 from hfpad.inference.runner import Runner, numbered_by, setup_for, whole_texts
@@ -24,6 +25,7 @@ from hfpad.policies import Truncation, Windows
 from hfpad.schema import IGNORE, Schema
 from hfpad.tasks.base import LABEL_KINDS, Rows
 from hfpad.tasks.causal_lm import encode_targets, without_bos
+from hfpad.tasks.generation_prompts import template_arguments
 
 Score = dict[str, Any]
 
@@ -37,12 +39,15 @@ def score(
     batch_size: int | None = None,
     max_tokens: int | None = None,
     progress: bool = True,
+    tools: Any = None,
+    template_kwargs: Mapping[str, Any] | None = None,
 ) -> Any:
     """For each text or continuation, `{"logprob", "tokens", "is_greedy"}` under a causal language model.
 
         score(model, tok, ["A whole text.", "Another."])        # one result a text
         score(model, tok, "2 + 2 =", [" 4", " 5"])              # one a continuation
         score(model, tok, questions, [choices, other_choices])  # a list for each question
+        score(model, tok, chats, [replies, other_replies])      # each as the start of the assistant's next turn
 
     `logprob` is the sum over so many `tokens`, and `is_greedy` says whether each of them was the model's first choice.
     No EOS is added. A text's first token is scored only if the tokenizer puts BOS before it. Long texts are read
@@ -51,8 +56,9 @@ def score(
     Args:
         continuations: For each text, a string or a list of strings. Each is tokenized together with its text. Those of
             one text are scored from one place on, so their odds are those of the whole texts. Where the two are too
-            long, the text loses its start.
+            long, the text loses its start, and a conversation its oldest turns.
         max_tokens: The most that a batch may hold. A shared token counts once.
+        tools, template_kwargs: For the chat template, as in `generate`.
     """
     facts = ModelFacts.of(model)
     if LABEL_KINDS.get(facts.labels or "", Schema()).loss != "next_tokens":
@@ -63,12 +69,15 @@ def score(
             "that was trained as a causal one; in BERT's family, load it with is_decoder=True."
         )
     runner = Runner(model, setup_for(model, tok, whole_texts), batch_size, max_tokens, progress)
-    contexts, is_one = as_list(texts, "texts"), isinstance(texts, str)
-    if contexts and isinstance(contexts[0], Mapping | list):
-        raise HfpadError(
-            "score takes strings. Render a conversation with tok.apply_chat_template(..., tokenize=False)."
-        )
-    check_texts(contexts, "texts")
+    contexts = as_list(texts, "texts")
+    is_one_chat = bool(contexts) and isinstance(contexts[0], Mapping)
+    contexts, is_one = [contexts] if is_one_chat else contexts, is_one_chat or isinstance(texts, str)
+    is_chat = bool(contexts) and isinstance(contexts[0], list | tuple)
+    tools, template_kwargs = template_arguments(tools, template_kwargs, len(contexts), is_chat=is_chat)
+    if not is_chat:
+        check_texts(contexts, "texts")
+    elif continuations is None:
+        raise HfpadError("score takes a conversation as a context. Give the replies to score as continuations.")
     given = None if continuations is None else _for_each_text(continuations, len(contexts), is_one)
 
     with LogProbs(runner, batch_size, max_tokens) as log_probs:
@@ -76,21 +85,27 @@ def score(
         def score_texts(block: list[str]) -> Iterator[Score]:
             return _summed(_text_rows(block, runner.encoder), log_probs)
 
-        def score_choices(block: list[tuple[str, Any]]) -> list[Any]:
-            choices = [[each] if isinstance(each, str) else each for _, each in block]
+        def score_choices(block: list[tuple[Any, Any, Any]]) -> list[Any]:
+            own_contexts, own_given, own_tools = zip(*block, strict=True)
+            choices = [[each] if isinstance(each, str) else each for each in own_given]
             owners = np.repeat(np.arange(len(block)), list(map(len, choices)))
             scores: Iterator[Score] = iter(())
             if len(owners):
+                flat, encoder = [*chain(*choices)], runner.encoder
+                chats = ChatContexts(own_contexts, own_tools, template_kwargs, encoder) if is_chat else None
                 with numbered_by(owners):
-                    rows = _choice_rows([block[row][0] for row in owners], [*chain(*choices)], owners, runner.encoder)
+                    if chats:
+                        rows = chats.rows(flat, owners)
+                    else:
+                        rows = _choice_rows([own_contexts[row] for row in owners], flat, owners, encoder)
                     scores = iter(list(_summed(rows, log_probs)))
-            return [next(scores) if isinstance(each, str) else list(islice(scores, len(each))) for _, each in block]
+            return [next(scores) if isinstance(each, str) else list(islice(scores, len(each))) for each in own_given]
 
         if given is None:
             results = list(runner.map(score_texts, contexts, len))
         else:
             remedy = f"A text and its continuation may have {runner.setup.max_length} tokens. Shorten the texts."
-            results = list(runner.map(score_choices, list(zip(contexts, given, strict=True)), _characters, remedy))
+            results = list(runner.map(score_choices, [*zip(contexts, given, tools, strict=True)], _characters, remedy))
     return results[0] if is_one else results
 
 
@@ -115,9 +130,9 @@ def _for_each_text(continuations: Any, count: int, is_one: bool) -> list[str | l
     return checked
 
 
-def _characters(request: tuple[str, Any]) -> int:
-    text, each = request
-    return sum(len(text) + len(choice) for choice in ([each] if isinstance(each, str) else each))
+def _characters(request: tuple[Any, Any, Any]) -> int:
+    size, each = len(str(request[0])), request[1]
+    return sum(size + len(choice) for choice in ([each] if isinstance(each, str) else each))
 
 
 def _text_rows(texts: list[str], encoder: Encoder) -> Rows:
