@@ -8,7 +8,7 @@ pytest = OMP_NUM_THREADS=1 RAYON_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=1000000000
 # pip compiles nothing here, so Python must keep what it compiles, or every new process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench sweep-check sweep-engines sweep-heads sweep-models sweep-prefixes sweep-templates test-lowest test-install
+.PHONY: demo test bench sweep-check sweep-engines sweep-generation sweep-heads sweep-models sweep-prefixes sweep-templates test-lowest test-install
 
 demo: .venv/.installed
 	$(BIN)/python -m hfpad demo
@@ -35,6 +35,10 @@ sweep-models: .venv/.installed
 # padding_free with shared prefixes on every family, against each row alone. ONLY="llama jamba" runs some.
 sweep-prefixes: .venv/.installed
 	$(BIN)/python -m tests.modeling.sweep_prefixes $(ONLY)
+
+# hfpad.generate on every causal family, against each prompt alone, with the path it takes. ONLY="llama jamba" runs some.
+sweep-generation: .venv/.installed
+	$(BIN)/python -m tests.modeling.sweep_generation $(ONLY)
 
 # tasks.Chat on random conversations, under every chat template that TRL installs. ONLY="qwen3 gptoss" runs some.
 sweep-templates: .venv/.installed

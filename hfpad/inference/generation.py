@@ -2,28 +2,42 @@
 
 from __future__ import annotations
 
+import logging
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hfpad.arrays.ragged import Ragged
 from hfpad.chat.stopping import stop_ids, with_stop_ids
 from hfpad.encoding.configuring import probe_tokens
 from hfpad.encoding.holder import setup_of
 from hfpad.encoding.setup import Setup, model_limit
 from hfpad.encoding.texts import as_list
-from hfpad.errors import HfpadError, check_int
-from hfpad.inference.runner import Runner
+from hfpad.errors import HfpadError, check_int, count, warn
+from hfpad.inference.id_prompts import id_rows, is_id, refuse_padding
+from hfpad.inference.runner import ACCELERATOR_TOKENS, CPU_TOKENS, Runner, numbered_by
 from hfpad.modeling.facts.model_facts import ModelFacts, unwrap
 from hfpad.modeling.generation.arguments import GenerationOptions
 from hfpad.modeling.generation.continuations import Continuations
+from hfpad.modeling.generation.decoder import Decoder
+from hfpad.modeling.generation.outputs import Output
+from hfpad.modeling.model_state import input_device
+from hfpad.planning.batches import Budget
+from hfpad.planning.prefix_trees import MOST_COPIES
+from hfpad.planning.schedule import Capacity
 from hfpad.policies import Policy
+from hfpad.tasks.base import Rows
+from hfpad.tasks.examples import as_python
 from hfpad.tasks.generation_prompts import prompt_rows, template_arguments
 from hfpad.tokenizer import as_hfpad_tokenizer
 
 DEFAULT_NEW_TOKENS = 128
+_DEFAULT_ROWS = 512  # Each has logits over the whole vocabulary, however few tokens are its own.
+_ACCELERATOR_IDLE_TOKENS = 256  # A pass over so few waits for its weights and its launches, not for arithmetic.
 _CONTEXT_TOKENS = 16
 _FROM_THE_PROMPT = {"inputs", "input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids"}
 
@@ -39,76 +53,151 @@ def generate(
     tools: Any = None,
     template_kwargs: Mapping[str, Any] | None = None,
     skip_special_tokens: bool = True,
+    details: bool = False,
     **kwargs: Any,
 ) -> Any:
     """For each prompt, its continuation alone; a list of them if `num_return_sequences` is over 1.
 
-    For a decoder, prompts are padded and cut on the left, with room kept for `max_new_tokens`. A prompt may be a
-    conversation: its oldest turns go first, and the system turn and the assistant's header stay.
+    A prefix that prompts have in common is computed once, and a finished row gives its room to a waiting one. For a
+    decoder, prompts are cut on the left, with room kept for `max_new_tokens`.
 
     Args:
-        max_tokens: The most that a batch may hold, new tokens included.
-        tools, template_kwargs: For the chat template of every conversation.
+        prompts: Texts, conversations or lists of token ids; or one of those. A conversation that is too long loses its
+            oldest turns first, and keeps the system turn and the assistant's header.
+        max_tokens: The most that the cache may hold, new tokens included. A shared token counts once.
+        tools: For the chat template: one list for all conversations, or for each a list or None.
+        template_kwargs: For the chat template of every conversation.
         skip_special_tokens: Leave special tokens, and the token that ends a reply, out of the text. Some templates mark
             reasoning and tool calls with them.
-        **kwargs: For `model.generate`. Under one that would see the padding or the other prompts, a prompt shares a
-            batch only with those of its own length, or with none.
+        details: Give `{"text", "ids", "logprobs", "finish_reason"}` for each continuation. The log-probabilities are
+            the model's own, before temperature or penalties, and the reason is `"stop"` or `"length"`. Without it, one
+            warning counts the continuations that reached `max_new_tokens`.
+        **kwargs: As for `model.generate`, and with the meaning that they have there for one prompt.
     """
     inner = unwrap(model)
     if not inner.can_generate():
         raise HfpadError(
             f"{type(inner).__name__} cannot generate. Load it with AutoModelForCausalLM or ...ForSeq2SeqLM."
         )
-    options = _options(inner, kwargs)
-    new_tokens = check_int("max_new_tokens", options["max_new_tokens"] or options["max_length"])
     own, facts = setup_of(as_hfpad_tokenizer(tok), "Inference"), ModelFacts.of(model)
-    listed, tokenizer, is_decoder = as_list(prompts, "prompts"), own.vocabulary.tokenizer, options.is_decoder
-    is_one_chat = bool(listed) and isinstance(listed[0], Mapping)
-    is_chat = bool(listed) and isinstance(listed[0], Mapping | list | tuple)
-    listed = [listed] if is_one_chat else listed
+    tokenizer = own.vocabulary.tokenizer
+    options = _options(inner, kwargs, tokenizer)
+    new_tokens = check_int("max_new_tokens", options["max_new_tokens"] or options["max_length"])
+    listed, is_one = _listed(prompts)
+    are_lists = bool(listed) and isinstance(listed[0], list | tuple)
+    are_ids = are_lists and is_id(next((each[0] for each in listed if isinstance(each, list | tuple) and each), None))
+    is_chat = are_lists and not are_ids
     tools, template_kwargs = template_arguments(tools, template_kwargs, len(listed), is_chat=is_chat)
+    if are_ids:
+        refuse_padding(listed, own.pad_id)
     stops = stop_ids(tokenizer, template_kwargs) if is_chat else []
     if stops and "eos_token_id" not in kwargs:
         options.arguments["eos_token_id"] = with_stop_ids(options["eos_token_id"], stops)
-    if is_decoder:
+    if is_decoder := options.is_decoder:
         policy = _for_decoder(own.asked, model_limit(own.vocabulary, facts), new_tokens)
     else:
         policy = replace(own.asked, padding=replace(own.asked.padding, side="right"), windows=None)
     setup = Setup.resolve(own.vocabulary, policy, facts, is_watched=False)
     runner = Runner(model, setup, batch_size, max_tokens, progress)
-    continuations = Continuations(model, tokenizer, probe_tokens(own.vocabulary), options)
+    outputs_of = _Generator(runner, options, batch_size, max_tokens, with_logprobs=bool(details))
+    reasons: list[str | None] = []
 
-    def work(block: list[Any]) -> list[Any]:
-        block, own = map(list, zip(*block, strict=True))
-        rows = prompt_rows(block, runner.encoder, is_decoder=is_decoder, tools=own, template_kwargs=template_kwargs)
-        results: list[Any] = [None] * len(block)
-        for chosen, inputs in runner.padded_batches(rows, new_tokens=new_tokens):
-            for row, sequences in zip(chosen, continuations(inputs), strict=True):
-                prompt = rows.input_ids[row].tolist() if is_decoder else []
-                texts = [
-                    _decoded(tokenizer, prompt, sequence, stops, bool(skip_special_tokens)) for sequence in sequences
-                ]
-                results[row] = texts if len(texts) > 1 else texts[0]
-        return results
+    def result(prompt: list[int], output: Output) -> Any:
+        reasons.append(output.finish_reason)
+        text = _decoded(tokenizer, prompt, output.ids, stops, bool(skip_special_tokens))
+        return {"text": text, **vars(output)} if details else text
+
+    def work(block: list[tuple[Any, Any]]) -> list[Any]:
+        (given, own_tools), encoder = map(list, zip(*block, strict=True)), runner.encoder
+        if are_ids:
+            rows = id_rows(given, encoder)
+        else:
+            rows = prompt_rows(given, encoder, is_decoder=is_decoder, tools=own_tools, template_kwargs=template_kwargs)
+        contexts = rows.input_ids.tolist() if is_decoder else [[]] * len(block)
+        results = [[result(ids, each) for each in own] for ids, own in zip(contexts, outputs_of(rows), strict=True)]
+        return [each if len(each) > 1 else each[0] for each in results]
 
     remedy = f"Prompts may have {setup.max_length} tokens. Shorten them, raise max_length, or lower max_new_tokens."
     results = list(runner.map(work, [*zip(listed, tools, strict=True)], lambda each: len(str(each[0])), remedy))
-    return results[0] if is_one_chat or isinstance(prompts, str) else results
+    if not details and (cut := reasons.count("length")):
+        clock = f" or max_time={options['max_time']}" if options["max_time"] else ""
+        warn(
+            f"{cut:,} of {count(len(reasons), 'output')} reached max_new_tokens={options.new_tokens}{clock}, and may "
+            "be unfinished. Raise it, or pass details=True, which gives each output's finish_reason."
+        )
+    return results[0] if is_one else results
 
 
-def _options(model: PreTrainedModel, kwargs: dict[str, Any]) -> GenerationOptions:
+class _Generator:
+    """Gives each block of one call to hfpad's own loop, or where that cannot serve, to `model.generate`."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        options: GenerationOptions,
+        batch_size: int | None,
+        max_tokens: int | None,
+        *,
+        with_logprobs: bool,
+    ) -> None:
+        self._runner, self._new_tokens = runner, options["max_new_tokens"] or options["max_length"]
+        self._batch_size, self._max_tokens = batch_size, max_tokens
+        tokens = probe_tokens(runner.setup.vocabulary)
+        self._decoder = Decoder(runner.model, tokens, options, with_logprobs=with_logprobs)
+        self._continuations = Continuations(runner.model, tokens, options, with_logprobs=with_logprobs)
+        self._generated = 0
+
+    def __call__(self, rows: Rows) -> list[list[Output]]:
+        """The samples of each prompt."""
+        prompts = rows.input_ids
+        obstacle = "it takes token types" if "token_type_ids" in rows.columns else self._decoder.obstacle(prompts)
+        if obstacle is None:
+            self._runner.account(rows)
+            return self._decoder(prompts, self._capacity(prompts), self._report, self._continuations.one_sample)
+        logging.getLogger("hfpad").info("%s runs through model.generate: %s.", self._runner.setup.facts.name, obstacle)
+        found: dict[int, list[Output]] = {}
+        for chosen, inputs in self._runner.padded_batches(rows, new_tokens=self._new_tokens):
+            with numbered_by(chosen):
+                found.update(zip(chosen.tolist(), self._continuations(inputs), strict=True))
+        return [found[row] for row in range(len(found))]
+
+    def _capacity(self, prompts: Ragged) -> Capacity:
+        if self._max_tokens is not None:
+            Budget(max_tokens=self._max_tokens, extra_width=self._new_tokens).check(prompts.lengths)
+        usual = max(ACCELERATOR_TOKENS, int(prompts.lengths.max()) + self._new_tokens)
+        tokens = self._max_tokens or (math.inf if self._batch_size else usual)
+        is_cpu = input_device(self._runner.model).type == "cpu"
+        prefill_tokens, idle_tokens = (CPU_TOKENS, 0) if is_cpu else (ACCELERATOR_TOKENS, _ACCELERATOR_IDLE_TOKENS)
+        return Capacity(self._batch_size or _DEFAULT_ROWS, tokens, MOST_COPIES * tokens, prefill_tokens, idle_tokens)
+
+    def _report(self, prompts: int, tokens: int) -> None:
+        self._generated += tokens
+        self._runner.advance(prompts, count(self._generated, "new token"))
+
+
+def _listed(prompts: Any) -> tuple[list[Any], bool]:
+    """The prompts as a list, with arrays as lists; and whether only one was given, and not in a list."""
+    listed = as_list(prompts, "prompts")
+    listed = as_python(listed) if listed and hasattr(listed[0], "tolist") else listed
+    if listed and (isinstance(listed[0], Mapping) or is_id(listed[0])):
+        return [listed], True
+    return listed, isinstance(prompts, str)
+
+
+def _options(model: PreTrainedModel, kwargs: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> GenerationOptions:
     """The call's options, checked, and with a limit on the new tokens."""
-    options = GenerationOptions(model, kwargs)
+    options = GenerationOptions(model, kwargs, tokenizer)
     options.refuse_extra_outputs()
     if inputs := kwargs.keys() & _FROM_THE_PROMPT:
         raise HfpadError(f"hfpad.generate makes {min(inputs)} from the prompts. To give your own, call model.generate.")
     if options.is_decoder and (total := {"max_length", "min_length"} & kwargs.keys()):
         name = min(total)
         raise HfpadError(f"{name} counts the padding, so it would depend on the batch. Use {name[:3]}_new_tokens.")
-    if options["max_new_tokens"] is not None:
-        check_int("max_new_tokens", options["max_new_tokens"])
-    elif options.is_decoder or options["max_length"] is None:
-        return GenerationOptions(model, {**kwargs, "max_new_tokens": DEFAULT_NEW_TOKENS})
+    for name in ("max_new_tokens", "num_return_sequences"):
+        if options[name] is not None:
+            check_int(name, options[name])
+    if options["max_new_tokens"] is None and (options.is_decoder or options["max_length"] is None):
+        options.arguments["max_new_tokens"] = DEFAULT_NEW_TOKENS
     return options
 
 

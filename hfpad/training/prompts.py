@@ -30,11 +30,11 @@ def continue_prompts(
     arguments = {name: value for name, value in arguments.items() if value is not None}
     if trainer.is_fsdp_enabled or transformers.integrations.is_deepspeed_zero3_enabled():
         arguments.setdefault("synced_gpus", True)
-    tokens, options = probe_tokens(vocabulary), GenerationOptions(unwrap(model), arguments)
+    tokens, options = probe_tokens(vocabulary), GenerationOptions(unwrap(model), arguments, vocabulary.tokenizer)
     inputs = {name: values.to(device) for name, values in tokens.batch(prompts, "left").items()}
     with root_gathered(model):
-        found = Continuations(model, vocabulary.tokenizer, tokens, options)(inputs)
-    predictions = _stacked([sequence for sequences in found for sequence in sequences], tokens.pad_id, device)
+        found = Continuations(model, tokens, options, with_logprobs=False)(inputs)
+    predictions = _stacked([sample.ids for samples in found for sample in samples], tokens.pad_id, device)
     return predictions, _stacked(answers, IGNORE, device) if "labels" in batch else None
 
 

@@ -106,6 +106,17 @@ def test_tools_and_template_kwargs_make_the_prompt_that_was_trained_on():
         prompt_ids(tok, "A?", tools=TOOLS)
 
 
+def test_each_conversation_has_its_own_tools():
+    tok, chats, tools = real("qwen2_5"), [[user("A?")]] * 2, [TOOLS, None]
+    model, options = base_model(tok), {"max_new_tokens": 2, "details": True}
+    prompts = [tok.tokenizer.apply_chat_template(chats[0], tools=each, add_generation_prompt=True) for each in tools]
+    expected = hfpad.generate(model, tok, [each["input_ids"] for each in prompts], **options)
+    assert hfpad.generate(model, tok, chats, tools=tools, **options) == expected
+    assert expected[0]["logprobs"] != expected[1]["logprobs"]
+    with pytest.raises(HfpadError, match="tools has entries for 3 conversations, and there are 2"):
+        hfpad.generate(model, tok, chats, tools=[*tools, None])
+
+
 def test_a_tool_may_be_a_function():
     def look_up(q: str):
         """Finds.

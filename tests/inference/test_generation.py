@@ -99,19 +99,24 @@ def test_settings_together_give_the_result_alone(prompts, options):
     "options",
     [{}, {"stop_strings": "t9"}, {"repetition_penalty": 2.0}, {"logits_processor": [lambda _, scores: -scores]}],
 )
-def test_prompts_share_a_batch_where_they_can(options):
-    hfpad.generate(decoder(), tokenizer(), "t5", max_new_tokens=1)
+def test_prompts_share_a_padded_batch_where_they_can(options):
+    options = {"max_new_tokens": 1, "use_cache": False, **options}  # With no cache, they go to `model.generate`.
+    hfpad.generate(decoder(), tokenizer(), PROMPTS[:2], **options)
     with forward_passes(decoder()) as shapes:
-        hfpad.generate(decoder(), tokenizer(), PROMPTS, max_new_tokens=1, **options)
+        hfpad.generate(decoder(), tokenizer(), PROMPTS, **options)
     assert shapes == [(7, 35)]
 
 
-def test_generation_is_probed_once_in_six_passes():
-    model = copy.deepcopy(decoder())
-    for passes in (7, 1):
+@pytest.mark.parametrize(
+    ("prompts", "options", "trial_passes"), [(PROMPTS, {}, 10), (PROMPTS, {"num_beams": 2}, 6), ("t5", {}, 0)]
+)
+def test_generation_is_probed_once_in_a_few_passes(prompts, options, trial_passes):
+    model, counts = copy.deepcopy(decoder()), []
+    for _ in range(3):
         with forward_passes(model) as shapes:
-            hfpad.generate(model, tokenizer(), PROMPTS, max_new_tokens=1)
-        assert len(shapes) == passes
+            hfpad.generate(model, tokenizer(), prompts, max_new_tokens=1, **options)
+        counts.append(len(shapes))
+    assert counts[0] - trial_passes == counts[1] == counts[2]
 
 
 def test_the_probe_draws_no_random_number():

@@ -1,7 +1,9 @@
 """What the tests of the probe share."""
 
 import contextlib
+import logging
 import warnings
+from unittest import mock
 
 import torch
 
@@ -38,3 +40,28 @@ def forward_passes(model):
     shapes = []
     with model.get_input_embeddings().register_forward_pre_hook(lambda _, args: shapes.append(tuple(args[0].shape))):
         yield shapes
+
+
+def generated_alone(model, prompt, **options):
+    """The ids that stock code generates after a list of ids, and their log-probabilities."""
+    ids = torch.tensor([prompt])
+    options = {**options, "tokenizer": word_tokenizer(), "output_logits": True, "return_dict_in_generate": True}
+    output = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
+    new = output.sequences[0, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
+    return {
+        "ids": new,
+        "logprobs": [float(step[0].log_softmax(-1)[n]) for step, n in zip(output.logits, new, strict=False)],
+    }
+
+
+@contextlib.contextmanager
+def stock_loop_reasons():
+    """Why `hfpad.generate` went through `model.generate`, each time that it did."""
+    reasons = []
+
+    def hear(message, *args, **_):
+        if "through model.generate" in message:
+            reasons.append(args[-1])
+
+    with mock.patch.object(logging.getLogger("hfpad"), "info", hear):
+        yield reasons

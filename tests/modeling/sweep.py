@@ -45,6 +45,7 @@ class Subject:
         """`"exact"`, `"refused"`, one of `FAULTS`, or None if stock code cannot do this either."""
         with warnings.catch_warnings(record=True) as heard:
             warnings.simplefilter("always", hfpad.HfpadWarning)
+            warnings.filterwarnings("ignore", ".* reached max_new_tokens=")
             try:
                 error = self._generation_error() if mode == "generation" else self._batch_error(mode)
             except hfpad.HfpadError:
@@ -86,7 +87,10 @@ class Subject:
             hfpad.padding_free(self.model, enabled=False)
 
     def _generation_error(self):
-        """The logits behind the text are compared, since they show a fault that leaves the best token the best."""
+        """The logits behind the text are compared, since they show a fault that leaves the best token the best.
+
+        With `generate` patched, all prompts go through it in padded batches. `sweep_generation` has hfpad's own loop.
+        """
         stock_generate, logits = self.model.generate, {}
 
         def generate(**inputs):

@@ -1,1 +1,1 @@
-"""Continuing a batch of prompts as each is continued alone."""
+"""Continuing many prompts as each is continued alone: in hfpad's own loop, or else through `model.generate`."""

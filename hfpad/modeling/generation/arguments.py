@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import transformers
 
-from hfpad.errors import HfpadError
+from hfpad.errors import HfpadError, cite
 from hfpad.modeling.facts.batch_parts import Sharing
+from hfpad.modeling.generation.outputs import FinishReason
 
 # transformers runs these for one prompt only, or they act on a batch as a whole.
 _ONE_AT_A_TIME = (
@@ -21,6 +23,16 @@ _FOR_ANY_BATCH = ("generation_config", "logits_processor", "tokenizer", "synced_
 # These read the ids or the width of the whole row, with no regard for the mask.
 _READ_THE_SOURCE = ("encoder_no_repeat_ngram_size",)
 _READ_THE_PROMPT = ("no_repeat_ngram_size", "min_length", "watermarking_config")
+# These keep state from step to step, or ask for another way to run the model.
+_FOR_STOCK_LOOP = ("watermarking_config", "synced_gpus", "prefill_chunk_size", "compile_config", "logits_to_keep")
+BLIND_TO_IDS = (
+    *(transformers.TemperatureLogitsWarper, transformers.TopKLogitsWarper, transformers.TopPLogitsWarper),
+    *(transformers.MinPLogitsWarper, transformers.TypicalLogitsWarper, transformers.TopHLogitsWarper),
+    *(transformers.EpsilonLogitsWarper, transformers.EtaLogitsWarper, transformers.LogitNormalization),
+    *(transformers.InfNanRemoveLogitsProcessor, transformers.SuppressTokensLogitsProcessor),
+)
+"""The logits processors that keep no state, and do the same to each row's scores whatever its ids."""
+_STOCK_MAX_LENGTH = 20
 _EXTRA_OUTPUTS = (
     "return_dict_in_generate",
     "output_scores",
@@ -31,10 +43,20 @@ _EXTRA_OUTPUTS = (
 
 
 class GenerationOptions:
-    """Looks an option up in a call's arguments, then in its `generation_config`, then in the model's."""
+    """Looks an option up in a call's arguments, then in its `generation_config`, then in the model's.
 
-    def __init__(self, model: transformers.PreTrainedModel, arguments: Mapping[str, Any]) -> None:
+    Args:
+        tokenizer: For stop strings, unless the arguments have one.
+    """
+
+    def __init__(
+        self,
+        model: transformers.PreTrainedModel,
+        arguments: Mapping[str, Any],
+        tokenizer: transformers.PreTrainedTokenizerBase,
+    ) -> None:
         self.arguments = dict(arguments)
+        self.tokenizer = arguments.get("tokenizer") or tokenizer
         self.is_decoder = not model.config.is_encoder_decoder
         self._configs = (arguments.get("generation_config"), model.generation_config)
 
@@ -44,32 +66,80 @@ class GenerationOptions:
         values = (getattr(config, name, None) for config in self._configs)
         return next((value for value in values if value is not None), None)
 
+    @property
+    def samples(self) -> int:
+        """How many sequences each prompt gives."""
+        return self["num_return_sequences"] or 1
+
+    @property
+    def new_tokens(self) -> int:
+        """The most that a sequence may get. An encoder-decoder's `max_length` counts its start token."""
+        return self["max_new_tokens"] or (self["max_length"] or _STOCK_MAX_LENGTH) - 1
+
+    @cached_property
+    def stop_strings(self) -> transformers.StopStringCriteria | None:
+        if not (strings := self["stop_strings"]):
+            return None
+        try:
+            return transformers.StopStringCriteria(self.tokenizer, strings)
+        except (ValueError, TypeError, AttributeError) as error:
+            problem = "must be a string or a list of strings that this tokenizer can spell"
+            raise HfpadError(f"stop_strings {problem}, not {cite(strings)}.") from error
+
+    def finish_reason(self, count: int, *, is_stop: bool) -> FinishReason | None:
+        """Why a sequence ends with so many new tokens, if it does. An EOS that the limit forces is the limit's."""
+        if count >= self.new_tokens and (not is_stop or self["forced_eos_token_id"] is not None):
+            return "length"
+        return "stop" if is_stop else None
+
     def refuse_extra_outputs(self) -> None:
         for name in _EXTRA_OUTPUTS:
             if self.arguments.get(name, getattr(self._configs[0], name, None)):
                 raise HfpadError(
                     f"hfpad.generate returns only the text of each continuation, so {name}=True would have no effect. "
-                    "For more, call model.generate(**tok(prompts)) under Policy.for_generation()."
+                    "For ids and log-probabilities, pass details=True. For more, call model.generate(**tok(prompts)) "
+                    "under Policy.for_generation()."
                 )
 
     def is_changed(self, name: str) -> bool:
         """Whether a factor such as `repetition_penalty` does anything."""
         return self[name] not in (None, 1)
 
+    def for_one_prompt(self) -> str | None:
+        """An option under which prompts must run one at a time, if one is set."""
+        given = {name for name, value in self.arguments.items() if value is not None}
+        foreign = sorted(given - {*_FOR_ANY_BATCH, *vars(self._configs[1])})
+        guidance = ["guidance_scale"] if self.is_changed("guidance_scale") else []
+        return next(iter([*foreign, *filter(self.__getitem__, _ONE_AT_A_TIME), *guidance]), None)
+
+    def needing_stock_loop(self) -> str | None:
+        """An option that only the loop of `model.generate` can honour, if one is set.
+
+        A logits processor of the user's is one: it may count steps, or keep something for each row of its batch.
+        """
+        if self["cache_implementation"] not in (None, "dynamic", "hybrid"):  # The last is an old name for the default.
+            return "cache_implementation"
+        if any(type(processor) not in BLIND_TO_IDS for processor in self["logits_processor"] or ()):
+            return "logits_processor"
+        return self.for_one_prompt() or next(filter(self.__getitem__, _FOR_STOCK_LOOP), None)
+
+    def steps_are_plain(self) -> bool:
+        """Whether each step is one uncompiled pass that gives each row one token, with no rows swapped."""
+        others = ("assistant_model", "custom_generate", "cache_implementation", *set(_ONE_AT_A_TIME) - {"max_time"})
+        return not (any(map(self.__getitem__, others)) or any(map(self.is_changed, ("num_beams", "guidance_scale"))))
+
     def sharing(self, shortest: int) -> Sharing:
         """Which prompts may share a batch whose shortest has this length."""
-        given = {name for name, value in self.arguments.items() if value is not None}
-        foreign = given - {*_FOR_ANY_BATCH, *vars(self._configs[1])}
-        if foreign or any(self[name] for name in _ONE_AT_A_TIME) or self.is_changed("guidance_scale"):
+        if self.for_one_prompt():
             return "none"
         sees_padding = any(self[name] for name in _READ_THE_SOURCE) or self.is_changed("encoder_repetition_penalty")
         if self.is_decoder:
             counts_columns = self["max_length"] and not self["max_new_tokens"]
             sees_padding |= bool(counts_columns or any(self[name] for name in _READ_THE_PROMPT))
-            sees_padding |= shortest < self._tokens_looked_back()
+            sees_padding |= shortest < self.tokens_looked_back()
         return "equal_lengths" if sees_padding else "any"
 
-    def _tokens_looked_back(self) -> int:
+    def tokens_looked_back(self) -> int:
         """How many earlier tokens the options match against. Padding would make a shorter prompt look long enough."""
         bias = self["sequence_bias"] or ()
         biased = bias if isinstance(bias, Mapping) else [sequence for sequence, _ in bias]

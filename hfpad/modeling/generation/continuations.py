@@ -3,67 +3,78 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
 import transformers
 
+from hfpad.batches.layout import layout_of
+from hfpad.errors import RowError
 from hfpad.modeling.facts.batch_parts import Part, Sharing, sharing_at_width, split_batch, strictest
-from hfpad.modeling.facts.model_facts import ModelFacts
+from hfpad.modeling.facts.model_facts import ModelFacts, unwrap
 from hfpad.modeling.generation.arguments import GenerationOptions
+from hfpad.modeling.generation.outputs import FinishReason, Output
+from hfpad.modeling.generation.step_log_probs import StepLogProbs
+from hfpad.modeling.generation.stock_setup import has_own_generate
+from hfpad.modeling.memory import is_out_of_memory, release_memory
 from hfpad.modeling.model_state import Switches
 from hfpad.modeling.probes.padded_prompts import sharing_in_generation
 from hfpad.modeling.probes.rows import ProbeTokens
+from hfpad.modeling.threads import in_this_thread
 
-Sequences = list[list[int]]
+Inputs = dict[str, torch.Tensor]
+
+_MOST_LOGITS = 2**27  # that a batch may keep for its log-probabilities, where it must keep those of all steps
 
 
 class Continuations:
     """Continues batches of prompts. A decoder's must be padded on the left, and an encoder's on the right.
 
-    A batch runs whole where the probe and the options allow it, and otherwise in parts without padding.
-
-    Args:
-        tokenizer: The transformers tokenizer, for stop strings.
+    A batch runs whole where the probe, the options and memory allow it, and otherwise in parts.
     """
 
     def __init__(
-        self,
-        model: torch.nn.Module,
-        tokenizer: transformers.PreTrainedTokenizerBase,
-        tokens: ProbeTokens,
-        options: GenerationOptions,
+        self, model: torch.nn.Module, tokens: ProbeTokens, options: GenerationOptions, *, with_logprobs: bool
     ) -> None:
         self._model: Any = model  # A wrapper passes `generate` on.
-        self._options, self._facts = options, ModelFacts.of(model)
-        self._switches = Switches(model)
-        self._sharing = sharing_in_generation(model, tokens, self._facts, options.arguments.get("use_cache"))
+        self._tokens, self._options, self._with_logprobs = tokens, options, with_logprobs
+        self._facts, self._switches = ModelFacts.of(model), Switches(model)
         self._arguments = {"pad_token_id": tokens.pad_id, **options.arguments, "return_dict_in_generate": False}
-        if options["stop_strings"] or options["token_healing"] or options["assistant_tokenizer"]:
-            self._arguments.setdefault("tokenizer", tokenizer)
-        self._stop_strings = options["stop_strings"] and transformers.StopStringCriteria(
-            self._arguments["tokenizer"], options["stop_strings"]
-        )
-        if options["synced_gpus"] and options["logits_processor"]:  # Ranks could not start a batch again in step.
-            self._sharing = strictest(self._sharing, "equal_lengths")
+        if options.stop_strings or options["token_healing"] or options["assistant_tokenizer"]:
+            self._arguments["tokenizer"] = options.tokenizer
+        # Ranks could not start a batch again in step.
+        self._reads_ids = bool(options["synced_gpus"] and options["logits_processor"])
 
-    def __call__(self, inputs: Mapping[str, torch.Tensor]) -> list[Sequences]:
-        """For each prompt, the new tokens of each of its sequences, up to where that finished."""
+    def __call__(self, inputs: Mapping[str, torch.Tensor]) -> list[list[Output]]:
+        """The samples of each prompt."""
         inputs = {name: values for name, values in inputs.items() if name != "position_ids"}  # `generate` makes them.
-        found: dict[int, Sequences] = {}
+        found: dict[int, list[Output]] = {}
         try:
             for rows, part in self._in_step(split_batch(inputs, self._sharing_of(inputs["attention_mask"]))):
-                found.update(zip(rows, self._continued(part), strict=True))
+                found.update(zip(rows, self._within_memory(rows, part), strict=True))
         except _IdsWereRead:
-            self._sharing = "equal_lengths"
+            self._reads_ids = True
             return self(inputs)
         return [found[row] for row in range(len(found))]
 
+    def one_sample(self, number: int, prompt: torch.Tensor) -> Output:
+        """Of a decoder's prompt, which an error calls by this number."""
+        inputs = {"input_ids": prompt[None], "attention_mask": torch.ones_like(prompt)[None]}
+        return self._within_memory([number], inputs, num_return_sequences=1)[0][0]
+
     def _sharing_of(self, mask: torch.Tensor) -> Sharing:
+        if len(mask) == 1 and mask.all() and not torch.distributed.is_initialized():  # Ranks must be tried alike.
+            return "none"
         options = self._options
         side, growth = ("left", options["max_new_tokens"] or 0) if options.is_decoder else ("right", 0)
         at_width = sharing_at_width(self._facts, mask, side, growth)
-        return strictest(self._sharing, at_width, options.sharing(int(mask.sum(1).min())))
+        by_options = options.sharing(int(mask.sum(1).min()))
+        return strictest(self._probed_sharing, at_width, by_options, "equal_lengths" if self._reads_ids else "any")
+
+    @cached_property
+    def _probed_sharing(self) -> Sharing:
+        return sharing_in_generation(self._model, self._tokens, self._facts, self._options.arguments.get("use_cache"))
 
     def _in_step(self, parts: list[Part]) -> list[Part]:
         """Repeat the last part until all ranks have as many: they must call a sharded model equally often."""
@@ -73,8 +84,35 @@ class Continuations:
         torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
         return parts + parts[-1:] * (int(most) - len(parts))
 
-    def _continued(self, inputs: dict[str, torch.Tensor]) -> list[Sequences]:
-        options, arguments = self._options, dict(self._arguments)
+    def _within_memory(self, rows: list[int], inputs: Inputs, **overrides: Any) -> list[list[Output]]:
+        """`_continued`, on the halves of a batch that is too large."""
+        if self._options["synced_gpus"]:
+            return self._continued(inputs, overrides)
+        if len(rows) == 1 or len(rows) * self._logits_kept <= _MOST_LOGITS:
+            try:
+                return self._continued(inputs, overrides)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            release_memory()
+        if len(rows) == 1:
+            size = f"{int(inputs['attention_mask'].sum()):,} tokens and max_new_tokens={self._options.new_tokens}"
+            raise RowError(rows, f"does not fit in memory even alone, with {size}. Lower one of them.", "prompts")
+        half = len(rows) // 2
+        first, second = layout_of(inputs).split(inputs, [[*range(half)], [*range(half, len(rows))]])
+        return self._within_memory(rows[:half], first) + self._within_memory(rows[half:], second)
+
+    @cached_property
+    def _logits_kept(self) -> int:
+        """How many logits `generate` keeps for each prompt. Usually none, since `StepLogProbs` needs none kept."""
+        options = self._options
+        if not self._with_logprobs or (options.steps_are_plain() and not has_own_generate(self._model)):
+            return 0
+        words = getattr(unwrap(self._model).config.get_text_config(decoder=True), "vocab_size", 1)
+        return max(options.samples, options["num_beams"] or 1) * options.new_tokens * words
+
+    def _continued(self, inputs: Inputs, overrides: Mapping[str, Any]) -> list[list[Output]]:
+        options, arguments = self._options, {**self._arguments, **overrides}
         ids, mask = inputs["input_ids"], inputs["attention_mask"].bool()
         if options.is_decoder and not mask.all():
             if options.is_changed("repetition_penalty"):  # Pad with a token that is in the prompt anyway.
@@ -83,24 +121,51 @@ class Continuations:
                 arguments["logits_processor"] = transformers.LogitsProcessorList(map(_without_ids, processors))
         # A static cache's size, and an assistant's settings, are kept on the models.
         with self._switches.running(alone=bool(options["cache_implementation"] or options["assistant_model"])):
-            output = self._model.generate(**inputs, **arguments)
+            sequences, logprobs = self._generate({**inputs, **arguments})
 
-        start = ids.shape[1] if options.is_decoder else 1
-        ends = [output.shape[1]] if len(output) == 1 else self._ends(output, start)
-        sequences = [sequence[start:end] for sequence, end in zip(output.tolist(), ends, strict=True)]
-        copies = len(sequences) // len(ids)
-        return [sequences[first : first + copies] for first in range(0, len(sequences), copies)]
+        start, listed, outputs = ids.shape[1] if options.is_decoder else 1, sequences.tolist(), []
+        # Tokens that were given as `decoder_input_ids` are certain.
+        logprobs = [[0.0] * (sequences.shape[1] - start - len(steps)) + steps for steps in logprobs]
+        # One that is short of the limit, with no EOS or stop string, was ended by the clock or by a user's criterion.
+        otherwise: FinishReason = "length" if options["max_time"] else "stop"
+        for row, (end, is_stop) in enumerate(self._ends(sequences, start)):
+            reason = options.finish_reason(end - start, is_stop=is_stop) or otherwise
+            outputs.append(Output(listed[row][start:end], logprobs[row][: end - start] if logprobs else [], reason))
+        copies = len(outputs) // len(ids)
+        return [outputs[first : first + copies] for first in range(0, len(outputs), copies)]
 
-    def _ends(self, output: torch.Tensor, start: int) -> list[int]:
-        """Where each sequence finished. The filler after that need not be a special token: beams may repeat EOS."""
-        eos = self._options["eos_token_id"]
-        is_last = torch.isin(output, torch.as_tensor([] if eos is None else eos).to(output))
-        if self._stop_strings:
-            for column in range(start, output.shape[1]):
-                is_last[:, column] |= self._stop_strings(output[:, : column + 1].clamp(min=0), None)
+    def _generate(self, arguments: dict[str, Any]) -> tuple[torch.Tensor, list[list[float]]]:
+        """The sequences; and if they are wanted, the log-probabilities of each one's tokens at all steps."""
+        if not self._with_logprobs:
+            return self._model.generate(**arguments), []
+        if not self._logits_kept:
+            recorder = StepLogProbs()
+            criteria = transformers.StoppingCriteriaList([*(arguments.get("stopping_criteria") or ()), recorder])
+            with unwrap(self._model).register_forward_hook(in_this_thread(recorder.keep)):
+                sequences = self._model.generate(**{**arguments, "stopping_criteria": criteria})
+            return sequences, torch.cat(recorder.steps, 1).tolist()
+        output = self._model.generate(**{**arguments, "return_dict_in_generate": True, "output_logits": True})
+        scores = self._model.compute_transition_scores(
+            output.sequences.clamp(min=0), output.logits, output.get("beam_indices"), normalize_logits=True
+        )
+        return output.sequences, scores.tolist()
+
+    def _ends(self, output: torch.Tensor, start: int) -> list[tuple[int, bool]]:
+        """Where each sequence finished, and whether at an EOS or a stop string.
+
+        The filler after that need not be a special token: beams may repeat EOS.
+        """
+        eos, stop_strings = self._options["eos_token_id"], self._options.stop_strings
+        is_stop = torch.isin(output, torch.as_tensor([] if eos is None else eos).to(output))
+        first = max(start, output.shape[1] - 1) if len(output) == 1 else start  # One alone has no filler.
+        if stop_strings:
+            for column in range(first, output.shape[1]):
+                is_stop[:, column] |= stop_strings(output[:, : column + 1].clamp(min=0), None)
+        is_last = is_stop.clone()
         is_last[:, :-1] |= output[:, 1:] < 0  # Beam search fills with -1 where there is no EOS.
-        is_last[:, :start], is_last[:, -1] = False, True
-        return (is_last.int().argmax(1) + 1).tolist()
+        is_last[:, :first], is_last[:, -1] = False, True
+        lasts = is_last.int().argmax(1, keepdim=True)
+        return list(zip((lasts[:, 0] + 1).tolist(), is_stop.gather(1, lasts)[:, 0].tolist(), strict=True))
 
 
 class _IdsWereRead(Exception):

@@ -22,7 +22,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 NO_MEMORY = [torch.OutOfMemoryError(), MemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
 QUESTIONS = {
     "padding": configured,
-    "generation": lambda model: hfpad.generate(model, word_tokenizer(), TEXTS[:1], max_new_tokens=1),
+    "generation": lambda model: hfpad.generate(model, word_tokenizer(), TEXTS[:2], max_new_tokens=1),
     "flat rows": lambda model: padding_free(model, share_prefixes=True),
     "head": read_head,
     "check": lambda model: hfpad.check(model, dataset=[word_tokenizer()(TEXTS[0])] * 2, tokenizer=word_tokenizer()),

@@ -88,7 +88,7 @@ def test_new_tokens_count_towards_a_threshold():
     assert hfpad.generate(model, word_tokenizer(), texts, **options) == expected
     with forward_passes(model) as shapes:
         hfpad.generate(model, word_tokenizer(), texts, max_new_tokens=1)
-    assert shapes == [(2, 37)]
+    assert shapes[-1] == (2, 1)
 
 
 def test_a_config_alone_shows_a_threshold():
