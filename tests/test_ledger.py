@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 import hfpad
 from hfpad import HfpadError, HfpadWarning, Ledger, Policy, Windows, tasks
+from tests.chat.helpers import reply, user
+from tests.stored import make
 from tests.support import LONG, NAMES, SHORT, plain_ids, stock, tok
 
 CODE = "if a < b { stop }"
@@ -38,6 +40,28 @@ def test_an_unknown_token_counts_once_whatever_windows_hold_it(task, row):
     with pytest.warns(HfpadWarning, match="1 unknown token, such as '😀'"):
         prepared = tok("bert", Policy(8, windows=Windows(4))).prepare(Dataset.from_list([row]), task)
     assert Ledger.of(prepared).tokens_unknown == 1
+
+
+@pytest.mark.parametrize("kind", [None, "np"])
+def test_an_unknown_token_counts_once_in_the_windows_of_a_stock_call(kind):
+    tokenizer = hfpad.AutoTokenizer.from_pretrained(NAMES["bert"])
+    windows = {"max_length": 12, "stride": 4, "truncation": "only_second", "return_overflowing_tokens": True}
+    with pytest.warns(HfpadWarning, match="2 unknown tokens"):
+        made = tokenizer(["😀?"], [f"{LONG} 😀 {LONG}"], padding=True, return_tensors=kind, **windows)
+    assert sum(list(row).count(tokenizer.unk_token_id) for row in made["input_ids"]) > 3
+
+
+@pytest.mark.parametrize(
+    ("old_turn", "exchanges"), [("", 4), ("{% if m.role == 'assistant' and not loop.last %}bo {% endif %}", 20)]
+)
+def test_an_unknown_token_counts_once_in_the_windows_of_a_conversation(old_turn, exchanges):
+    stock_tokenizer, content = make.tokenizer().tokenizer, "{{ m.content }}"
+    stock_tokenizer.chat_template = stock_tokenizer.chat_template.replace(content, old_turn + content)
+    messages = [user("cat"), reply("dog")] * (exchanges - 2) + [user("cat"), reply("😀"), user("cat"), reply("dog")]
+    data = Dataset.from_list([{"messages": messages}])
+    with pytest.warns(HfpadWarning, match="1 unknown token, such as '😀'"):
+        prepared = hfpad.PolicyTokenizer(stock_tokenizer, Policy(14, windows=Windows(8))).prepare(data, tasks.Chat())
+    assert sum(row.count(stock_tokenizer.unk_token_id) for row in prepared["input_ids"]) == 2
 
 
 def test_unknown_tokens_in_choices_and_in_a_call():

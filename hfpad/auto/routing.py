@@ -12,7 +12,7 @@ from typing import Any
 from hfpad.auto.calls import Call
 from hfpad.auto.own_call import call_encoder, texts_of
 from hfpad.auto.snapshots import Snapshots
-from hfpad.auto.stock_call import Outcome, call_stock, unknown_in
+from hfpad.auto.stock_call import Outcome, call_stock, uncut, unknown_in
 from hfpad.encoding.engines.copies import copy_tokenizer
 from hfpad.encoding.vocabulary import Vocabulary
 from hfpad.errors import HfpadError, RowError, cite, warn
@@ -49,7 +49,10 @@ def encode_call(
         raise RowError(cut, problem)
     unknown = in_targets = 0
     if snapshots.has_unknown_tokens(tokenizer):
-        unknown, in_targets = (unknown_in(outcome.result, name, tokenizer) for name in ("input_ids", "labels"))
+        unknown, in_targets = _unknown_tokens(outcome.result, tokenizer)
+        if unknown + in_targets and "overflow_to_sample_mapping" in outcome.result:  # Windows repeat tokens.
+            with snapshots.lock:
+                unknown, in_targets = _unknown_tokens(_by_stock(tokenizer, method, uncut(call)).result, tokenizer)
     ledger = Ledger(
         rows_in=len(outcome.tokens_in),
         rows_out=outcome.rows_out,
@@ -63,6 +66,11 @@ def encode_call(
     )
     tally.add(ledger, f"To keep more, raise max_length (now {limit}) or pass return_overflowing_tokens=True.")
     return outcome.result
+
+
+def _unknown_tokens(result: Any, tokenizer: Any) -> tuple[int, int]:
+    """How many there are in a result's ids, and in its labels."""
+    return unknown_in(result, "input_ids", tokenizer), unknown_in(result, "labels", tokenizer)
 
 
 def _warn_of_escaped_eos(call: Call, eos: str | None) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hfpad.auto.calls import Call
@@ -112,13 +112,19 @@ def _whole_lengths(
     """The lengths of some of a call's examples when nothing is cut or padded."""
     if not rows:
         return []
-    uncut = call.without("max_length", "stride", "return_tensors", "return_overflowing_tokens", "pad_to_multiple_of")
-    arguments = dict(uncut.changed(truncation=False, padding=False, verbose=False).arguments)
+    arguments = dict(uncut(call).arguments)
     if len(rows) < examples:
         for name, value in arguments.items():
             if isinstance(value, list | tuple) and len(value) == examples:
                 arguments[name] = [value[row] for row in rows]
     return _lengths(run(tokenizer, method, arguments))
+
+
+def uncut(call: Call) -> Call:
+    """The call that gives each example whole, as one list with no padding."""
+    limits = ("max_length", "max_target_length", "stride", "return_overflowing_tokens", "pad_to_multiple_of")
+    whole = call.without(*limits, "return_tensors").changed(truncation=False, padding=False, verbose=False)
+    return replace(whole, padding=None)
 
 
 def unknown_in(result: Mapping[str, Any], name: str, tokenizer: Any) -> int:

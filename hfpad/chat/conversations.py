@@ -52,6 +52,7 @@ class EncodedChat:
     Attributes:
         tokens_in: How many tokens its rows have with no limit.
         left_out: How often the template left out each field.
+        uncut: Its rows with no limit; or where those are too many to make, the whole conversation as one.
     """
 
     template: ChatTemplate
@@ -60,6 +61,7 @@ class EncodedChat:
     tokens_in: int
     tokens_dropped: int
     left_out: Counter[str]
+    uncut: Sequence[ChatRow]
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,7 +172,8 @@ class ChatEncoder:
             return next(error for error in results if isinstance(error, HfpadError))
         if self._purpose == "train" and not any(row.is_target[1:].any() for row in rows):
             return HfpadError(f"has no token to train on: {_why_no_target(draft.chat, made.left_out)}")
-        return EncodedChat(draft.template, draft.chat, rows, sum(map(len, rows)), 0, draft.left_out + made.left_out)
+        left_out = draft.left_out + made.left_out
+        return EncodedChat(draft.template, draft.chat, rows, sum(map(len, rows)), 0, left_out, uncut=rows)
 
     def _opening(self, draft: Draft, limit: int) -> EncodedChat:
         """A long conversation with the counts of all its rows, but only the rows of the replies whose prompts fit."""
@@ -184,7 +187,8 @@ class ChatEncoder:
         replies = [n for n, message in enumerate(chat.messages) if message["role"] == "assistant"]
         fitting = bisect_left(replies, True, 1, key=lambda number: len(self._prompt(template, chat, number)) > limit)
         rows = self._rows(template, chat.take(range(replies[fitting - 1] + 1)))
-        return EncodedChat(template, chat, rows, tokens, 0, draft.left_out + left_out)
+        uncut = [self._prompt(template, chat, len(chat.messages))]
+        return EncodedChat(template, chat, rows, tokens, 0, draft.left_out + left_out, uncut)
 
     def _rows(self, template: ChatTemplate, chat: Conversation) -> list[ChatRow]:
         return self._tokenized(chat, self._row_texts(template, chat).rows)

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from hfpad.arrays.ragged import Array, Ragged
+from hfpad.arrays.ragged import Ragged
 from hfpad.chat.conversations import ChatEncoder, EncodedChat, Example, Purpose
 from hfpad.chat.messages import is_conversation, read_messages, read_turns
 from hfpad.chat.parts import Message
+from hfpad.chat.tokenizing import ChatRow
 from hfpad.chat.turns import with_calls_joined
 from hfpad.encoding.costs import Costs, joined_names
 from hfpad.encoding.encoder import Encoder
@@ -55,20 +56,25 @@ def conversation_rows(
 
     chats = Examples({column: examples.memoized("conversations", whole)}).parse(column, encode.fit)
     rows = [row for chat in chats for row in chat.rows]
-    values = np.concatenate([np.zeros(0, np.int32), *(row.ids for row in rows)]).astype(np.int32)
-    ids = Ragged.from_lengths(values, [len(row) for row in rows])
+    ids = _ids_of(rows)
     columns = {"input_ids": ids}
     if purpose == "train":
         weights = np.concatenate([np.zeros(0, np.float32), *(row.weights for row in rows)])
-        columns["labels"] = ids.like(np.where(weights > 0, values, np.int32(IGNORE)))
+        columns["labels"] = ids.like(np.where(weights > 0, ids.values, np.int32(IGNORE)))
         if weighted or has_fractions(weights):
             columns[TOKEN_WEIGHT] = ids.like(weights)
     source = np.repeat(np.arange(len(chats)), [len(chat.rows) for chat in chats])
-    unknown = np.bincount(source, count_unknown(encoder.vocabulary, ids), len(chats)).astype(np.int64)
-    return Rows(source, columns, _costs(chats, unknown))
+    return Rows(source, columns, _costs(chats, encoder))
 
 
-def _costs(chats: Sequence[EncodedChat], tokens_unknown: Array) -> Costs:
+def _ids_of(rows: Sequence[ChatRow]) -> Ragged:
+    values = np.concatenate([np.zeros(0, np.int32), *(row.ids for row in rows)]).astype(np.int32)
+    return Ragged.from_lengths(values, [len(row) for row in rows])
+
+
+def _costs(chats: Sequence[EncodedChat], encoder: Encoder) -> Costs:
+    by_row = count_unknown(encoder.vocabulary, _ids_of([row for chat in chats for row in chat.uncut]))
+    tokens_unknown = Ragged.from_lengths(by_row, [len(chat.uncut) for chat in chats]).row_sums()
     counts = [(chat.tokens_in, chat.tokens_dropped, chat.left_out.total()) for chat in chats]
     tokens_in, dropped, left_out = np.array(counts, np.int64).reshape(-1, 3).T
     names = joined_names(chat.left_out for chat in chats)
