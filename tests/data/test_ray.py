@@ -14,6 +14,8 @@ from hfpad import HfpadError, Ledger, Packing, Policy, Record, Windows, tasks
 from hfpad.cli import app
 from hfpad.data.ray_blocks import ordered_blocks
 from hfpad.data.ray_cluster import connected
+from tests.chat.helpers import reply, user
+from tests.chat.real_templates import real
 from tests.support import LONG, NAMES, ROOT, expects_losses, tok
 
 ray = pytest.importorskip("ray")
@@ -82,6 +84,15 @@ def source():
 
 
 class TestOnTwoWorkers:
+    @pytest.mark.usefixtures("source")
+    def test_weights_that_only_one_block_has(self):
+        chats = [[user("Tea?"), reply("Yes.", weight=weight)] for weight in (1.0, 1.0, 0.5, 1.0)]
+        data = datasets.Dataset.from_dict({"messages": chats, "loss_weight": [2.0, None, 1.0, 3.0]})
+        blocks = ray.data.from_arrow(list(data.with_format("arrow").iter(2)))
+        local, remote = (real("qwen3").prepare(rows, tasks.Chat()) for rows in (data, blocks))
+        assert [max(row["token_weight"]) * row["loss_weight"] for row in remote.take_all()] == [2, 1, 0.5, 3]
+        assert hfpad.pack(remote, 99).take_all() == hfpad.pack(local, 99).to_list()
+
     @expects_losses
     def test_prepare_and_pack(self, source, monkeypatch):
         monkeypatch.setattr("hfpad.packing.ray_shards._SHARD_TOKENS", 200)
