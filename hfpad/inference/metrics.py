@@ -45,9 +45,9 @@ def _renumbered(found: Array, gold: Array) -> tuple[int, Array]:
     return len(classes), places.reshape(2, -1)
 
 
-def entity_metrics(found: Set[Hashable], gold: Set[Hashable], *, also_missed: int = 0) -> dict[str, float]:
-    """Precision, recall and F1 over all entities, as in CoNLL. `also_missed` counts gold ones that none can match."""
-    right, there = len(found & gold), len(gold) + also_missed
+def entity_metrics(found: Set[Hashable], gold: Set[Hashable]) -> dict[str, float]:
+    """Precision, recall and F1 over all entities, as in CoNLL."""
+    right, there = len(found & gold), len(gold)
     return {
         "precision": _share(right, len(found)),
         "recall": _share(right, there),

@@ -27,7 +27,8 @@ from hfpad.tasks.spans import Spans
 from hfpad.tasks.tag_schemes import OUTSIDE, Scheme
 from hfpad.tasks.word_rule import WordRule
 
-_PROBLEM_TYPES = ("single_label_classification", MULTI_LABEL, "regression", None)
+_SINGLE_LABEL = "single_label_classification"
+_PROBLEM_TYPES = (_SINGLE_LABEL, MULTI_LABEL, "regression", None)
 
 
 def decode_answers(
@@ -251,9 +252,10 @@ def decode_labels(
     )
 
     def result(windows: torch.Tensor) -> dict[str, Any]:
-        return (
-            judge.of_scores(merged := judge.merged(windows), merged.tolist()) if are_scores else judge.result(windows)
-        )
+        if not are_scores:
+            return judge.result(windows)
+        merged = judge.merged(windows)
+        return judge.of_scores(merged, merged.tolist())
 
     return [result(torch.from_numpy(found[own])) if len(own) else None for own in rows.rows_by_example()]
 
@@ -262,14 +264,9 @@ def problem_type_of(labels: Array | None, classes: int) -> str | None:
     """What transformers' classifiers make of these labels."""
     if labels is None:
         return None
-    is_float = labels.dtype.kind == "f"
-    return (
-        MULTI_LABEL
-        if is_float and labels.ndim == 2 and classes > 1
-        else "regression"
-        if classes == 1
-        else _PROBLEM_TYPES[0]
-    )
+    if classes == 1:
+        return "regression"
+    return MULTI_LABEL if labels.dtype.kind == "f" and labels.ndim == 2 else _SINGLE_LABEL
 
 
 def check_one_label_each(rows: PreparedRows, labels: Array | None) -> None:

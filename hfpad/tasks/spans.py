@@ -169,10 +169,16 @@ class Spans(Task):
                 with contextlib.suppress(HfpadError):  # `rows` will name the row.
                     yield from () if is_out or names else filter(None, (span.label for span in read_spans(cell).spans))
 
+    def _numbered_kinds(self, tags: Tags) -> Sequence[str]:
+        """What a label that is a number stands for: its place in `label_names`, unless those are numbers themselves."""
+        if any(map(str.isdigit, tags.kinds)):
+            return ()
+        return tags.scheme.kinds.tolist() if OUTSIDE in (self.label_names or ()) else tags.kinds
+
     def _annotations(self, examples: Examples, column: str, texts: Sequence[str], tags: Tags) -> list[Annotation]:
         ids = LabelIds(tags.kinds or None, None, column, None)
-        numbered = _class_names(examples.features.get(column)) or tags.kinds
-        by_number = {str(number): name for number, name in enumerate(numbered) if not set(numbered) & {"0", "1"}}
+        numbered = _class_names(examples.features.get(column)) or self._numbered_kinds(tags)
+        by_number = {str(number): name for number, name in enumerate(numbered)}
 
         def read(cell: Any, text: str) -> Annotation:
             annotation = read_spans(cell)

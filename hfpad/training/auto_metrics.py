@@ -167,10 +167,14 @@ def _of_spans(
             for each in own
         }
 
-    labels: Ragged = rows["labels"]
-    ids = labels.like(_model_ids(rows, names)[np.maximum(labels.values, -1)])
-    lost = sum(len(json.loads(spans)) for spans in rows[LOST_LABELS] if spans)
-    return entity_metrics(entities(logits), entities([ids[row] for row in range(len(ids))]), also_missed=lost)
+    labels, model_ids = rows["labels"], _model_ids(rows, names)
+    ids = labels.like(model_ids[np.maximum(labels.values, -1)])
+    gold = entities([ids[row] for row in range(len(ids))])
+    own_kinds = Scheme.of((rows.record and rows.record.label_names) or names).kinds.tolist()
+    kinds = dict(zip(own_kinds, Scheme.of(names).kinds[model_ids[:-1]].tolist(), strict=True))
+    for example, lost in zip(rows.source.tolist(), rows[LOST_LABELS], strict=True):
+        gold.update((example, start, end, kinds.get(kind, kind)) for start, end, kind in json.loads(lost or "[]"))
+    return entity_metrics(entities(logits), gold)
 
 
 def _by_word(rows: PreparedRows, logits: Array, names: Sequence[str], side: Side | None) -> tuple[Ragged, Ragged]:
