@@ -23,9 +23,8 @@ from hfpad.tasks.examples import check_columns
 from hfpad.tasks.question_answering import CONTEXT
 from hfpad.tasks.row_text import TEXT, TEXT_START
 from hfpad.tasks.span_labels import visible_ranges
-from hfpad.tasks.spans import Spans
 from hfpad.tasks.tag_schemes import OUTSIDE, Scheme
-from hfpad.tasks.word_rule import WordRule
+from hfpad.tasks.word_rule import OF_SPANS, WordRule
 
 _SINGLE_LABEL = "single_label_classification"
 _PROBLEM_TYPES = (_SINGLE_LABEL, MULTI_LABEL, "regression", None)
@@ -129,7 +128,8 @@ def decode_entities(
         entities = hfpad.decode_entities(prepared, trainer.predict(prepared).predictions)
         gold = hfpad.decode_entities(prepared, prepared["labels"])
 
-    An example that was skipped gets an empty list. From label ids, every score is 1.
+    An example that was skipped gets an empty list. From label ids, every score is 1. If hfpad's Trainer made the
+    predictions with a tagger that did not learn from spans, its pieces are read as `tag` reads them.
 
     Args:
         prepared: From `tasks.Spans`; or from `tasks.TokenClassification`, whose text is its words joined by spaces.
@@ -143,8 +143,8 @@ def decode_entities(
     if not len(rows):
         return [[] for _ in range(rows.examples)]
     numbers, predictions = rows[own[0]], logits_in(predictions)
-    is_text = numbers.values >= 0
-    found = rows.at_real_tokens(predictions, numbers.lengths, padding_side)[is_text]
+    is_text, found = numbers.values >= 0, rows.at_real_tokens(predictions, numbers.lengths, padding_side)
+    is_gold, found = found.ndim == 1 and (found < 0).any(), found[is_text]
     windows, numbers, is_read = numbers.row_numbers()[is_text], numbers.values[is_text], rows[own[1]].values[is_text]
     labels, scores = _best_labels(found, rows.source[windows])
     names = _model_names(rows, predictions, label_names, found.shape[1] if found.ndim == 2 else None)
@@ -156,14 +156,15 @@ def decode_entities(
     keys = rows.source[windows] << 32 | numbers
     if len(np.unique(keys[is_read])) < is_read.sum():
         raise joined_error()
+    rule = WordRule(all_pieces=True) if has_words else OF_SPANS if is_gold else head_of(predictions).words
     if has_words:  # A word's other pieces are read with its first.
         is_first = (np.diff(keys, prepend=-1) != 0) | (np.diff(windows, prepend=-1) != 0)
         chosen = np.flatnonzero(is_read[is_first][np.cumsum(is_first) - 1])
         chosen = chosen[np.argsort(keys[chosen], kind="stable")]
     else:
-        chosen = choose_windows(windows, keys, is_read, labels, scheme)
+        chosen = choose_windows(windows, keys, is_read, labels, scheme if rule and rule.is_of_spans else None)
     all_pieces = getattr(rows.record and rows.record.task, "all_pieces", not has_words)
-    rule, spans = WordRule(True, task=None if has_words else Spans.name), rows["offset_mapping"].values[is_text]
+    spans = rows["offset_mapping"].values[is_text]
 
     def entities(text: str, tokens: Array) -> list[Entity]:
         if all_pieces:

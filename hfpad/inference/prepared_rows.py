@@ -19,16 +19,22 @@ from hfpad.formats import is_joined
 from hfpad.policies import Side
 from hfpad.tasks.empty_windows import thins_windows
 from hfpad.tasks.row_text import TEXT, TEXT_START, joined_text
+from hfpad.tasks.word_rule import OF_SPANS, WordRule
 
 _TRAINER_FILL = -100  # what `Trainer.predict` pads with, on the right, to join batches of different widths
 
 
 @dataclass(frozen=True)
 class Head:
-    """What a classifier's config says of its outputs."""
+    """What a classifier's config says of its outputs.
+
+    Attributes:
+        words: How `tag` reads a tagger, or None if by the first piece of each run of letters. By default as spans.
+    """
 
     names: Sequence[str | None] = ()
     problem_type: str | None = None
+    words: WordRule | None = OF_SPANS
 
 
 class NamedPredictions(np.ndarray[Any, Any]):

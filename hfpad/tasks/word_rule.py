@@ -131,6 +131,9 @@ class WordRule:
             first = last + 1
 
 
+OF_SPANS = WordRule(all_pieces=True, task="spans")
+
+
 def hides_its_words(text: str) -> bool:
     """True for Chinese, Japanese or Thai as people write it. A name in such a script, amid other words, is one word."""
     runs = [size for part in text.split() if (size := sum(map(is_unspaced, part)))]

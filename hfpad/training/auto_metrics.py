@@ -41,7 +41,7 @@ from hfpad.schema import IGNORE
 from hfpad.tasks.question_answering import ANSWER_TEXTS
 from hfpad.tasks.row_text import LOST_LABELS, TEXT, TEXT_START
 from hfpad.tasks.tag_schemes import OUTSIDE, Scheme
-from hfpad.training.labels import label_names_of, places_in
+from hfpad.training.labels import head_to_note, label_names_of, noted, places_in
 
 _FOR_ANSWERS = (ANSWER_TEXTS, TEXT, TEXT_START, "offset_mapping", "sequence_ids")
 
@@ -79,7 +79,7 @@ def auto_metrics(
     if labels.ndim == 2 and (logits.ndim == 3 or logits.dtype.kind != "f") and labels.dtype.kind != "f":
         names = _names(model, dataset, logits, labels)
         if "token_numbers" in rows:
-            return _of_spans(prepared, rows, logits, names, side)
+            return _of_spans(prepared, rows, noted(logits, None, head_to_note(model, prepared)), names, side)
         return _of_tags(
             *(_by_word(rows, logits, names, side) if "scores_word" in rows else _by_token(rows, logits, labels)), names
         )

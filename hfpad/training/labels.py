@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -25,6 +25,7 @@ from hfpad.loading.indexed import Collate
 from hfpad.modeling.facts.heads import Classifier
 from hfpad.schema import IGNORE
 from hfpad.tasks.label_names import distinct_values
+from hfpad.tasks.word_rule import WordRule
 
 _log_once = cache(logging.getLogger("hfpad").warning)
 
@@ -159,6 +160,10 @@ def head_to_note(model: torch.nn.Module, dataset: Any) -> Head | None:
     if classifier is None or "example_index" not in column_names(dataset):
         return None
     head = Head(classifier.names, classifier.config.problem_type)
+    if "token_numbers" in column_names(dataset) and any(head.names):  # It may not have learned from spans.
+        words = WordRule.saved_in(classifier.config)
+        if words is None or not words.is_of_spans:
+            return replace(head, words=words if words and words.all_pieces else None)
     has_other_names = any(head.names) and head.names != list(label_names_of(dataset) or ())
     return head if has_other_names or head.problem_type in (MULTI_LABEL, "regression") else None
 

@@ -14,6 +14,7 @@ import hfpad
 from hfpad import Ledger, Packing, Policy, Record, tasks
 from hfpad.cli import app
 from tests.support import LONG, NAMES, ROOT, SHORT, data_file, stock, tok
+from tests.tasks.test_spans import EXPORTS, SPANS, decoded, saved
 
 BERT = ["--tokenizer", NAMES["distilbert"]]
 CONFIG = f"""
@@ -252,3 +253,11 @@ def test_answer():
     assert lines[2] == "[b]What is shut?"
     [answer] = json.loads(run("answer", "guide.txt", "When does the last train leave?", "--json").stdout)["answers"]
     assert (answer["answer"], answer["start"], answer["line"]) == ("noon", 43, 2)
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_an_annotation_tools_export_is_known_by_its_columns(name):
+    saved(Path(), name, EXPORTS[name])
+    assert "spans lost" in run("inspect", name, *BERT, "--save-config", "spans.yaml").stdout
+    run("prepare", name, "--config", "spans.yaml", "--out", "prepared")
+    assert decoded(datasets.load_from_disk("prepared")) == [SPANS, []]

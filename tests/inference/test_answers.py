@@ -29,6 +29,17 @@ def peaks(prepared, column):
     return pad_sequences(rows, -100)
 
 
+@pytest.mark.parametrize("tokens", [15, 16, 30, 150])
+def test_a_long_answer_is_decoded_by_default(tokens):
+    context, answer = "so " * 200 + "cat " * tokens + "so " * 200, ("cat " * tokens).strip()
+    rows = [{"question": "Who?", "context": context, "answers": {"text": [answer], "answer_start": [600]}}]
+    task = tasks.QuestionAnswering(answers="answers")
+    prepared = tok("bert", Policy.for_qa()).prepare(datasets.Dataset.from_list(rows), task)
+    logits = peaks(prepared, "start_positions"), peaks(prepared, "end_positions")
+    assert decode_answers(prepared, rows, *logits)[0]["answer"] == answer
+    assert len(decode_answers(prepared, rows, *logits, max_answer_len=10)[0]["answer"].split()) <= 10
+
+
 @given(st.integers(0, 2**32), st.integers(1, 20), st.integers(1, 9), st.booleans())
 def test_equals_the_obvious_search(seed, size, longest, may_decline):
     prepared, examples = prepare([" ".join("abcdefghijklmnopqrst"[:size])])

@@ -29,6 +29,25 @@ def labelled_characters(row):
     return row["offset_mapping"][row["start_positions"]][0], row["offset_mapping"][row["end_positions"]][1]
 
 
+def with_answers(*texts):
+    return {**example(), "answers": {"text": texts, "answer_start": [LONG.index(text) for text in texts]}}
+
+
+def targets(prepared):
+    return [LONG[slice(*labelled_characters(row))] for row in prepared]
+
+
+def test_every_gold_answer_is_a_target_in_the_windows_that_hold_it():
+    assert targets(prepare(with_answers("Mumbai", "forgets"))) == ["Mumbai", "", "forgets"]
+    assert targets(prepare(with_answers("Mumbai", "rush hour", "forgets"))) == ["Mumbai", "rush hour", "", "forgets"]
+    assert targets(prepare(with_answers("Mumbai local", "Mumbai", "Mumbai local"))) == ["Mumbai local", "", ""]
+
+
+def test_a_second_answer_that_is_cut_away_is_counted():
+    with pytest.warns(HfpadWarning, match="1 answer in no window"):
+        assert targets(prepare(with_answers("forgets", "Mumbai"), policy=Policy(12))) == ["Mumbai"]
+
+
 @expects_losses
 @every_tokenizer
 @pytest.mark.parametrize("language", ["en", "zh"])

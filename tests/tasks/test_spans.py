@@ -107,7 +107,9 @@ def test_any_spans_come_back_exactly_and_each_token_is_trained_once(name, parts,
 @given(
     st.sampled_from(["bert", "roberta", "xlmr"]),
     st.sets(st.tuples(st.integers(0, 40), st.integers(1, 12)), max_size=6),
-    st.sampled_from([Policy(), Policy(8), Policy(8, truncation=Truncation(side="middle")), Policy(6, windows=Windows(1))]),
+    st.sampled_from(
+        [Policy(), Policy(8), Policy(8, truncation=Truncation(side="middle")), Policy(6, windows=Windows(1))]
+    ),
 )
 def test_any_span_is_a_label_or_is_counted(name, places, policy):
     text = "北京大学的Chaiwala在上海。ไทยでは東京タワーが好きです，naïve한국어와😀tokenization-42"

@@ -62,6 +62,16 @@ def test_tag_gives_the_entities_that_evaluation_saw(kind, task, tmp_path):
     assert not [word for word in ("chaiwala", "sells", "york", "thiruv") if word in settings]
 
 
+def test_a_tagger_that_did_not_learn_from_spans_is_evaluated_on_them_as_tag_reads_it(tmp_path):
+    model, tok = tiny("bert", "ForTokenClassification", Policy(16, windows=Windows(5)), id2label=dict(enumerate(TAGS)))
+    served = hfpad.tag(model, tok, TEXTS)
+    rows = tok.prepare(datasets.Dataset.from_dict({"text": TEXTS, "spans": served}), tasks.Spans())
+    output = hfpad.Trainer(model, arguments(tmp_path), processing_class=tok, compute_metrics="auto").predict(rows)
+    assert hfpad.decode_entities(rows, output.predictions) == rounded(served)
+    assert hfpad.decode_entities(rows, output.label_ids) == hfpad.decode_entities(rows, rows["labels"])
+    assert output.metrics["test_f1"] == 1
+
+
 @pytest.mark.parametrize("kind", ["classes", "multi_label", "numbers"])
 def test_classify_gives_the_labels_that_evaluation_saw(kind, tmp_path):
     trainer = trainer_for(kind, tmp_path)
@@ -113,7 +123,9 @@ def test_a_tokenizers_own_policy_comes_before_that_of_training(tmp_path):
 def test_a_tagger_that_was_trained_on_short_texts_still_reads_a_long_one_whole(tmp_path):
     model, stock = reloaded(trainer_for("spans", tmp_path, Policy(50)))
     text = " ".join(documents()["text"])
-    assert hfpad.tag(model, stock, text)[-1]["end"] > len(text) - 20
+    assert hfpad.tag(model, stock, text) == hfpad.tag(
+        model, hfpad.PolicyTokenizer(stock, Policy(50, windows=Windows(12))), text
+    )
 
 
 def test_an_adapter_keeps_the_settings_too(tmp_path):

@@ -15,6 +15,7 @@ import hfpad
 from hfpad import HfpadError, Padding, Policy
 from tests.modeling.families import END, START, WORDS
 from tests.support import ROOT, TEXTS, assert_close, either_side, tiny
+from tests.training.documents import all_scores
 from tests.training.jobs import HEADS, arguments, job, resumable, run_shared, weights
 from tests.training.test_trl import run_uneven_pairs
 
@@ -249,6 +250,11 @@ def test_two_processes_give_the_step_and_the_predictions_of_one(elsewhere, tmp_p
                 )
                 is_real = one.label_ids != -100 if theirs.ndim == 3 else slice(None)
                 assert_close(ours[is_real], theirs[is_real])
+
+
+def test_two_processes_give_the_metrics_by_example_of_one(elsewhere, tmp_path):
+    expected = [pytest.approx(scores, rel=1e-4) for scores in all_scores(tmp_path)]
+    assert [torch.load(elsewhere[0] / f"scores{rank}.pt") for rank in range(2)] == [expected] * 2
 
 
 @pytest.mark.parametrize("name", ["_train_batch_size", "gather_function"])
