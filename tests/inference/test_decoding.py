@@ -233,6 +233,13 @@ def test_past_a_threshold_of_the_model_prompts_keep_the_stock_loop():
         assert bool(reasons) == is_past
 
 
+def test_a_window_that_only_the_cache_has_keeps_the_stock_loop():
+    model = build("llama", "CausalLM", sliding_window=30)  # wider than the trial's rows
+    prompts = [[*PROMPTS[1], *range(50, end)] for end in (70, 60)]
+    assert_as_alone(model, generated(model, prompts, in_own_loop=False, **GREEDY), prompts, **GREEDY)
+    assert_as_alone(model, generated(model, **GREEDY), **GREEDY)
+
+
 def test_eight_samples_compute_their_prompt_once():
     model = tried()
     for budget in ({}, {"batch_size": 3}):

@@ -51,6 +51,7 @@ def outcome(kind):
 def main(patterns):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    hfpad.limits.probe_tokens = 9  # As in a real model, the trial does not reach the end of a window.
     counts = Counter()
     for kind in transformers.AutoModelForCausalLM._model_mapping._model_mapping:
         if any(fnmatch.fnmatch(kind, pattern) for pattern in patterns or ["*"]):

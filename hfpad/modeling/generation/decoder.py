@@ -73,11 +73,12 @@ class Decoder:
             return "one sequence has nothing to share"
         if option := options.needing_stock_loop():
             return f"{option} is set"
-        if threshold and prompts.lengths.max() + options["max_new_tokens"] > threshold.tokens:
+        longest = int(prompts.lengths.max()) + options.new_tokens
+        if threshold and longest > threshold.tokens:
             return f"past {max(threshold.tokens, 0)} tokens, {threshold.cause}"
         return (
             obstacle_in_structure(self._model, self._facts)
-            or self._setup_for(prompts[0]).obstacle()
+            or self._setup_for(prompts[0]).obstacle(self._model, longest)
             or obstacle_in_trial(self._model, self._tokens, self._facts)
         )
 

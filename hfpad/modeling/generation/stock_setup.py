@@ -53,8 +53,8 @@ class StockSetup:
         """The model's keyword for its cache."""
         return next((name for name, value in self.model_inputs.items() if isinstance(value, transformers.Cache)), None)
 
-    def obstacle(self) -> str | None:
-        """What hfpad's loop lacks to do as `generate` would, if anything."""
+    def obstacle(self, model: torch.nn.Module, longest: int) -> str | None:
+        """What hfpad's loop lacks to do as `generate` would for sequences of up to `longest` tokens, if anything."""
         if (mode := self.config.get_generation_mode()) not in ("greedy_search", "sample"):
             return f"it runs {mode.value.replace('_', ' ')}"
         cache: Any = self.model_inputs.get(self.cache_name or "")
@@ -63,6 +63,9 @@ class StockSetup:
         kinds = {type(layer) for layer in cache.layers if not holds_nothing(layer)}
         if not kinds or kinds - {DynamicLayer, DynamicSlidingWindowLayer}:
             return "its cache holds more than keys and values"
+        window = min(getattr(layer, "sliding_window", None) or longest for layer in cache.layers)
+        if longest > window and not _masks_windows(model):  # Stock prefill sees all, and only its steps slide.
+            return f"past {window} tokens, its cache has a window that its masks lack"
         given = {name for name, value in self.model_inputs.items() if not _is_empty(value)}
         if others := given - {*_MODEL_INPUTS, self.cache_name}:
             return f"it takes {min(others)}"
@@ -79,6 +82,13 @@ def has_own_generate(model: torch.nn.Module) -> bool:
 def holds_nothing(layer: object) -> bool:
     """Whether a layer of an empty cache is only a placeholder, as for attention that reads another layer's keys."""
     return getattr(layer, "is_initialized", False)
+
+
+def _masks_windows(model: torch.nn.Module) -> bool:
+    """Whether its code makes masks for a window. Llama's does not, though a stray `sliding_window` cuts its cache."""
+    files = {inspect.getmodule(kind) for each in {*map(type, model.modules())} for kind in each.__mro__}
+    makers = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
+    return any(hasattr(file, maker) for file in files for maker in makers)
 
 
 def _is_empty(value: object) -> bool:
