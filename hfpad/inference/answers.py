@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hfpad.arrays.ragged import Array, Ragged, ranges
+from hfpad.arrays.ragged import Array, Ragged, offsets_of, ranges
 from hfpad.encoding.words import Words
 from hfpad.errors import RowError, check_int
 from hfpad.tasks.question_answering import CONTEXT, no_answer_columns
@@ -20,6 +20,8 @@ Answer = dict[str, Any]
 # With no limit on an answer's length, a window has too many spans to list, and nearly all have no weight. So a span of
 # more than `_SHORT` tokens is listed only if it begins and ends among its window's `_EDGES` likeliest starts and ends.
 _SHORT, _EDGES = 15, 64
+# A long span is often the start of one likely answer and the end of another, so it must win by this much.
+_LONG_PENALTY = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +73,8 @@ class Decoder:
     """Ranks spans by start logit + end logit over all the windows of all documents.
 
     A softmax for each window or document would let those without the answer vote as loudly as the one that has it. Here
-    a span that several windows hold counts once, and one softmax over all spans and "no answer" gives the scores.
+    a span that several windows hold counts once, in the window where it has the most context, and one softmax over all
+    spans and "no answer" gives the scores.
     """
 
     top_k: int = 1
@@ -118,28 +121,32 @@ class Decoder:
 
     def _candidates(self, windows: Scored, context: str, words: Words) -> Candidates:
         no_answer = windows.logits.values[windows.logits.starts + no_answer_columns(windows.sequence_ids)].sum(1).min()
-        starts, stops, logits = _merged(*self._spans(windows, words), np.maximum)
+        starts, stops, logits = _in_best_windows(*self._spans(windows, words))
         total = np.logaddexp.reduce(logits, initial=-np.inf)
         if self.align_to_words:
-            starts, stops, logits = _merged(*words.widened(starts, stops), logits, np.logaddexp)
+            starts, stops, logits = _merged(*words.widened(starts, stops), logits)
         best = np.argsort(-logits, kind="stable")[: self.top_k]
         return Candidates(context, [(logits[i], starts[i], stops[i]) for i in best], total, float(no_answer))
 
-    def _spans(self, windows: Scored, words: Words) -> tuple[Array, Array, Array]:
-        """The characters and score of every run of context tokens, in every window, that is short enough."""
-        tokens = np.flatnonzero(windows.sequence_ids.values == CONTEXT)
-        window_stops = np.cumsum(windows.sequence_ids.like(windows.sequence_ids.values == CONTEXT).row_sums())
+    def _spans(self, windows: Scored, words: Words) -> tuple[Array, Array, Array, Array]:
+        """Each candidate of each window: its start and stop, its logit, and the characters on its shorter side."""
+        is_context, window_of = windows.sequence_ids.values == CONTEXT, windows.logits.row_numbers()
+        tokens, edges = np.flatnonzero(is_context), offsets_of(windows.sequence_ids.like(is_context).row_sums())
         places = np.arange(len(tokens))
-        reach = np.minimum(window_stops[windows.logits.row_numbers()[tokens]] - places, self.max_answer_len or _SHORT)
+        reach = np.minimum(edges[window_of[tokens] + 1] - places, self.max_answer_len or _SHORT)
         first, last = np.repeat(tokens, reach), tokens[ranges(places, reach)]
         characters, logits = windows.offset_mapping.values, windows.logits.values.astype(np.float64)
+        scores = logits[first, 0] + logits[last, 1]
         if self.max_answer_len is None:
-            longer = [_long_spans(own, logits) for own in np.split(tokens, window_stops[:-1])]
-            first, last = np.concatenate([(first, last), *longer], 1)
+            longer = np.concatenate([_long_spans(own, logits) for own in np.split(tokens, edges[1:-1])], 1)
+            first, last = np.concatenate([(first, last), longer], 1)
+            scores = np.append(scores, logits[longer[0], 0] + logits[longer[1], 1] - _LONG_PENALTY)
 
         starts, stops = words.trimmed(characters[first, 0], characters[last, 1])
+        opening, closing = tokens[edges[window_of[first]]], tokens[edges[window_of[first] + 1] - 1]
+        margins = np.minimum(starts - characters[opening, 0], characters[closing, 1] - stops)
         has_text = starts < stops
-        return starts[has_text], stops[has_text], (logits[first, 0] + logits[last, 1])[has_text]
+        return starts[has_text], stops[has_text], scores[has_text], margins[has_text]
 
 
 def _long_spans(tokens: Array, logits: Array) -> Array:
@@ -149,14 +156,25 @@ def _long_spans(tokens: Array, logits: Array) -> Array:
     return np.stack([starts[firsts], ends[lasts]])
 
 
-def _merged(starts: Array, stops: Array, scores: Array, combine: np.ufunc) -> tuple[Array, Array, Array]:
-    """One score for each distinct span."""
-    if not len(scores):
-        return starts, stops, scores
+def _in_best_windows(starts: Array, stops: Array, scores: Array, margins: Array) -> tuple[Array, Array, Array]:
+    """Each distinct span, with its score where its margin is widest. Of several there, the highest."""
+    order, firsts = _equal_spans(starts, stops)
+    widest = np.repeat(np.maximum.reduceat(margins[order], firsts), np.diff(firsts, append=len(order)))
+    scores = np.where(margins[order] == widest, scores[order], -np.inf)
+    return starts[order[firsts]], stops[order[firsts]], np.maximum.reduceat(scores, firsts)
+
+
+def _merged(starts: Array, stops: Array, scores: Array) -> tuple[Array, Array, Array]:
+    """Each distinct span, with the log-sum-exp of its scores."""
+    order, firsts = _equal_spans(starts, stops)
+    return starts[order[firsts]], stops[order[firsts]], np.logaddexp.reduceat(scores[order], firsts)
+
+
+def _equal_spans(starts: Array, stops: Array) -> tuple[Array, Array]:
+    """The order that puts equal spans together, and where each run of them begins in it."""
     keys = starts << 32 | stops
     order = np.argsort(keys, kind="stable")
-    firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))
-    return starts[order[firsts]], stops[order[firsts]], combine.reduceat(scores[order], firsts)
+    return order, np.flatnonzero(np.diff(keys[order], prepend=-1))
 
 
 def empty_answer() -> Answer:

@@ -51,7 +51,9 @@ def test_equals_the_obvious_search(seed, size, longest, may_decline):
             for last in context:
                 if 0 <= last - first < longest:
                     span = row["offset_mapping"][first][0], row["offset_mapping"][last][1]
-                    best[span] = max(best.get(span, -math.inf), start[first] + end[last])
+                    margin = min(first - context[0], context[-1] - last)
+                    best[span] = max(best.get(span, (-1,)), (margin, start[first] + end[last]))
+    best = {span: logit for span, (_, logit) in best.items()}
     best[0, 0] = min(starts[:, 0] + ends[:, 0])
     total = sum(map(math.exp, best.values()))
     expected = {span: math.exp(score) / total for span, score in best.items() if may_decline or span != (0, 0)}
