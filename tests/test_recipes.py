@@ -91,6 +91,18 @@ def test_fine_tuning(run, recipe, model, figure):
     assert PolicyTokenizer.from_pretrained("out").policy.max_length
 
 
+def test_spans_from_a_doccano_export_to_the_entities_of_a_long_text(run, tmp_path):
+    texts = ["so " * before + "Ida ran" + " so" * (7 - before) for before in range(8)] * 3
+    lines = [json.dumps({"text": text, "label": [[text.index("Ida"), text.index(" ran"), "PER"]]}) for text in texts]
+    (tmp_path / "export.jsonl").write_text("\n".join(lines))
+    (tmp_path / "new.txt").write_text("so so Ida ran so so " * 5)
+    (tmp_path / "short.yaml").write_text("{max_length: 10, windows: {stride: 4}}")
+    options = ["--tag", "new.txt", "--config", "short.yaml", "--max-steps", "25", "--learning-rate", "0.01"]
+    scores, *entities = run("spans.py", ["bert"], "export.jsonl", *options)
+    assert scores["f1"] == 1
+    assert [(each["word"], each["start"]) for each in entities] == [("Ida", start) for start in range(6, 100, 20)]
+
+
 def test_answer(run, tmp_path):
     qas = [{"question": "What?", "answers": [{"text": "Chai", "answer_start": 0}]}]
     (tmp_path / "squad.json").write_text(json.dumps({"data": [{"paragraphs": [{"context": TEXTS[0], "qas": qas}]}]}))
