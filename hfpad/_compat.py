@@ -101,6 +101,13 @@ def skip_code(code: CodeType) -> None:
     torch._dynamo.eval_frame.skip_code(code)
 
 
+def has_compiled_call(module: torch.nn.Module) -> bool:
+    """Whether `module.compile()` was called, or its `forward` came from `torch.compile`. Neither has a public sign."""
+    forward = vars(module).get("forward")
+    is_compiled = hasattr(forward, "_torchdynamo_orig_callable") and not getattr(forward, "_torchdynamo_disable", False)
+    return is_compiled or module._compiled_call_impl is not None
+
+
 def as_plain_tensors() -> contextlib.AbstractContextManager[None]:
     """Inside `__torch_function__`, run an operation without coming back there."""
     import torch

@@ -6,6 +6,7 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from hfpad.encoding.holder import setup_of
 from hfpad.encoding.setup import Setup, model_limit
 from hfpad.encoding.texts import as_list
 from hfpad.errors import HfpadError, check_int, count, warn
-from hfpad.inference.id_prompts import id_rows, is_id, refuse_padding
+from hfpad.inference.id_prompts import holds_numbers, id_rows, refuse_padding, without_arrays
 from hfpad.inference.runner import ACCELERATOR_TOKENS, CPU_TOKENS, Runner, numbered_by
 from hfpad.modeling.facts.model_facts import ModelFacts, unwrap
 from hfpad.modeling.generation.arguments import GenerationOptions
@@ -31,7 +32,6 @@ from hfpad.planning.prefix_trees import MOST_COPIES
 from hfpad.planning.schedule import Capacity
 from hfpad.policies import Policy
 from hfpad.tasks.base import Rows
-from hfpad.tasks.examples import as_python
 from hfpad.tasks.generation_prompts import prompt_rows, template_arguments
 from hfpad.tokenizer import as_hfpad_tokenizer
 
@@ -85,7 +85,7 @@ def generate(
     new_tokens = check_int("max_new_tokens", options["max_new_tokens"] or options["max_length"])
     listed, is_one = _listed(prompts)
     are_lists = bool(listed) and isinstance(listed[0], list | tuple)
-    are_ids = are_lists and is_id(next((each[0] for each in listed if isinstance(each, list | tuple) and each), None))
+    are_ids = are_lists and holds_numbers(listed)
     is_chat = are_lists and not are_ids
     tools, template_kwargs = template_arguments(tools, template_kwargs, len(listed), is_chat=is_chat)
     if are_ids:
@@ -177,9 +177,8 @@ class _Generator:
 
 def _listed(prompts: Any) -> tuple[list[Any], bool]:
     """The prompts as a list, with arrays as lists; and whether only one was given, and not in a list."""
-    listed = as_list(prompts, "prompts")
-    listed = as_python(listed) if listed and hasattr(listed[0], "tolist") else listed
-    if listed and (isinstance(listed[0], Mapping) or is_id(listed[0])):
+    listed = [*map(without_arrays, as_list(prompts, "prompts"))]
+    if listed and isinstance(listed[0], Mapping | Integral):
         return [listed], True
     return listed, isinstance(prompts, str)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from numbers import Integral
+from numbers import Integral, Number
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,20 @@ from hfpad.encoding.template import Slot, Template
 from hfpad.errors import HfpadError, RowError, cite
 from hfpad.planning.cuts import plan_cuts
 from hfpad.tasks.base import Rows
-from hfpad.tasks.examples import Examples
+from hfpad.tasks.examples import Examples, as_python
 
 _AS_GIVEN = Template((Slot(text=0),))
 
 
-def is_id(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
+def holds_numbers(prompts: list[Any]) -> bool:
+    """Whether the first list that is not empty begins with a number, and so is meant as ids and not as a chat."""
+    return isinstance(next((each[0] for each in prompts if isinstance(each, list | tuple) and each), None), Number)
+
+
+def without_arrays(prompt: Any) -> Any:
+    """An array or a tensor, or a list of their elements, as a list. Anything else stays as it is."""
+    [prompt] = as_python([prompt]) if hasattr(prompt, "tolist") else [prompt]
+    return as_python(prompt) if isinstance(prompt, list | tuple) and prompt and hasattr(prompt[0], "tolist") else prompt
 
 
 def refuse_padding(prompts: list[Any], pad_id: int) -> None:
@@ -47,9 +54,13 @@ def id_rows(prompts: list[Any], encoder: Encoder) -> Rows:
     return Rows(plan.source, {"input_ids": cut}, encoded.costs())
 
 
+def _is_id(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and 0 <= int(value) < 2**31
+
+
 def _checked(prompt: Any) -> Array:
     if not isinstance(prompt, list | tuple) or not prompt:
         raise HfpadError(f"is {cite(prompt)}. Where prompts are token ids, each must be a list of one or more.")
-    if wrong := [value for value in prompt if not (is_id(value) and 0 <= value < 2**31)]:
+    if wrong := [value for value in prompt if not _is_id(value)]:
         raise HfpadError(f"holds {cite(wrong[0])}, which is not a token id. Give whole numbers from 0 up.")
     return np.array(prompt, np.int32)

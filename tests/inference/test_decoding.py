@@ -206,6 +206,19 @@ def test_an_activated_lora_keeps_the_stock_loop():
     )
 
 
+@pytest.mark.parametrize("part", ["forward", "layer", "layer in place"])
+def test_a_compiled_model_keeps_the_stock_loop(part):
+    model = copy.deepcopy(tried())
+    if part == "forward":
+        model.forward = torch.compile(model.forward, backend="eager", fullgraph=True)
+    elif part == "layer":
+        model.model.layers[0] = torch.compile(model.model.layers[0], backend="eager")
+    else:
+        model.model.layers[0].compile(backend="eager")
+    with torch.compiler.set_stance("force_eager"):  # Compiling would take seconds.
+        generated(model, PROMPTS[:2], in_own_loop=False, **GREEDY)
+
+
 def test_a_model_that_the_trial_finds_different_keeps_the_stock_loop():
     model = build("llama", "CausalLM")
     model.model.norm.register_forward_hook(lambda _, args, states: states + states.mean(1, keepdim=True))
@@ -384,7 +397,11 @@ def test_progress_counts_prompts_and_tokens(monkeypatch):
     assert calls[-1][1] == f"{sum(len(ids) for each in found for ids in each)} new tokens"
 
 
-@pytest.mark.parametrize("convert", [list, tuple, np.array, torch.tensor, lambda rows: [*map(torch.tensor, rows)]])
+def mixed_containers(rows):
+    return [list(torch.tensor(rows[0])), np.array(rows[1])]
+
+
+@pytest.mark.parametrize("convert", [list, tuple, np.array, torch.tensor, mixed_containers])
 def test_ids_in_any_container_give_what_their_texts_give(convert):
     texts = ["t10 t11", "t10 t12"]
     expected = hfpad.generate(tried(), TOK, texts, **GREEDY)
@@ -407,6 +424,7 @@ def test_ids_that_are_too_long_are_cut_as_their_text_is():
         ([[10], "t10"], "Row 1 of column 'prompts' is 't10'. Where prompts are token ids"),
         ([[10], [11, -100]], "Row 1 of column 'prompts' holds -100, which is not a token id"),
         ([[10], [11, 1.5]], "holds 1.5"),
+        (torch.tensor([[10.0, 11.0]]), "Row 0 of column 'prompts' holds 10.0"),
         ([[10], [200]], "Row 1 has the id 200, and the model has 200 embeddings"),
         ([[200], [10]], "Row 0 has the id 200, and the model has 200 embeddings"),
         (torch.tensor([[10, 11], [PAD, 12]]), "Row 1 of column 'prompts' seems to be padded"),

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import transformers
 
+from hfpad import _compat
 from hfpad.arrays.ragged import Ragged
 from hfpad.modeling.facts.model_facts import ModelFacts, unwrap
 from hfpad.modeling.facts.structure import has_activated_lora
@@ -35,6 +36,8 @@ def obstacle_in_structure(model: torch.nn.Module, facts: ModelFacts) -> str | No
         return "it cannot be told where a row begins"
     if has_own_generate(model):
         return "it has a generate of its own"
+    if any(map(_compat.has_compiled_call, inner.modules())):  # Each shape of pass would be compiled, if any could be.
+        return "it is compiled"
     if torch.distributed.is_available() and torch.distributed.is_initialized() and _is_sharded(model):
         return "all ranks must run it in step"
     return None
