@@ -111,7 +111,7 @@ class Spans(Task):
         labels = {label for split in splits for label in self.for_columns(list_columns(split))._labels_in(split)}
         if OUTSIDE in labels:
             raise HfpadError(f"Some spans are labelled {OUTSIDE!r}, which stands for no entity. Remove or rename them.")
-        return replace(self, label_names=names_among(self.spans, labels) or None)
+        return replace(self, label_names=names_among(self.spans, labels) or (OUTSIDE,))
 
     def default_policy(self, max_length: int | None, model_limit: int | None) -> Policy | None:
         limit = model_limit if max_length is None else max_length

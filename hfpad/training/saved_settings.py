@@ -69,7 +69,7 @@ def _word_rule(dataset: Any, record: Record | None, tokenizer: Any, inherited: W
         rule = WordRule.learn(_sentences(dataset, tokenizer)) if can_learn else WordRule(all_pieces)
         return replace(rule, task=record.task.name)
     all_pieces = _labels_all_pieces(dataset, tokenizer) if can_decode else None
-    if all_pieces:
+    if all_pieces or (all_pieces is None and record):  # `tasks.Custom` labels all the tokens of a piece of text.
         return WordRule(all_pieces=True)
     is_outdated = inherited is not None and inherited.all_pieces and all_pieces is False
     return None if inherited is None or is_outdated else replace(inherited, task=None)
@@ -94,7 +94,7 @@ def _labels_all_pieces(dataset: Any, tokenizer: Any) -> bool | None:
     votes = Counter[bool]()
     for (pair, count), first, text in zip(pairs.items(), firsts, both, strict=True):
         junction = text[len(first) - 1 : len(first) + 1]
-        if len(junction) == 2 and text.startswith(first) and junction.isalpha():
+        if len(junction) == 2 and text.startswith(first) and junction.isalnum():
             votes[pair[2]] += count
     return votes[True] > votes[False] if votes else None
 

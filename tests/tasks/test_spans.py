@@ -156,6 +156,10 @@ def test_a_span_that_cannot_be_a_label_is_counted_and_not_trained_as_outside(spa
     assert (Ledger.of(prepared).spans_lost, tags_of(prepared)) == (1, tags)
 
 
+def test_texts_without_any_span_are_all_outside():
+    assert (tags_of(prepare("No", [])), decoded(prepare("No", []))) == (". O .", [[]])
+
+
 def test_repeats_and_selected_spaces_lose_nothing():
     assert decoded(prepare(TEXT, [(0, 4, "PER"), (0, 3, "PER"), (10, 19, "LOC")])) == [SPANS]
 

@@ -7,7 +7,7 @@ import transformers
 
 import hfpad
 from hfpad import HfpadError, Policy, Windows, tasks
-from tests.support import tiny
+from tests.support import stock, tiny
 from tests.training.documents import CLASSES, TAGS, documents, trainer_for
 from tests.training.jobs import arguments
 
@@ -114,17 +114,17 @@ def test_the_pipeline_reads_the_windows_of_training_unless_told_otherwise(tmp_pa
 
 
 def test_a_tokenizers_own_policy_comes_before_that_of_training(tmp_path):
-    model, stock = reloaded(trainer_for("spans", tmp_path))
-    own, text = hfpad.PolicyTokenizer(stock, Policy(20, windows=Windows(2))), documents()[1]["text"]
-    assert widths_run(model, lambda: hfpad.tag(model, stock, text)) == 12
+    model, plain = reloaded(trainer_for("spans", tmp_path))
+    own, text = hfpad.PolicyTokenizer(plain, Policy(20, windows=Windows(2))), documents()[1]["text"]
+    assert widths_run(model, lambda: hfpad.tag(model, plain, text)) == 12
     assert widths_run(model, lambda: hfpad.tag(model, own, text)) == 20
 
 
 def test_a_tagger_that_was_trained_on_short_texts_still_reads_a_long_one_whole(tmp_path):
-    model, stock = reloaded(trainer_for("spans", tmp_path, Policy(50)))
+    model, plain = reloaded(trainer_for("spans", tmp_path, Policy(50)))
     text = " ".join(documents()["text"])
-    assert hfpad.tag(model, stock, text) == hfpad.tag(
-        model, hfpad.PolicyTokenizer(stock, Policy(50, windows=Windows(12))), text
+    assert hfpad.tag(model, plain, text) == hfpad.tag(
+        model, hfpad.PolicyTokenizer(plain, Policy(50, windows=Windows(12))), text
     )
 
 
@@ -134,15 +134,25 @@ def test_an_adapter_keeps_the_settings_too(tmp_path):
     hfpad.Trainer(lora, first.args, None, first.train_dataset, None, first.processing_class).save_model()
     base = trainer_for("spans", tmp_path / "base").model
     del base.config.hfpad_policy, base.config.hfpad_words
-    served, stock = peft.PeftModel.from_pretrained(base, tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    served, plain = peft.PeftModel.from_pretrained(base, tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
     texts = documents()["text"][:]
-    assert hfpad.tag(served, stock, texts) == rounded(hfpad.tag(lora, first.processing_class, texts))
+    assert hfpad.tag(served, plain, texts) == rounded(hfpad.tag(lora, first.processing_class, texts))
 
 
-def test_a_custom_task_that_labels_every_piece_is_served_so(tmp_path):
+@pytest.mark.parametrize("texts", [TEXTS, ["only whole words"]])
+def test_a_custom_task_that_labels_every_piece_is_served_so(texts, tmp_path):
     model, tok = tiny("bert", "ForTokenClassification", id2label=dict(enumerate(TAGS)))
     task = tasks.Custom(lambda row: [(row["text"], 1)], reads=["text"], kind="token_classification")
-    rows = tok.prepare(datasets.Dataset.from_dict({"text": TEXTS}), task)
+    rows = tok.prepare(datasets.Dataset.from_dict({"text": texts}), task)
     unknown = hfpad.tag(model, tok, TEXTS)
     saved = reloaded(hfpad.Trainer(model, arguments(tmp_path), train_dataset=rows, processing_class=tok))
     assert hfpad.tag(*saved, TEXTS) == rounded(hfpad.tag(model, tok, TEXTS, all_pieces=True)) != unknown
+
+
+@pytest.mark.parametrize("all_pieces", [True, False])
+def test_rows_that_prepare_did_not_make_show_whether_every_piece_has_a_label(all_pieces, tmp_path):
+    model, tok = tiny("bert", "ForTokenClassification")
+    ids = stock("bert")(TEXTS[0])["input_ids"]
+    labels = [-100 if piece[0] == "#" and not all_pieces else 1 for piece in stock("bert").convert_ids_to_tokens(ids)]
+    hfpad.Trainer(model, arguments(tmp_path), None, [{"input_ids": ids, "labels": labels}], None, tok)
+    assert getattr(model.config, "hfpad_words", None) == ({"all_pieces": True} if all_pieces else None)
