@@ -24,6 +24,7 @@ from tests.modeling.families import END, PAD, START, build, word_tokenizer
 from tests.modeling.flat_support import TREE, distinct_tokens
 from tests.modeling.support import forward_passes, generated_alone, stock_loop_reasons
 from tests.planning.trees import prompt_trees
+from tests.support import skip_if_old
 
 PROMPTS = [row["input_ids"] for row in TREE] + [[START], [10]]
 STOPS = list(range(100, 130))
@@ -271,8 +272,9 @@ def test_a_prefix_is_computed_once_across_batches():
 
 
 def sampled(seed, prompts=PROMPTS[:4], **options):
+    model = tried()  # Building it draws random numbers.
     torch.manual_seed(seed)
-    return ids_of(generated(tried(), prompts, **{**SAMPLING, **options}))
+    return ids_of(generated(model, prompts, **{**SAMPLING, **options}))
 
 
 def test_a_seed_repeats_the_samples_under_any_budget():
@@ -349,13 +351,16 @@ def test_running_out_of_memory_changes_no_output(when, caplog):
 def test_the_stock_loop_survives_running_out_of_memory():
     with out_of_memory(tried(), lambda rows, *_: rows > 2):
         found = generated(tried(), PROMPTS[:5], in_own_loop=False, use_cache=False, **GREEDY)
+        samples = generated(tried(), PROMPTS[0], in_own_loop=False, use_cache=False, **SAMPLING)
     assert_as_alone(tried(), found, PROMPTS[:5], **GREEDY)
+    assert len({*map(tuple, ids_of(samples))}) == 3
 
 
 @pytest.mark.usefixtures("_no_collection")
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}])
 def test_a_prompt_that_cannot_fit_is_named(options, monkeypatch):
     monkeypatch.setattr(runner, "BLOCK_ROWS", 2)
+    hfpad.generate(tried(), TOK, [[10], [11]], **GREEDY, **options)  # for the trial, whose rows are longer than 20
     with (
         out_of_memory(tried(), lambda _, columns, __: columns > 20),
         pytest.raises(HfpadError, match=r"Row 3 of column 'prompts' does not fit in memory even alone, with 24 tokens"),
@@ -453,6 +458,7 @@ class Transfers(TorchFunctionMode):
 
 
 def test_waiting_for_the_device_does_not_grow_with_the_rows_or_the_layers():
+    skip_if_old(True, "no_repeat_ngram_size itself copies each row to the host")
     options = {"max_new_tokens": 3, "min_new_tokens": 3, "repetition_penalty": 2.0, "no_repeat_ngram_size": 2}
 
     def transfers(model, rows):

@@ -85,7 +85,7 @@ class Continuations:
         return parts + parts[-1:] * (int(most) - len(parts))
 
     def _within_memory(self, rows: list[int], inputs: Inputs, **overrides: Any) -> list[list[Output]]:
-        """`_continued`, on the halves of a batch that is too large."""
+        """`_continued`, on the halves of a batch that is too large, or of the samples of one prompt."""
         if self._options["synced_gpus"]:
             return self._continued(inputs, overrides)
         if len(rows) == 1 or len(rows) * self._logits_kept <= _MOST_LOGITS:
@@ -95,6 +95,11 @@ class Continuations:
                 if not is_out_of_memory(error):
                     raise
             release_memory()
+        samples = overrides.get("num_return_sequences", self._options.samples)
+        if len(rows) == 1 and samples > 1 and not self._options.is_changed("num_beams"):
+            halves = (samples // 2, samples - samples // 2)
+            [some], [others] = (self._within_memory(rows, inputs, num_return_sequences=each) for each in halves)
+            return [some + others]
         if len(rows) == 1:
             size = f"{int(inputs['attention_mask'].sum()):,} tokens and max_new_tokens={self._options.new_tokens}"
             raise RowError(rows, f"does not fit in memory even alone, with {size}. Lower one of them.", "prompts")
