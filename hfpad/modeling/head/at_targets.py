@@ -23,7 +23,7 @@ _CERTAIN = 1e4
 
 
 @contextlib.contextmanager
-def loss_only(model: PreTrainedModel, head: Head) -> Iterator[None]:
+def loss_only(model: PreTrainedModel, head: Head, weights: torch.Tensor | None = None) -> Iterator[None]:
     """For a while, this thread's calls of the model with labels give its own loss and no logits.
 
     The model's own `forward` still runs, inside whatever wraps it, such as PEFT, autocast or DDP:
@@ -31,8 +31,11 @@ def loss_only(model: PreTrainedModel, head: Head) -> Iterator[None]:
     1. It is given two made-up labels in place of the batch's.
     2. Its output layer takes the cross-entropy at the real targets, and returns logits that predict the two perfectly.
     3. The model's loss is then only what it adds to the cross-entropy, such as a router's loss. The two are summed.
+
+    Args:
+        weights: One for each label. The cross-entropy is then their weighted mean.
     """
-    call = _Call(head)
+    call = _Call(head, weights=weights)
     with replaced_forward(head.layer, call.run_layer), replaced_forward(model, call.run_model):
         yield
 
@@ -52,13 +55,14 @@ class _Call:
     head: Head
     skips_layer: bool = False
     labels: torch.Tensor | None = None
+    weights: torch.Tensor | None = None
     result: torch.Tensor | None = None
 
     @uncompiled
     def run_layer(self, forward: Callable[..., torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
         if not self.skips_layer:
             return forward(hidden)
-        self.result = hidden if self.labels is None else self.head.loss(hidden, self.labels)
+        self.result = hidden if self.labels is None else self.head.loss(hidden, self.labels, self.weights)
         logits = torch.full((1, 2, self.head.shape[0]), -_CERTAIN, device=hidden.device)
         logits[..., 0] = _CERTAIN
         return logits

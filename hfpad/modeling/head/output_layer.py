@@ -76,24 +76,32 @@ class Head:
         size = max(CHUNK_LOGITS // self.shape[0], min(self.shape[1], _WIDE_CHUNK_ROWS))
         return (slice(start, start + size) for start in range(0, max(rows, 1), size))
 
-    def loss(self, hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        """A batch's mean cross-entropy. As in the models, it is NaN without targets, and the gradient is then zero."""
+    def loss(self, hidden: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
+        """A batch's mean cross-entropy. As in the models, it is NaN without targets, and the gradient is then zero.
+
+        Args:
+            weights: One for each label, for a weighted mean. A label of weight 0 costs nothing.
+        """
+        if weights is not None:  # A learned prompt's columns come first, and have none.
+            weights = F.pad(weights.to(hidden.device), (labels.shape[-1] - weights.shape[-1], 0))
+            labels = labels.to(hidden.device).where(weights > 0, IGNORE)
+            weights = weights[..., self.shift :][labels[..., self.shift :] != IGNORE]
         hidden, targets = self.at_targets(hidden, labels)
+        weights = torch.ones(len(targets), device=hidden.device) if weights is None else weights
         chunks, dtype = list(self.chunks(len(targets))), _dtype_of_products(hidden)
+        parts = ((hidden[rows], targets[rows], weights[rows]) for rows in chunks)
         if len(chunks) == 1 or not torch.is_grad_enabled():
-            total: Any = sum(self._summed_loss(hidden[rows], targets[rows]) for rows in chunks)
+            total: Any = sum(self._summed_loss(*part) for part in parts)
         elif self._is_linear and dtype != torch.float16:  # whose gradients underflow until the loss is scaled
             apply: Any = _LinearLoss.apply
-            total = apply(self, dtype, targets, hidden, self.layer.weight, self.layer.bias)
+            total = apply(self, dtype, targets, weights, hidden, self.layer.weight, self.layer.bias)
         else:
-            total = sum(
-                checkpoint(self._summed_loss, hidden[rows], targets[rows], use_reentrant=False) for rows in chunks
-            )
-        return total / len(targets) if len(targets) else total + torch.nan
+            total = sum(checkpoint(self._summed_loss, *part, use_reentrant=False) for part in parts)
+        return total / weights.sum().to(total.device) if len(targets) else total + torch.nan
 
-    def _summed_loss(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    def _summed_loss(self, hidden: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         logits = self.logits(hidden)
-        return F.cross_entropy(logits, targets.to(logits.device), reduction="sum")
+        return (F.cross_entropy(logits, targets.to(logits.device), reduction="none") * weights.to(logits.device)).sum()
 
     @property
     def _is_linear(self) -> bool:
@@ -115,11 +123,11 @@ class _LinearLoss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, head: Head, dtype: torch.dtype, targets: torch.Tensor, *inputs: Any) -> torch.Tensor:
-        """The inputs are the hidden states, the weight and the bias."""
-        ctx.save_for_backward(targets, *inputs)
-        ctx.compute = partial(_linear_loss, head, dtype, ctx.needs_input_grad[3:])
-        total, ctx.gradients = ctx.compute(targets, *inputs)
+    def forward(ctx: Any, head: Head, dtype: torch.dtype, *inputs: Any) -> torch.Tensor:
+        """The inputs are the targets, their weights, the hidden states, and the layer's weight and bias."""
+        ctx.save_for_backward(*inputs)
+        ctx.compute = partial(_linear_loss, head, dtype, ctx.needs_input_grad[4:])
+        total, ctx.gradients = ctx.compute(*inputs)
         return total
 
     @staticmethod
@@ -127,11 +135,16 @@ class _LinearLoss(torch.autograd.Function):
     def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         """Scale the stored gradients in place, as they are too large to copy. A second call computes them again."""
         gradients, ctx.gradients = ctx.gradients or ctx.compute(*ctx.saved_tensors)[1], None
-        return None, None, None, *(None if gradient is None else gradient.mul_(scale) for gradient in gradients)
+        return *[None] * 4, *(None if gradient is None else gradient.mul_(scale) for gradient in gradients)
 
 
 def _linear_loss(
-    head: Head, dtype: torch.dtype, needs_gradient: Sequence[bool], targets: torch.Tensor, *inputs: Any
+    head: Head,
+    dtype: torch.dtype,
+    needs_gradient: Sequence[bool],
+    targets: torch.Tensor,
+    weights: torch.Tensor,
+    *inputs: Any,
 ) -> tuple[torch.Tensor, tuple[torch.Tensor | None, ...]]:
     """The summed cross-entropy, with products in `dtype`, and its gradient for each of the inputs that needs one."""
     wide, chunks = torch.promote_types(dtype, torch.float32), list(head.chunks(len(targets)))
@@ -143,27 +156,28 @@ def _linear_loss(
     total, buffer = hidden.new_zeros((), dtype=wide), hidden.new_empty(chunks[0].stop, len(weight))
     for rows in chunks:
         raw = torch.mm(hidden[rows], weight.T, out=buffer[: len(targets[rows])])
-        loss, of_raw = _loss_and_gradient(raw if bias is None else raw.add_(bias), targets[rows], head)
-        total += loss
+        losses, of_raw = _loss_and_gradient(raw if bias is None else raw.add_(bias), targets[rows], head)
+        each = weights[rows, None].to(wide)  # They scale the narrow matrices, and never the logits.
+        total += (losses * each[:, 0]).sum()
         if of_hidden is not None:
-            of_hidden[rows] = of_raw @ weight
+            of_hidden[rows] = (of_raw @ weight) * each
         if of_weight is not None and dtype == wide:
-            of_weight.addmm_(of_raw.T, hidden[rows])
+            of_weight.addmm_(of_raw.T, hidden[rows] * each)
         elif of_weight is not None:
-            of_weight += of_raw.T @ hidden[rows]
+            of_weight += of_raw.T @ (hidden[rows] * each).to(dtype)
         if of_bias is not None:
-            of_bias += of_raw.sum(0, dtype=wide)
+            of_bias += (of_raw.T @ each.to(dtype))[:, 0]
     return total, (of_hidden, None if of_weight is None else of_weight.to(inputs[1].dtype), of_bias)
 
 
 def _loss_and_gradient(raw: torch.Tensor, targets: torch.Tensor, head: Head) -> tuple[torch.Tensor, torch.Tensor]:
-    """The summed cross-entropy of a layer's output, and its gradient, which may overwrite that output."""
+    """The cross-entropies of a layer's output, and the gradient of their sum, which may overwrite that output."""
     if head.steps or raw.dtype.itemsize < 4:
         with torch.enable_grad():
-            loss = F.cross_entropy(head.finish(raw := raw.detach().requires_grad_()), targets, reduction="sum")
-        return loss.detach(), torch.autograd.grad(loss, raw)[0]
-    loss = F.nll_loss(torch.log_softmax(raw, -1, out=raw), targets, reduction="sum")
-    return loss, raw.exp_().scatter_add_(1, targets[:, None], raw.new_full((len(raw), 1), -1))
+            losses = F.cross_entropy(head.finish(raw := raw.detach().requires_grad_()), targets, reduction="none")
+            return losses.detach(), torch.autograd.grad(losses.sum(), raw)[0]
+    losses = F.nll_loss(torch.log_softmax(raw, -1, out=raw), targets, reduction="none")
+    return losses, raw.exp_().scatter_add_(1, targets[:, None], raw.new_full((len(raw), 1), -1))
 
 
 def _dtype_of_products(hidden: torch.Tensor) -> torch.dtype:
