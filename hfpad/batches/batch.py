@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from transformers import BatchEncoding
@@ -37,6 +37,7 @@ class Batch(BatchEncoding):
     _encodings = _n_sequences = None
     real_tokens: int | None = None
     made_layout: BatchLayout | None = None
+    first_rows: Sequence[Any] = ()  # a stream's, on their way from a worker to the loader
 
     def __init__(
         self,

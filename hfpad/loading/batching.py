@@ -43,6 +43,8 @@ class Batching:
         foreign_policy: How the collator pads, if it is not hfpad's.
         headroom: From 1, for `max_tokens` as it is, down to 0, for the least budget that every row fits in.
         assumes_world_size: Whether `world_size` was read from `torch.distributed`, which may be started later.
+        global_batch_size: If set, a batch is this rank's whole share of a step of so many examples.
+        first_rows: How many of a stream's rows to hand over with its first batch.
     """
 
     batch_size: int | None
@@ -59,10 +61,20 @@ class Batching:
     foreign_policy: Policy | None = None
     headroom: float = 1
     assumes_world_size: bool = False
+    global_batch_size: int | None = None
+    first_rows: int = 0
+
+    @property
+    def counts_real_tokens(self) -> bool:
+        """Whether padding is left out of the budget."""
+        return (self.foreign_policy or self.policy).padding.strategy == "free"
 
     def sampler(self, rows: Any) -> EpochSampler:
         """A sampler over a dataset or a list of rows. Their lengths are read only if they are needed."""
         dealing: Any = {"shuffle": self.shuffle, "seed": self.seed, "rank": self.rank, "world_size": self.world_size}
+        if self.global_batch_size:
+            examples = np.arange(len(rows)) if (found := example_groups(rows)) is None else found
+            return EpochSampler(Plan.by_step(examples, self.global_batch_size, self.world_size), **dealing)
         if not self.by_length:
             assert self.batch_size is not None
             identity = {**identity_of(np.zeros(0), Budget(self.batch_size)), "rows": len(rows)}

@@ -27,11 +27,13 @@ class Measure:
         main_input: The column that holds the sequence, with time as its first axis; or what finds it in a row.
         length_column: A column of lengths, for a dataset whose rows are only made when they are read.
         pair_limit: The length at which the collator cuts the two sequences of a preference pair.
+        collate: A collator that may make the ids itself. Rows that have none are collated alone, to be measured.
     """
 
     main_input: str | Callable[[Any], str] = "input_ids"
     length_column: str = "length"
     pair_limit: int | None = None
+    collate: Callable[[Any], Mapping[str, Any]] | None = None
 
     def __call__(self, rows: Any) -> tuple[Array, int]:
         """The length of each row's longest sequence, and how many sequences a row becomes in a batch."""
@@ -52,7 +54,21 @@ class Measure:
         if choices:
             cells = (_cell(rows, number, "input_ids") for number in range(len(rows)))
             return np.array([max(map(len, cell)) for cell in cells], np.int64), choices
+        if is_text and self.collate and isinstance(first, Mapping) and name not in first and self._shapes(first):
+            shapes = [self._shapes(rows[number]) for number in range(len(rows))]
+            widths = [max(width for _, width in each) for each in shapes]
+            return np.array(widths, np.int64), max(sum(count for count, _ in each) for each in shapes)
         return lengths_in(rows, name), 1
+
+    def _shapes(self, row: Mapping[str, Any]) -> list[tuple[int, ...]]:
+        """Those of the ids that the collator makes of a row, such as `chosen_input_ids`. Each has its prompt."""
+        assert self.collate is not None
+        try:
+            batch = self.collate([dict(row)])
+        except (KeyError, ValueError):  # It needs ids too.
+            return []
+        names = ["input_ids"] if "input_ids" in batch else [name for name in batch if name.endswith("_input_ids")]
+        return [np.shape(batch[name]) for name in names if not name.startswith("prompt") and np.ndim(batch[name]) == 2]
 
     def checksum(self, rows: Iterable[Any]) -> int:
         """A checksum of these rows in this order."""

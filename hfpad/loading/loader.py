@@ -112,7 +112,12 @@ class Loader(torch.utils.data.DataLoader[Any]):
     """The loader of `make_loader` and the Trainers. Each pass over it is the next epoch.
 
     Lightning builds a loader again from its attributes, so `__init__` takes just those. Make one with `Loader.of`.
+
+    Attributes:
+        first_rows: Some rows of a stream, once its first batch was read, if `Batching.first_rows` asks for them.
     """
+
+    first_rows: Sequence[Any] = ()
 
     def __init__(
         self, dataset: Any, *, epochs: EpochSampler | StreamSource, batching: Batching, **options: Any
@@ -186,13 +191,17 @@ class Loader(torch.utils.data.DataLoader[Any]):
 
     def _stream_from(self, first: int) -> Iterator[Batch]:
         """A stream's batches after so many, which must be those that the loaded state had seen."""
-        batches = self._batches()
+        batches = map(self._without_first_rows, self._batches())
         checksum = sum(batch.buffer_checksum or 0 for batch in islice(batches, first))
         if first and checksum != self._loaded_checksum:
             raise changed_run("other data, or a stream in another order")
         for batch in batches:
             self._checksum = checksum = checksum + (batch.buffer_checksum or 0)
             yield batch
+
+    def _without_first_rows(self, batch: Batch) -> Batch:
+        self.first_rows, batch.first_rows = batch.first_rows or self.first_rows, ()
+        return batch
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. A state that was just loaded for that epoch is kept."""

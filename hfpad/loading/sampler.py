@@ -14,7 +14,7 @@ from hfpad.arrays.padding import as_lengths
 from hfpad.arrays.ragged import Array
 from hfpad.errors import HfpadError, check_int, cite
 from hfpad.formats import unversioned, versioned
-from hfpad.planning.batches import BatchPlanner, Budget, FlatPlanner, Planner
+from hfpad.planning.batches import BatchPlanner, Budget, FlatPlanner, Planner, StepPlanner
 from hfpad.policies import Policy
 
 
@@ -35,7 +35,7 @@ class Position(NamedTuple):
     def of_state(cls, state: Any, identity: Mapping[str, Any]) -> Position:
         """The position in a saved state, which must agree with `identity`: all that decides the batches."""
         stored = unversioned(state, "The sampler's state")
-        for name, value in identity.items():
+        for name, value in {"global_batch_size": None, **identity}.items():
             if stored.get(name) != value:
                 change = "other data" if name == "lengths" else f"{name}={cite(stored.get(name))}, not {cite(value)}"
                 raise changed_run(change)
@@ -68,6 +68,12 @@ class Plan:
         """Flat batches in which the rows of a group stay together."""
         identity = {**identity_of(np.append(lengths, groups), budget), "rows": len(lengths)}
         return cls(identity, partial(FlatPlanner, lengths, budget, world_size, shuffle=shuffle, groups=groups))
+
+    @classmethod
+    def by_step(cls, examples: Array, size: int, world_size: int) -> Plan:
+        """Steps of `size` examples. A state of this plan resumes on any number of ranks."""
+        identity = {"global_batch_size": size, "world_size": None, "rows": len(examples), "lengths": _digest(examples)}
+        return cls(identity, partial(StepPlanner, examples, size, world_size))
 
     @cached_property
     def planner(self) -> Planner:
@@ -209,9 +215,13 @@ def identity_of(lengths: Array, budget: Budget) -> dict[str, Any]:
     padding = budget.padding
     return {
         "rows": len(lengths),
-        "lengths": hashlib.sha256(lengths.astype("<u4").data).hexdigest()[:16],
+        "lengths": _digest(lengths),
         "batch_size": budget.batch_size,
         "max_tokens": budget.max_tokens,
         "quadratic_length": budget.quadratic_length,
         "widths": [padding.strategy, padding.multiple_of, list(padding.buckets or ()), budget.max_length],
     }
+
+
+def _digest(numbers: Array) -> str:
+    return hashlib.sha256(numbers.astype("<u4").data).hexdigest()[:16]

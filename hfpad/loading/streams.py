@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Mapping
+from itertools import chain, groupby, islice
 from typing import Any
 
 import numpy as np
@@ -48,8 +48,14 @@ class StreamSource(torch.utils.data.IterableDataset[Any]):
     @property
     def identity(self) -> dict[str, Any]:
         """The settings that decide the batches."""
+        if size := self._batching.global_batch_size:
+            return {"global_batch_size": size, "shuffle": self._batching.shuffle, "seed": self._batching.seed}
         names = ("world_size", "batch_size", "max_tokens", "quadratic_length", "shuffle", "seed")
         return {**{name: getattr(self._batching, name) for name in names}, "buffer_size": self._buffer_size}
+
+    @property
+    def collate(self) -> Collate:
+        return self._collate
 
     def set_epoch(self, epoch: int) -> None:
         self.start = self.start.in_epoch(epoch)
@@ -60,9 +66,19 @@ class StreamSource(torch.utils.data.IterableDataset[Any]):
         if self._batching.shuffle and hasattr(self.stream, "set_epoch"):
             self.stream.set_epoch(epoch)
         rows, first = iter(self.stream), 0
-        while buffer := list(islice(rows, self._buffer_size)):
-            yield from self._batches(buffer, first, epoch)
+        first_rows = list(islice(rows, self._batching.first_rows))
+        for buffer in self._buffers(chain(first_rows, rows)):
+            for batch in self._batches(buffer, first, epoch):
+                batch.first_rows, first_rows = first_rows, []  # which the loader takes off
+                yield batch
             first += len(buffer)
+
+    def _buffers(self, rows: Iterator[Any]) -> Iterator[list[Any]]:
+        """So many rows at a time; or under `global_batch_size`, the rows of a step's examples."""
+        if not (size := self._batching.global_batch_size):
+            return iter(lambda: list(islice(rows, self._buffer_size)), [])
+        examples = (list(its) for _, its in groupby(rows, _example_of))
+        return iter(lambda: [*chain.from_iterable(islice(examples, size))], [])
 
     def _batches(self, buffer: list[Any], first: int, epoch: int) -> Iterator[Batch]:
         try:
@@ -80,6 +96,12 @@ class StreamSource(torch.utils.data.IterableDataset[Any]):
             batch = collate_batch(self._collate, [buffer[index] for index in chosen], mask_seed, is_filler=not indices)
             batch.buffer_checksum = checksum
             yield batch
+
+
+def _example_of(row: Any) -> object:
+    """A value that is equal for the rows of one example. A pack, or a row that does not say, is its own."""
+    index = row.get("example_index") if isinstance(row, Mapping) else None
+    return index if index is not None and np.ndim(index) == 0 else object()
 
 
 def _check_same_on_all_ranks(stream: Any) -> None:

@@ -223,7 +223,32 @@ class PlainPlanner:
         return Ragged(np.arange(rows) if rng is None else rng.permutation(rows), self._bounds), self._schedule
 
 
-Planner = BatchPlanner | FlatPlanner | PlainPlanner
+class StepPlanner:
+    """Steps of `size` examples, the same on any number of ranks. A rank's batch is its whole share of a step.
+
+    Args:
+        examples: For each row, a number. Rows with the same one stay together.
+    """
+
+    def __init__(self, examples: Array, size: int, world_size: int = 1) -> None:
+        self._rows = Ragged.from_lengths(
+            np.argsort(examples, kind="stable"), np.unique(examples, return_counts=True)[1]
+        )
+        self._world_size = world_size
+        starts = np.arange(0, len(self._rows), size)
+        sizes = np.minimum(size, len(self._rows) - starts)
+        shares = -(-sizes[:, None] * np.arange(world_size) // world_size)  # Rank 0 is the last to go without.
+        self._bounds = np.append(starts[:, None] + shares, len(self._rows))
+        self.steps = len(starts)
+
+    def plan(self, rng: np.random.Generator | None = None) -> tuple[Ragged, Array]:
+        """See `BatchPlanner.plan`."""
+        rows = self._rows if rng is None else self._rows.take(rng.permutation(len(self._rows)))
+        schedule = np.arange(self.steps * self._world_size).reshape(-1, self._world_size)
+        return Ragged(rows.values, rows.offsets[self._bounds]), schedule
+
+
+Planner = BatchPlanner | FlatPlanner | PlainPlanner | StepPlanner
 
 
 def _scheduled(costs: Array, world_size: int, rng: np.random.Generator | None) -> Array:
