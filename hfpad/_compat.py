@@ -49,7 +49,7 @@ def callers(*names: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def undoer(holder: Any) -> Callable[[], Any] | None:
-    """What puts a random generator or a container back as it is now, for `check`. None for anything else.
+    """What puts a random generator, a container or a small tensor back as it is now. None for anything else.
 
     This writes into the objects of users and of other libraries. Working on copies would be safer, but a Trainer cannot
     be copied, and a copy of a closure or a function still shares its generator. Only what has changed is written.
@@ -59,6 +59,8 @@ def undoer(holder: Any) -> Callable[[], Any] | None:
 
     if isinstance(holder, torch.Generator):
         return partial(holder.set_state, holder.get_state())
+    if type(holder) is torch.Tensor and not holder.requires_grad and holder.numel() <= 2**24 and not holder.is_meta:
+        return partial(_refill_tensor, holder, holder.clone(), None if holder.is_inference() else holder._version)
     if isinstance(holder, np.random.RandomState):
         return partial(holder.set_state, holder.get_state())
     if isinstance(holder, np.random.Generator):
@@ -72,6 +74,11 @@ def undoer(holder: Any) -> Callable[[], Any] | None:
     if isinstance(holder, list | deque):
         return partial(_refill_list, holder, list(holder))
     return None
+
+
+def _refill_tensor(holder: torch.Tensor, values: torch.Tensor, version: int | None) -> None:
+    if version is not None and holder._version != version:
+        holder.copy_(values)
 
 
 def _refill_dict(holder: dict[Any, Any], items: dict[Any, Any]) -> None:
@@ -135,6 +142,11 @@ def buffers(module: torch.nn.Module) -> dict[str, Any]:
 def has_hooks(module: torch.nn.Module, *, on_output_only: bool = False) -> bool:
     """torch has no public way to list hooks."""
     return bool(module._forward_hooks or (not on_output_only and (module._forward_pre_hooks or module._backward_hooks)))
+
+
+def ddp_running(model: torch.nn.Module, function: Callable[[], Any]) -> contextlib.AbstractContextManager[None]:
+    """For a while, DDP calls this in place of its module, and does all else as usual."""
+    return overriding(model, _run_ddp_forward=function)
 
 
 @cache
@@ -300,6 +312,7 @@ def pipeline_defaults(pipeline: transformers.Pipeline) -> tuple[dict[str, Any], 
 _NEEDED = (
     "_get_collator_with_removed_columns",
     "_get_train_sampler",
+    "_prepare_inputs",
     "_remove_unused_columns",
     "_set_signature_columns_if_needed",
     "_signature_columns",
@@ -364,12 +377,22 @@ def accumulating(micro_batches: int) -> dict[str, Any]:
     return {"current_gradient_accumulation_steps": micro_batches}
 
 
+def not_counting() -> dict[str, Any]:
+    """The attributes under which `prediction_step` counts no targets, for which it would wait for other ranks."""
+    return {"_get_num_items_in_batch": lambda *args: None}
+
+
 def not_dividing() -> dict[str, Any]:
     """The attributes under which `training_step` leaves a loss undivided. The flag came with transformers 5.19."""
     import transformers
 
     has_flag = hasattr(transformers.Trainer, "loss_is_scaled_for_ga")
     return {"loss_is_scaled_for_ga": True} if has_flag else accumulating(1)
+
+
+def prepared_inputs(trainer: transformers.Trainer, batch: Any) -> Any:
+    """A batch as `compute_loss` gets it."""
+    return trainer._prepare_inputs(batch)
 
 
 def gathering_with(gather: Callable[[Any], Any]) -> dict[str, Any]:
@@ -380,3 +403,44 @@ def gathering_with(gather: Callable[[Any], Any]) -> dict[str, Any]:
 def generation_arguments(trainer: transformers.Trainer) -> dict[str, Any]:
     """What `Seq2SeqTrainer.evaluate` or `predict` was given for `generate`."""
     return dict(getattr(trainer, "_gen_kwargs", {}))
+
+
+# TRL
+
+
+def preparing_through(
+    trainer: transformers.Trainer, function: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """For a while, the Trainer prepares a batch with `function(its own method, batch)`."""
+    return overriding(trainer, _prepare_inputs=partial(function, trainer._prepare_inputs))
+
+
+def has_rollouts(trainer: transformers.Trainer) -> bool:
+    """Whether it generates completions for several micro-batches at once, as GRPO, RLOO and distillation do."""
+    return all(hasattr(trainer, name) for name in ("_generate_and_score_completions", "_buffered_inputs", "_step"))
+
+
+def generating_through(trainer: Any, function: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """For a while, it generates with `function(its own method, prompts)`."""
+    return overriding(
+        trainer, _generate_and_score_completions=partial(function, trainer._generate_and_score_completions)
+    )
+
+
+def buffered_rollouts(trainer: Any) -> tuple[list[Any], list[tuple[int, ...]]]:
+    """Its own list of the micro-batches that it has just generated, and the optimizer steps that will use each."""
+    batches, uses = trainer._buffered_inputs, getattr(trainer, "num_iterations", 1)
+    first, size = trainer._step - trainer._step % (len(batches) * uses), trainer.args.gradient_accumulation_steps
+    passes = [range(first + number, first + uses * len(batches), len(batches)) for number in range(len(batches))]
+    return batches, [tuple(each // size for each in its) for its in passes]
+
+
+def setting_by_micro_batch(trainer: Any) -> str | None:
+    """The setting, if any, under which its loss is normalised or thresholded within each micro-batch."""
+    settings = {
+        "loss_type='bnpo'": getattr(trainer, "loss_type", None) == "bnpo",
+        "top_entropy_quantile": getattr(trainer, "top_entropy_quantile", 1) < 1,
+        "an entropy bonus": getattr(trainer, "_entropy_bonus_enabled", False),
+        "a router's loss": getattr(trainer, "aux_loss_enabled", False),
+    }
+    return next((name for name, is_set in settings.items() if is_set), None)

@@ -167,7 +167,7 @@ class Tally:
     """
 
     def __init__(self, note: str) -> None:
-        self.ledger = Ledger()
+        self._own = self._later = Ledger()
         self._note = note
         self._warned = False
         self._lock = threading.Lock()
@@ -175,7 +175,19 @@ class Tally:
     def __reduce__(self) -> tuple[type[Tally], tuple[str]]:
         return Tally, (self._note,)
 
+    @property
+    def ledger(self) -> Ledger:
+        return self._own + self._later
+
     def add(self, ledger: Ledger, remedy: str, *, skipped: Sequence[int] = ()) -> None:
         with self._lock:
-            self.ledger += ledger
-            self._warned = self._warned or warn_of_losses(self.ledger, remedy, skipped=skipped, note=self._note)
+            self._own += ledger
+            self._warned = self._warned or warn_of_losses(self._own, remedy, skipped=skipped, note=self._note)
+
+    def add_later_losses(self, later: Ledger) -> None:
+        """Add what another library has cut of rows that were tokenized here. Whoever found that gives the warning."""
+        losses = {name: getattr(later, name) for name in ("rows_truncated", "rows_skipped", "tokens_dropped")}
+        with self._lock:
+            seen = self.ledger  # It has not seen rows that came from a cache, or were tokenized in other processes.
+            is_seen = seen.tokens_in - seen.tokens_dropped >= later.tokens_in
+            self._later += Ledger(**losses) if is_seen else later

@@ -114,6 +114,10 @@ class AutoTokenizer(TokenizerBase):
         return self._hfpad_policy
 
     @property
+    def _tally(self) -> Tally:  # type: ignore[override]
+        return self._hfpad_tally
+
+    @property
     def ledger(self) -> Ledger:
         """The totals of all calls to this tokenizer in this process. `prepare` and `mapper` keep their own."""
         return self._hfpad_tally.ledger

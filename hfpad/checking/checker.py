@@ -14,7 +14,6 @@ from hfpad._compat import overriding
 from hfpad.checking import id_checks, notes, output_checks, target_checks, trainer_checks
 from hfpad.checking.drawing import draw, plain_loader
 from hfpad.checking.findings import FAILED, CheckResult, Finding, NotRun, Problem, describe
-from hfpad.checking.restoring import state_kept
 from hfpad.checking.special_ids import SpecialIds, stock_tokenizer
 from hfpad.checking.subject import Subject
 from hfpad.errors import HfpadError, check_int, cite, count, warn
@@ -22,6 +21,7 @@ from hfpad.loading.indexed import IndexedSource
 from hfpad.modeling.facts.model_facts import find_model
 from hfpad.modeling.pad_token import pad_id_in_config
 from hfpad.modeling.probes.probe import ModelProbe, is_out_of_memory
+from hfpad.training.restoring import state_kept
 
 Check = Callable[[Subject], Problem | None]
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from hfpad.checking.findings import NotRun, describe
-from hfpad.checking.restoring import reachable
 from hfpad.errors import HfpadError, name_rows
+from hfpad.training.restoring import reachable
 
 _LEAST_BATCHES, _MOST_BATCHES, _ENOUGH_ROWS, _ENOUGH_TOKENS = 2, 256, 512, 250_000
 

@@ -21,13 +21,13 @@ from hfpad.checking.drawing import Drawn
 from hfpad.checking.findings import NotRun
 from hfpad.checking.lines import Line, read_lines, rows_of_batch
 from hfpad.checking.marking import LabelKind, Marker, target_line
-from hfpad.checking.restoring import LIBRARIES, package_of
 from hfpad.checking.special_ids import SpecialIds
 from hfpad.data.foreign_rows import schema_of_head
 from hfpad.modeling.facts.model_facts import ModelFacts, find_model
 from hfpad.modeling.model_state import input_device
 from hfpad.schema import IGNORE, Schema
 from hfpad.training.dry_run import step_losses
+from hfpad.training.restoring import LIBRARIES, package_of
 
 _QUOTED_TOKENS = 36
 

@@ -16,6 +16,7 @@ from hfpad.checking.findings import NotRun, Problem, share
 from hfpad.checking.subject import Subject
 from hfpad.loading.loader import Loader
 from hfpad.training.objective import Objective
+from hfpad.training.terms import Targets
 from hfpad.training.trainer import TrainerMixin
 
 _WEIGHT_TOLERANCE = 0.02  # A mixture of experts adds a small loss for each micro-batch.
@@ -48,7 +49,7 @@ def loss_depends_on_accumulation(subject: Subject) -> Problem | None:
         whole = merged
     is_summed = math.isclose(weights.sum(), 2, rel_tol=_WEIGHT_TOLERANCE)
     return Problem(
-        f"Two micro-batches with {targets[0]:,} and {targets[1]:,} targets are weighted {weights[0]:.2f} and "
+        f"Two micro-batches with {targets[0]:,.0f} and {targets[1]:,.0f} targets are weighted {weights[0]:.2f} and "
         f"{weights[1]:.2f}, where one batch of the same rows would give {shares[0]:.2f} and {shares[1]:.2f}. "
         f"The step's loss is {accumulated.sum():.4g} in place of {whole:.4g}."
         + " Their means are added up, so the gradient grows with gradient_accumulation_steps."
@@ -59,9 +60,9 @@ def loss_depends_on_accumulation(subject: Subject) -> Problem | None:
     )
 
 
-def _unlike_pair(subject: Subject) -> dict[Drawn, int]:
+def _unlike_pair(subject: Subject) -> dict[Drawn, float]:
     """The full batches with the fewest and the most targets, and how many those are."""
-    counts = {drawn: Objective(subject.head).weight(drawn.batch) for drawn in subject.drawn}
+    counts = {drawn: Objective(Targets(subject.head, None)).weight(drawn.batch) for drawn in subject.drawn}
     size = getattr(subject.loader.batch_sampler, "batch_size", None) if not isinstance(subject.loader, Loader) else None
     usable = [drawn for drawn, number in counts.items() if number and size in (None, len(drawn.rows))]
     if len(usable) < 2:

@@ -6,16 +6,23 @@ from typing import Any
 
 from hfpad.encoding.setup import Setup
 from hfpad.errors import HfpadError
+from hfpad.ledger import Tally
 
 
 class SetupHolder:
     """The base of `PolicyTokenizer` and `AutoTokenizer`."""
 
     _setup: Setup
+    _tally: Tally
 
 
 def is_hfpad_tokenizer(tok: Any) -> bool:
     return isinstance(tok, SetupHolder)
+
+
+def tally_of(tok: SetupHolder) -> Tally:
+    """The running count behind `tok.ledger`."""
+    return tok._tally
 
 
 def setup_of(tok: Any, user: str) -> Setup:

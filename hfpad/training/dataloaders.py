@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass, replace
@@ -21,11 +22,12 @@ from hfpad.data.record import declared_schema
 from hfpad.errors import HfpadError, count, warn
 from hfpad.loading.batching import Batching
 from hfpad.loading.gather import first_row, is_stored, lacks_targets, visible_columns
+from hfpad.loading.indexed import Collate
 from hfpad.loading.lengths import Measure, has_pairs
 from hfpad.loading.loader import Loader, budget_schema, main_input_for
-from hfpad.modeling.facts.input_names import takes
+from hfpad.modeling.facts.input_names import input_names, takes
 from hfpad.policies import Policy
-from hfpad.schema import Schema
+from hfpad.schema import STANDARD, WEIGHT_COLUMNS
 from hfpad.training.collators import (
     extractor_for,
     foreign_policy,
@@ -36,8 +38,12 @@ from hfpad.training.collators import (
 )
 from hfpad.training.labels import LabelContract, Relabelled
 from hfpad.training.objective import has_own_loss
+from hfpad.training.own_loss import TRIAL_ROWS
 from hfpad.training.ranks import ranks_per_batch
+from hfpad.training.restoring import LIBRARIES, package_of
 from hfpad.training.speech_batches import Speech
+from hfpad.training.trainer_loss import TrainerLoss
+from hfpad.training.weight_columns import collate_as_weights, collate_with_weights
 
 
 @dataclass(frozen=True)
@@ -45,9 +51,10 @@ class Loaders:
     """Turns a Trainer's arguments into hfpad's loader, or into the `stock` one if they ask for what only it does."""
 
     trainer: transformers.Trainer
-    head: Schema
+    loss: TrainerLoss
     labels: LabelContract
     speech: Speech | None
+    has_own_loader: bool  # Whether the other Trainer makes its own loader for training.
 
     def for_training(self, stock: Callable[[], Any]) -> Any:
         dataset, others = visible_columns(self.trainer.train_dataset), self.trainer.eval_dataset
@@ -60,7 +67,8 @@ class Loaders:
         loader = self.of(dataset, stock, is_training=True)
         for each in others.values() if isinstance(others, Mapping) else [others]:
             self.labels.relabel(each, self.trainer.data_collator)  # Fail now, not at the first evaluation.
-        if isinstance(self.trainer.max_tokens, int) and loader.batch_sampler is not None:
+        has_budget = isinstance(self.trainer.max_tokens, int) and not self.trainer.global_batch_size
+        if has_budget and loader.batch_sampler is not None:
             _log_changed_steps(self.trainer.args, self.trainer.max_tokens, len(loader), len(dataset))
         return loader
 
@@ -72,32 +80,56 @@ class Loaders:
             if predicts and SEQ_LENGTHS in column_names(dataset):
                 raise HfpadError(PACKED_PREDICTIONS)
             collator = for_model(for_dataset(collator, dataset), trainer.model, _wanted(trainer, dataset))
-            collator = never_flat(collator) if predicts else collator
+            planned = never_flat(collator) if predicts else collator
+            collator = never_flat(collator) if predicts or self.loss.is_unknown or args.n_gpu > 1 else collator
         collate = stacking_collator if collator is transformers.default_data_collator else collator
+        collate = self._with_weights(collate, dataset)
         extractor = extractor_for(trainer.model, trainer.processing_class)
         collate = self.speech.collator(collate, extractor) if self.speech else collate
         collate = self.labels.relabel(dataset, collate, is_training=is_training)
 
         by_length = bool(trainer.max_tokens) or args.train_sampling_strategy == "group_by_length"
         is_stream = not isinstance(dataset, Sized) or isinstance(dataset, torch.utils.data.IterableDataset)
-        if dataset is None or _needs_stock_loader(trainer, by_length, is_training, is_stream):
-            needed = [name for name in column_names(dataset) if reads(collator, name)] if is_own else []
+        keeps_loader = self.has_own_loader and is_training and not (by_length or trainer.global_batch_size)
+        if dataset is None or keeps_loader or _needs_stock_loader(trainer, by_length, is_training, is_stream):
+            needed = [name for name in column_names(dataset) if reads(collator, name)] if is_own else WEIGHT_COLUMNS
             with _compat.overriding(trainer, data_collator=collate, **_compat.keeping_columns(trainer, needed)):
                 return stock()
         if args.dataloader_drop_last and is_training:
-            warn("Batches by length never drop rows, so dataloader_drop_last is ignored.")
-        batching = self._batching(dataset, collator, is_training=is_training, has_extractor=bool(extractor))
+            warn("hfpad's batches never drop rows, so dataloader_drop_last is ignored.")
+        batching = self._batching(
+            dataset, planned if is_own else collator, is_training=is_training, has_extractor=bool(extractor)
+        )
         # To be put back in the dataset's order, outputs must be joined, and one to a row.
         is_one_to_a_row = not predicts or not (lays_end_to_end(collator) or has_pairs(dataset))
-        if not by_length or not (is_training or (args.eval_do_concat_batches and is_one_to_a_row)):
+        if is_training and trainer.global_batch_size:
+            shuffle = args.train_sampling_strategy != "sequential"
+            batching = replace(batching, global_batch_size=trainer.global_batch_size, shuffle=shuffle)
+        elif not by_length or not (is_training or (args.eval_do_concat_batches and is_one_to_a_row)):
             shuffle = is_training and args.train_sampling_strategy != "sequential"
             batching = replace(batching, by_length=False, shuffle=shuffle)
         elif isinstance(trainer.max_tokens, int):
             batching = _with_budget(batching, args, trainer.max_tokens, _compat.train_batch_size(trainer))
-        rows, pruned = (dataset, collate) if is_own else _compat.without_unused_columns(trainer, dataset, collate)
+        rows, pruned = dataset, collate
+        if not is_own:
+            with _compat.overriding(trainer, **_compat.keeping_columns(trainer, WEIGHT_COLUMNS)):
+                rows, pruned = _compat.without_unused_columns(trainer, dataset, collate)
+            batching = replace(batching, measure=replace(batching.measure, collate=pruned))
         loader = Loader.of(rows, pruned, batching, with_extras=False, **_torch_options(args, is_training, is_stream))
         loader.label_names = self.labels.names if isinstance(collate, Relabelled) and collate.ids else None
         return loader
+
+    def _with_weights(self, collate: Collate, dataset: Any) -> Collate:
+        """A collator whose batches have the rows' weights as `loss_weight`, if the rows may have any."""
+        if isinstance(collate, Collator):
+            declared = {name for name, column in collate.schema.columns.items() if column.role == "input"}
+            known = {*input_names(self.trainer.model), *self.trainer.label_names, *STANDARD.columns, *WEIGHT_COLUMNS}
+            has_weights = "weights" in {*declared, *collate.pad_values} - known and not self.loss.is_unknown
+            return partial(collate_as_weights, collate, "weights") if has_weights else collate
+        if (names := column_names(dataset)) and not set(WEIGHT_COLUMNS).intersection(names):
+            return collate
+        package = package_of(collate if inspect.isfunction(collate) else type(collate))
+        return partial(collate_with_weights, collate, package in LIBRARIES)
 
     def _batching(self, dataset: Any, collator: Any, *, is_training: bool, has_extractor: bool) -> Batching:
         """Batches by length for a dataset, under the Trainer's arguments."""
@@ -105,7 +137,7 @@ class Loaders:
         size, ranks = _compat.train_batch_size(trainer) if is_training else args.eval_batch_size, _splitters(args)
         if size % ranks and trainer.max_tokens is None:
             raise HfpadError(f"With split_batches, the batch size must be a multiple of {ranks}, not {size}.")
-        schema = self.head if self.head.loss else declared_schema(dataset)
+        schema = head if (head := self.loss.targets.head).loss else declared_schema(dataset)
         main_input: Any = main_input_for(collator) if is_own else main_input_of(trainer.model)
         if not is_own and main_input != "input_ids" and not has_extractor:
             main_input = partial(sequence_column, main_input=main_input)
@@ -121,6 +153,7 @@ class Loaders:
             world_size=args.world_size,
             measure=Measure(main_input, args.length_column_name, getattr(collator, "max_length", None)),
             foreign_policy=None if is_own else foreign_policy(collator),
+            first_rows=TRIAL_ROWS if self.loss.is_unknown else 0,
         )
 
 
@@ -138,9 +171,10 @@ def _wanted(trainer: transformers.Trainer, dataset: Any) -> list[str]:
 
 
 def _needs_stock_loader(trainer: transformers.Trainer, by_length: bool, is_training: bool, is_stream: bool) -> bool:
+    by_length |= is_training and bool(trainer.global_batch_size)
     if ranks_per_batch(trainer) > 1:
         if by_length:
-            raise HfpadError("hfpad batches by length only when every process has rows of its own (data parallel).")
+            raise HfpadError("hfpad plans batches only when every process has rows of its own (data parallel).")
         return True
     if not is_training:
         return is_stream and trainer.args.batch_eval_metrics

@@ -16,8 +16,8 @@ from hfpad.inference.prepared_rows import Head
 from hfpad.loading.loader import Loader
 from hfpad.modeling.facts.heads import end_in_blanks
 from hfpad.training.labels import noted
-from hfpad.training.objective import Objective
 from hfpad.training.ranks import check_same_rows, checksum_of, gather_rows
+from hfpad.training.trainer_loss import TrainerLoss
 
 
 class Evaluation:
@@ -29,21 +29,23 @@ class Evaluation:
     """
 
     def __init__(
-        self, objective: Objective, loader: Loader, rank: int, blank: int | None, head: Head | None = None
+        self, loss: TrainerLoss, loader: Loader, rank: int, blank: int | None, head: Head | None = None
     ) -> None:
-        self._objective, self._rank, self._blank, self._head = objective, rank, blank, head
+        self._loss, self._rank, self._blank, self._head = loss, rank, blank, head
         self._label_names = loader.label_names  # Set if the model's ids are not the dataset's, for `decode_tags`.
         self._steps_left = math.inf if loader.batch_sampler is None else len(loader)
         self._counts: list[int] = []  # at this step, each rank's real rows
         self._indices: list[int] = []
         self._row_losses: list[float] = []
-        self._parts: list[tuple[float, int]] = []  # the mean loss and the weight of each batch that has both
+        self._parts: list[tuple[float, float]] = []  # the mean loss and the weight of each batch that has both
 
     def step(self, step: Callable[..., Any], model: torch.nn.Module, batch: Batch, *args: Any, **kwargs: Any) -> Any:
         """Run a `prediction_step`, and take note of every rank's rows and loss in place of the stock loop."""
-        weight = self._objective.weight(batch)
+        counted = batch.copy()
         loss, logits, labels = step(model, batch, *args, **kwargs)
-        weight = self._objective.weight(batch) if "labels" in batch else weight  # A subclass may change or take them.
+        counted.update(batch)  # A subclass may change the labels, or take them.
+        objective = self._loss.objective(counted).in_evaluation()
+        weight = objective.weight(counted)
         ranks = gather_object([(batch.indices, None if loss is None else float(loss), weight, checksum_of(batch))])
         check_same_rows(checksum_of(batch), sum(checksum for *_, checksum in ranks), len(ranks))
         self._counts = [len(rows) for rows, *_ in ranks]
@@ -52,6 +54,8 @@ class Evaluation:
             self._row_losses += [np.nan if mean is None else mean] * len(rows)
             if mean is not None and terms:
                 self._parts.append((mean, terms))
+        if len(self._parts) > 1:
+            self._loss.warn_of_split(objective)
         self._steps_left -= 1
         return None, logits, labels
 
@@ -59,8 +63,7 @@ class Evaluation:
         """The stock loop's output, with the loss of all rows together, and the predictions in the dataset's order."""
         if self._parts:
             means, weights = zip(*self._parts, strict=True)
-            losses = torch.tensor(means, dtype=torch.float64).unbind()
-            output.metrics[loss_key] = float(self._objective.joined(losses, weights))
+            output.metrics[loss_key] = float(np.average(means, weights=weights))
         end_in_blanks(output.predictions, self._blank)
         predictions, labels = self._in_order((output.predictions, output.label_ids))
         return output._replace(predictions=predictions, label_ids=labels, num_samples=len(self._indices))

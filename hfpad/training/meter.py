@@ -9,8 +9,26 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 
 from hfpad.batches.layout import BOUNDARY_KEYS, layout_of
+from hfpad.modeling.facts.model_facts import find_model
+from hfpad.modeling.padding_free.flattening import shares_prefixes
+from hfpad.modeling.padding_free.prefix_sharing import borrowed_tokens
+from hfpad.training.placement import runs_flat, skipping_padding
+
+
+def is_sharing(trainer: transformers.Trainer) -> bool:
+    return find_model(trainer.model) is not None and shares_prefixes(trainer.model)
+
+
+def tokens_of(trainer: transformers.Trainer, batch: Mapping[str, Any]) -> tuple[int, int, int]:
+    """What the `Meter` counts of a batch: its real tokens, its cells, and the tokens that rows borrow."""
+    borrowed = 0
+    if is_sharing(trainer):
+        with skipping_padding(trainer.model):
+            borrowed = borrowed_tokens(trainer.model, batch)
+    return *size_of(batch, skips_padding=runs_flat(trainer)), borrowed
 
 
 def size_of(batch: Mapping[str, Any], *, skips_padding: bool) -> tuple[int, int]:
@@ -28,7 +46,8 @@ def countable(batch: Mapping[str, Any], tokens_seen: str) -> Mapping[str, Any]:
 
     The Trainer would count a filler's tokens, and in a flat batch skip each EOS that is also the pad id.
     """
-    if tokens_seen == "non_padding" and (getattr(batch, "is_filler", False) or layout_of(batch).is_flat):
+    is_counted = tokens_seen == "non_padding" and isinstance(batch, Mapping)
+    if is_counted and (getattr(batch, "is_filler", False) or layout_of(batch).is_flat):
         return {**batch, "attention_mask": torch.tensor(size_of(batch, skips_padding=False)[0])}
     return batch
 
@@ -40,7 +59,7 @@ class Meter:
         self._totals = np.array([0, 0, 0, -time.perf_counter()])  # The clock is added at each reading.
         self._last_read = dict.fromkeys(("loss", "train_loss"), np.zeros(4))
 
-    def add(self, tokens: Sequence[int]) -> None:
+    def add(self, tokens: Sequence[float]) -> None:
         self._totals[:3] += tokens
 
     @contextlib.contextmanager

@@ -10,19 +10,19 @@ the same for each: a part's weight is the number of terms in its mean, and its s
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 import transformers
 
-from hfpad.batches.layout import layout_of
 from hfpad.data.foreign_rows import schema_of_head
 from hfpad.modeling.facts.heads import CTC_LABELS, ctc_reduction
 from hfpad.modeling.facts.model_facts import ModelFacts, find_model
-from hfpad.schema import IGNORE, Schema
+from hfpad.schema import Schema
 from hfpad.training.ranks import ranks_per_batch
+from hfpad.training.terms import Count, Inputs, count_one, count_rows
 
 
 def head_of(model: torch.nn.Module) -> Schema:
@@ -49,83 +49,86 @@ class Objective:
     """Makes a loss independent of how its rows were split.
 
     Attributes:
-        head: See `head_of`. If it does not say what the loss is a mean over, each batch's own schema does.
+        terms: Counts a batch's terms.
         reduction: What the loss of a batch is: the `"mean"` of its terms; their `"sum"`, as for a CTC head by default;
-            or `"counted"`, their sum divided by `num_items_in_batch`, as a `compute_loss_func` returns.
+            or `"counted"`, their sum divided by the step's `num_items_in_batch`, as a `compute_loss_func` returns.
         ranks: How many processes average their gradients.
         counts_all_ranks: `average_tokens_across_devices`, under which the Trainer multiplies a counted loss by `ranks`.
         is_left_to_stock: Whether the Trainer's own count and scaling apply. They must where ranks split a sequence, or
             share the batch of a counted loss.
+        needs_count: Whether a mean must be given its own batch's `num_items_in_batch`, and not None.
+        caution: Why the loss may depend on the split after all. Its batches are then never split further.
     """
 
-    head: Schema
+    terms: Count
     reduction: Literal["mean", "sum", "counted"] = "mean"
     ranks: int = 1
     counts_all_ranks: bool = True
     is_left_to_stock: bool = False
+    needs_count: bool = False
+    caution: str = ""
 
     @classmethod
-    def of(cls, trainer: transformers.Trainer, head: Schema) -> Objective:
-        """The objective under a Trainer's present settings."""
+    def of(cls, trainer: transformers.Trainer, terms: Count) -> Objective:
+        """The objective that a Trainer's settings declare."""
         is_counted = trainer.compute_loss_func is not None or bool(getattr(trainer, "loss_is_scaled_for_ga", False))
-        is_sum = head == CTC_LABELS and ctc_reduction(trainer.model) == "sum"
         return cls(
-            head,
-            "counted" if is_counted else "sum" if is_sum else "mean",
+            terms,
+            "counted" if is_counted else "sum" if ctc_reduction(trainer.model) == "sum" else "mean",
             trainer.args.world_size,
             trainer.args.average_tokens_across_devices,
             is_left_to_stock=ranks_per_batch(trainer) > (1 if is_counted else trainer.get_tp_size()),
         )
 
-    def weight(self, batch: Mapping[str, Any]) -> int:
-        """How many terms a batch's loss has: its target tokens, or else its examples. A filler has none."""
-        if getattr(batch, "is_filler", False):
-            return 0
-        labels = batch.get("shift_labels", batch.get("labels"))
-        if not torch.is_tensor(labels):
-            if torch.is_tensor(batch.get("input_ids")) and (layout := layout_of(batch)).is_flat:
-                return len(layout.lengths)
-            return next((len(value) for value in batch.values() if torch.is_tensor(value) and value.ndim), 1)
-        if self.head == CTC_LABELS:
-            return len(labels)
-        schema = self.head if self.head.loss else getattr(batch, "schema", None) or self.head
-        if schema.loss == "next_tokens" and "shift_labels" not in batch:
-            labels = labels[..., 1:]
-        return labels.numel() if labels.is_floating_point() and labels.ndim < 2 else int((labels != IGNORE).sum())
+    def weight(self, batch: Inputs) -> float:
+        """How many terms a batch's loss has, or their total weight. A filler has none."""
+        return 0 if getattr(batch, "is_filler", False) else self.terms(batch)
 
-    def share(self, weight: int, total: int) -> float:
+    def share(self, weight: float, total: float) -> float:
         """What a part's loss is multiplied by in a whole of `total` terms. A sum or a counted loss needs nothing."""
-        return weight / max(total, weight, 1) if self.reduction == "mean" else min(weight, 1)
+        return weight and (weight / (total or weight) if self.reduction == "mean" else 1)
 
-    def joined(self, losses: Sequence[torch.Tensor], weights: Sequence[int]) -> torch.Tensor:
+    def joined(self, losses: Sequence[torch.Tensor], weights: Sequence[float]) -> torch.Tensor:
         """The loss of a whole, from those of its parts, each of which was computed as if it were alone."""
         total = sum(weights)
         parts = [_scaled(loss, self.share(weight, total)) for loss, weight in zip(losses, weights, strict=True)]
         return sum(parts[1:], parts[0])
 
-    def per_term(self, loss: torch.Tensor, weight: int) -> torch.Tensor:
+    def of_replicas(self, loss: torch.Tensor, batch: Inputs, devices: int) -> torch.Tensor:
+        """A batch's loss, where `DataParallel` returns one for each device's rows. Stock takes their plain mean."""
+        if devices < 2 or loss.ndim != 1 or not 1 < len(loss) <= devices:
+            return loss
+        chunks = {name: value.chunk(devices) for name, value in batch.items() if getattr(value, "ndim", 0)}
+        replicas = [{name: each[number] for name, each in chunks.items()} for number in range(len(loss))]
+        return self.joined(loss.unbind(), [*map(self.weight, replicas)])
+
+    def in_evaluation(self) -> Objective:
+        """How evaluation joins the means of its batches. As in stock, a loss with no terms counts once for each row."""
+        return replace(self, terms=count_rows if self.terms is count_one else self.terms, reduction="mean")
+
+    def per_term(self, loss: torch.Tensor, weight: float) -> torch.Tensor:
         """A loss as the mean of its terms, which is what evaluation reports even for a sum."""
-        return loss / max(weight, 1) if self.reduction == "sum" else loss
+        return loss / (weight or 1) if self.reduction == "sum" else loss
 
     @property
     def applies_shares(self) -> bool:
         """Whether `for_backward` does all the scaling, so that the Trainer must not divide by the micro-batches."""
         return self.reduction != "counted" and not self.is_left_to_stock
 
-    def for_backward(self, loss: torch.Tensor, weight: int, total: int) -> torch.Tensor:
+    def for_backward(self, loss: torch.Tensor, weight: float, total: float) -> torch.Tensor:
         """A micro-batch's part of the step's loss, for gradients that are added up and then averaged over the ranks."""
         factor = self.share(weight, total) * (self.ranks if self.applies_shares else 1)
         return loss if self.is_left_to_stock else _scaled(loss, factor)
 
-    def count(self, total: int, device: torch.device) -> torch.Tensor | None:
-        """`num_items_in_batch` for a step of `total` terms. A model is not told it: not every head divides by it."""
-        if self.reduction != "counted":
-            return None
-        return torch.tensor(max(total, 1), device=device) / (1 if self.counts_all_ranks else self.ranks)
+    def count(self, weight: float, total: float, device: torch.device) -> torch.Tensor | None:
+        """`num_items_in_batch` for a part of a step. A model is not told it: not every head divides by it."""
+        if self.reduction == "counted":
+            return torch.tensor(total or 1.0, device=device) / (1 if self.counts_all_ranks else self.ranks)
+        return torch.tensor(weight or 1.0, device=device) if self.needs_count else None
 
-    def count_alone(self, weight: int, device: torch.device) -> torch.Tensor | None:
+    def count_alone(self, weight: float, device: torch.device) -> torch.Tensor | None:
         """The `num_items_in_batch` with which one batch's loss comes out as its own mean."""
-        return self.count(max(weight, 1) * self.ranks, device)
+        return self.count(weight, (weight or 1) * self.ranks, device)
 
 
 def _scaled(loss: torch.Tensor, factor: float) -> torch.Tensor:

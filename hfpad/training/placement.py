@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping, MutableMapping, Sized
 from typing import Any
 
 import torch
 import transformers
 
-from hfpad._compat import align_special_tokens
+from hfpad._compat import align_special_tokens, overriding
 from hfpad.chat.stopping import add_stop_tokens
 from hfpad.collating.collator import Collator
 from hfpad.encoding.configuring import as_run, probe_tokens
@@ -19,12 +19,13 @@ from hfpad.modeling.facts.batch_watch import padding_problem
 from hfpad.modeling.facts.model_facts import ModelFacts, find_model
 from hfpad.modeling.last_token import read_last_token
 from hfpad.modeling.pad_token import own_pad_id, set_pad_token
-from hfpad.modeling.padding_free.flattening import padding_free_for_training, shares_prefixes
+from hfpad.modeling.padding_free.flattening import flat_forward_of, padding_free_for_training, shares_prefixes
 from hfpad.modeling.probes.padded_rows import probed_facts
 from hfpad.policies import Policy
 from hfpad.tokenizer import as_hfpad_tokenizer
 from hfpad.training.collators import collators_tokenizer, foreign_policy, is_tokenizer
 from hfpad.training.objective import has_own_loss
+from hfpad.training.other_trainers import share_prefixes_beside
 from hfpad.training.ranks import is_sharded
 
 
@@ -32,6 +33,12 @@ def runs_flat(trainer: transformers.Trainer) -> bool:
     """Whether the Trainer's model goes through `padding_free`."""
     tok = trainer.data_collator.tokenizer if isinstance(trainer.data_collator, Collator) else trainer.processing_class
     return bool(trainer.share_prefixes) or (is_hfpad_tokenizer(tok) and setup_of(tok, "Trainer").is_free)
+
+
+def skipping_padding(model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
+    """For a while, a decoder that went through `padding_free` runs padded batches flat too."""
+    forward = None if find_model(model) is None else flat_forward_of(model)
+    return contextlib.nullcontext() if forward is None else overriding(forward, keeps_padding=False)
 
 
 class Placement:
@@ -46,6 +53,11 @@ class Placement:
         self._was_renumbered = False
         self._disturbed: ModelFacts | None = None  # The model's facts, if some padding changes its answers.
         self._fixed_width: int | None = None
+
+    @property
+    def keeps_width(self) -> bool:
+        """Whether the model's answers depend on how far its rows are padded."""
+        return self._disturbed is not None
 
     def adopt(self, trainer: transformers.Trainer, model: torch.nn.Module) -> None:
         """Take a new transformers model."""
@@ -62,6 +74,8 @@ class Placement:
             assumed = _first_position(trainer)
             self._try(trainer, trainer.model)
             self._was_renumbered |= _first_position(trainer) != assumed
+        if not isinstance(batch, MutableMapping):  # such as prompts, which the Trainer has yet to continue
+            return
         self._check_padding(trainer, batch)
         if self._was_renumbered and "attention_mask" in batch:  # The loader's workers keep the old numbering.
             batch.pop("position_ids", None)
@@ -118,6 +132,8 @@ class Placement:
                 neftune = bool(trainer.args.neftune_noise_alpha)
                 with root_gathered(model):
                     padding_free_for_training(model, share, neftune=neftune, own_loss=has_own_loss(trainer))
+                if share:
+                    share_prefixes_beside(trainer)
                 if tok is not None and facts and facts != as_run(facts, model):
                     tok.configure(model)
         sides = ("left", "right") if tok is None else (collator.setup.side,)

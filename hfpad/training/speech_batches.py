@@ -26,6 +26,7 @@ from hfpad.modeling.probes.speech import Forward, Inputs, PaddedClips, first_out
 from hfpad.schema import IGNORE, Schema
 from hfpad.training.collators import main_input_of
 from hfpad.training.objective import Objective
+from hfpad.training.terms import Targets
 
 
 def _collate_clips(collate: Collate, name: str, side: str, start_token: int | None, rows: Sequence[Inputs]) -> Any:
@@ -90,7 +91,10 @@ class Speech:
             clips = PaddedClips.find({"attention_mask": batch["attention_mask"].to(device), **inputs}, self._name)
             return forward(**inputs) if clips is None else self._run(forward, clips, objective)
 
-        device, objective = input_device(self._model), Objective(head, "sum" if self._reduction == "sum" else "mean")
+        device, objective = (
+            input_device(self._model),
+            Objective(Targets(head), "sum" if self._reduction == "sum" else "mean"),
+        )
         return overriding(self._model, forward=unpadded_forward)
 
     def _run(self, forward: Forward, clips: PaddedClips, objective: Objective) -> Any:

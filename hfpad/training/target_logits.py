@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
 import transformers
@@ -35,8 +35,15 @@ class TargetLogits:
         if not isinstance(self._found, Head) or inner is None or self._found_in != state_of_model(inner):
             self._found = None
 
-    def only(self, model: torch.nn.Module, obstacle: str | None, autocast: Callable[[], _Context]) -> _Context:
-        """For a step that needs only the loss: skip the other logits, or log once why that cannot be done."""
+    @contextlib.contextmanager
+    def only(
+        self,
+        model: torch.nn.Module,
+        obstacle: str | None,
+        autocast: Callable[[], _Context],
+        weights: torch.Tensor | None,
+    ) -> Iterator[bool]:
+        """For a step that needs only the loss: skip the other logits, or log once why not. Yields whether it does."""
         inner, before = unwrap(model), self._found
         if obstacle:
             self._found = obstacle
@@ -45,11 +52,13 @@ class TargetLogits:
             with autocast():
                 self._found = read_head(inner)
         if isinstance(self._found, Head):
-            return loss_only(inner, self._found)
+            with loss_only(inner, self._found, weights):
+                yield True
+            return
         if self._found != before:
             name = type(inner).__name__
             logging.getLogger("hfpad").info("%s computes logits for every token, since %s.", name, self._found)
-        return contextlib.nullcontext()
+        yield False
 
 
 def obstacle_in(trainer: transformers.Trainer, bases: Sequence[type]) -> str | None:

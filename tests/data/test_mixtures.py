@@ -48,10 +48,6 @@ def part(name, source="dataset"):
     return on_bytes(policy).prepare(SOURCES[source](datasets.Dataset.from_dict(columns)), task)
 
 
-def unweighted(rows):
-    return rows.remove_columns([name for name in rows.column_names if name.endswith("_weight")])
-
-
 def sequences(batches):
     """The distinct sequences, each as its ids and the weight of each token that is predicted."""
     found = set()
@@ -157,7 +153,7 @@ def test_what_cannot_be_right_is_refused():
 def test_a_step_on_a_packed_mixture_is_that_on_its_rows_alone(source, tmp_path):
     tokenizer = on_bytes(FREE)
     model, _ = tiny("llama", "ForCausalLM", hidden_size=8, vocab_size=len(tokenizer.tokenizer))
-    before, found = weights(model), [sorted(loaded(unweighted(part(name)))) for name in PARTS]
+    before, found = weights(model), [sorted(loaded(part(name))) for name in PARTS]
     terms = [(torch.tensor(ids), torch.tensor(weighed)) for each in found for ids, weighed in each]
     losses = (
         torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none") @ w.float()
@@ -165,7 +161,7 @@ def test_a_step_on_a_packed_mixture_is_that_on_its_rows_alone(source, tmp_path):
     )
     gradients = torch.autograd.grad(sum(losses) / sum(w.sum() for _, w in terms), list(model.parameters()))
 
-    mixture = pack(datasets.concatenate_datasets([unweighted(part(name, source)) for name in PARTS]), 256)
+    mixture = pack(datasets.concatenate_datasets([part(name, source) for name in PARTS]), 256)
     args = arguments(tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=99, max_steps=1)
     hfpad.Trainer(model, args, train_dataset=mixture, processing_class=tokenizer).train()
     assert_close(before - weights(model), torch.cat([each.flatten() for each in gradients]))

@@ -168,6 +168,7 @@ def resumable(folder, callbacks=None, **options):
 
 def run_rank(folder, rank):
     from tests.training.documents import all_scores
+    from tests.training.steps_on_ranks import run_steps
     from tests.training.test_trl import run_uneven_pairs
 
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1"}
@@ -175,6 +176,7 @@ def run_rank(folder, rank):
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
     torch.save((run_shared(folder), run_only_in_several(folder), run_uneven_pairs(folder)), f"{folder}/rank{rank}.pt")
     torch.save(all_scores(folder), f"{folder}/scores{rank}.pt")
+    torch.save(run_steps(folder), f"{folder}/steps{rank}.pt")
     torch.distributed.destroy_process_group()
 
 

@@ -13,6 +13,7 @@ from hfpad.batches.layout import BatchLayout
 from hfpad.modeling.facts.heads import CTC_LABELS
 from hfpad.schema import IGNORE, Schema
 from hfpad.training.objective import Objective
+from hfpad.training.terms import Targets
 from tests.support import assert_close
 
 HEADS = {"tokens": Schema(loss="tokens"), "next_tokens": Schema(loss="next_tokens"), "rows": CTC_LABELS}
@@ -48,7 +49,7 @@ def batch_loss(objective, rows, unit, parameter, count):
 @pytest.mark.parametrize("reduction", ["mean", "sum", "counted"])
 @given(rows=label_rows, unit=st.sampled_from(list(HEADS)), ranks=st.integers(1, 3), data=st.data())
 def test_any_split_gives_the_loss_and_the_gradient_of_the_whole(reduction, rows, unit, ranks, data):
-    objective = Objective(HEADS[unit], reduction, ranks, counts_all_ranks=data.draw(st.booleans()))
+    objective = Objective(Targets(HEADS[unit]), reduction, ranks, counts_all_ranks=data.draw(st.booleans()))
     places = range(ranks * data.draw(st.integers(1, 3)))  # each rank's micro-batches
     chosen = [data.draw(st.sampled_from(places)) for _ in rows]
     parts = [[row for row, its in zip(rows, chosen, strict=True) if its == place] for place in places]
@@ -59,7 +60,7 @@ def test_any_split_gives_the_loss_and_the_gradient_of_the_whole(reduction, rows,
 
     weights = [objective.weight(batch_of(part)) for part in parts]
     assert sum(weights) == len(terms)
-    count = objective.count(sum(weights), "cpu")
+    count = objective.count(0, sum(weights), "cpu")
     losses = [batch_loss(objective, part, unit, parameter, count) for part in parts]
     step = sum(objective.for_backward(*each, sum(weights)) for each in zip(losses, weights, strict=True)) / ranks
     wholes = [step] if reduction == "counted" else [step, objective.joined(losses, weights)]
@@ -88,15 +89,18 @@ def test_any_split_gives_the_loss_and_the_gradient_of_the_whole(reduction, rows,
     ids=["shifted", "regression", "multi-label", "classes", "choices", "flat", "no tensors"],
 )
 def test_weight(head, batch, weight):
-    assert Objective(Schema(loss=head)).weight({name: torch.tensor(values) for name, values in batch.items()}) == weight
+    assert (
+        Objective(Targets(Schema(loss=head))).weight({name: torch.tensor(values) for name, values in batch.items()})
+        == weight
+    )
 
 
 def test_the_batchs_schema_speaks_only_for_an_unknown_head():
     batch = batch_of([[1, 2, 3]])
     batch.schema = HEADS["next_tokens"]
-    assert [Objective(head).weight(batch) for head in (Schema(), HEADS["tokens"])] == [2, 3]
+    assert [Objective(Targets(head)).weight(batch) for head in (Schema(), HEADS["tokens"])] == [2, 3]
 
 
 def test_a_loss_that_is_left_to_stock_is_not_scaled():
-    objective = Objective(HEADS["tokens"], ranks=2, is_left_to_stock=True)
+    objective = Objective(Targets(HEADS["tokens"]), ranks=2, is_left_to_stock=True)
     assert (objective.for_backward(torch.tensor(3.0), 1, 4), objective.applies_shares) == (3, False)

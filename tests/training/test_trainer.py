@@ -1,6 +1,7 @@
 """A Trainer's results do not depend on batching."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -17,6 +18,7 @@ from tests.modeling.families import END, START, WORDS
 from tests.support import ROOT, TEXTS, assert_close, either_side, tiny
 from tests.training.documents import all_scores
 from tests.training.jobs import HEADS, arguments, job, resumable, run_shared, weights
+from tests.training.steps_on_ranks import RANK_JOBS, global_run
 from tests.training.test_trl import run_uneven_pairs
 
 GROUPED = {"train_sampling_strategy": "group_by_length"}
@@ -255,6 +257,32 @@ def test_two_processes_give_the_step_and_the_predictions_of_one(elsewhere, tmp_p
 def test_two_processes_give_the_metrics_by_example_of_one(elsewhere, tmp_path):
     expected = [pytest.approx(scores, rel=1e-4) for scores in all_scores(tmp_path)]
     assert [torch.load(elsewhere[0] / f"scores{rank}.pt") for rank in range(2)] == [expected] * 2
+
+
+@pytest.mark.parametrize("name", RANK_JOBS)
+def test_on_two_ranks_a_step_is_that_of_the_examples_alone(name, elsewhere):
+    loss, after = RANK_JOBS[name].expected()
+    for rank in range(2):
+        result = torch.load(elsewhere[0] / f"steps{rank}.pt")[name]
+        assert_close(result["weights"], after)
+        assert_close([result["loss"], result["eval_loss"]], [loss, loss])
+        assert bool(result["failures"]) == (rank in RANK_JOBS[name].failing_ranks)
+
+
+def test_where_ranks_cannot_try_again_none_waits_and_the_error_names_a_budget(elsewhere):
+    for rank in range(2):
+        results = torch.load(elsewhere[0] / f"steps{rank}.pt")
+        assert "runs out of memory even alone" in results["too long"]
+        assert re.search(r"loss may wait for other ranks\. Set max_tokens=\d+\.", results["lockstep"])
+
+
+@pytest.mark.parametrize("kind", ["dataset", "stream"])
+def test_a_run_saved_on_two_ranks_resumes_on_one(kind, elsewhere, tmp_path):
+    unbroken, resumed = global_run(tmp_path, kind, batch_size=4), global_run(tmp_path, kind, batch_size=1)
+    unbroken.train()
+    resumed.train(str(elsewhere[0] / kind / "checkpoint-4"))
+    assert_close(weights(resumed.model), weights(unbroken.model))
+    assert_close(torch.load(elsewhere[0] / "steps0.pt")[kind], weights(unbroken.model))
 
 
 @pytest.mark.parametrize("name", ["_train_batch_size", "gather_function"])

@@ -9,7 +9,7 @@ import torch
 
 import hfpad
 from hfpad.modeling.last_token import read_last_token
-from tests.support import LONG, assert_close, stock
+from tests.support import LONG, assert_close, expects_losses, stock
 from tests.training.jobs import arguments, small_model, weights
 
 try:
@@ -75,6 +75,7 @@ def plain(tmp_path_factory):
     return plain
 
 
+@expects_losses
 @pytest.mark.parametrize("name", JOBS)
 @pytest.mark.parametrize("max_tokens", [None, 64, "auto"])
 def test_the_step_is_the_plain_trainers(name, max_tokens, plain, tmp_path):

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -28,15 +28,25 @@ _LEFT_ALONE = (
 )
 
 
+def keeper_of(*roots: Any) -> Callable[[], None]:
+    """What puts back the attributes, items, tensors and random states of these objects and of all that they hold."""
+    undoers = [undo for each in reachable(*roots) if (undo := _compat.undoer(each)) is not None]
+
+    def restore() -> None:
+        for undo in undoers:
+            undo()
+
+    return restore
+
+
 @contextlib.contextmanager
 def state_kept(*roots: Any) -> Iterator[None]:
-    """On exit, put back the attributes, items and random states of these objects and of all that they hold."""
-    undoers = [undo for each in reachable(*roots) if (undo := _compat.undoer(each)) is not None]
+    """On exit, do what `keeper_of` describes."""
+    restore = keeper_of(*roots)
     try:
         yield
     finally:
-        for undo in undoers:
-            undo()
+        restore()
 
 
 def reachable(*roots: Any) -> Iterator[Any]:
