@@ -38,6 +38,7 @@ from hfpad.tokenizer import as_hfpad_tokenizer
 DEFAULT_NEW_TOKENS = 128
 _DEFAULT_ROWS = 512  # Each has logits over the whole vocabulary, however few tokens are its own.
 _ACCELERATOR_IDLE_TOKENS = 256  # A pass over so few waits for its weights and its launches, not for arithmetic.
+_SAMPLES_IN_A_BLOCK = 8  # Planning holds each sample's ids, so more samples of a prompt make blocks smaller.
 _CONTEXT_TOKENS = 16
 _FROM_THE_PROMPT = {"inputs", "input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids"}
 
@@ -118,7 +119,10 @@ def generate(
         return [each if len(each) > 1 else each[0] for each in results]
 
     remedy = f"Prompts may have {setup.max_length} tokens. Shorten them, raise max_length, or lower max_new_tokens."
-    results = list(runner.map(work, [*zip(listed, tools, strict=True)], lambda each: len(str(each[0])), remedy))
+    copies = math.ceil(options.samples / _SAMPLES_IN_A_BLOCK)
+    results = list(
+        runner.map(work, [*zip(listed, tools, strict=True)], lambda each: copies * len(str(each[0])), remedy)
+    )
     if not details and (cut := reasons.count("length")):
         clock = f" or max_time={options['max_time']}" if options["max_time"] else ""
         warn(

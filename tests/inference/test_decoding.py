@@ -348,6 +348,14 @@ def test_running_out_of_memory_changes_no_output(when, caplog):
 
 
 @pytest.mark.usefixtures("_no_collection")
+def test_a_prefill_that_is_too_large_does_not_cost_most_of_the_rows():
+    prompts = [[10 + number] * 20 for number in range(160)]
+    with out_of_memory(tried(), lambda rows, columns, _: rows * columns > 600), forward_passes(tried()) as shapes:
+        generated(tried(), prompts, max_new_tokens=1)
+    assert shapes[-1] == (80, 1)
+
+
+@pytest.mark.usefixtures("_no_collection")
 def test_the_stock_loop_survives_running_out_of_memory():
     with out_of_memory(tried(), lambda rows, *_: rows > 2):
         found = generated(tried(), PROMPTS[:5], in_own_loop=False, use_cache=False, **GREEDY)

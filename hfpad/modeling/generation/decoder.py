@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -62,18 +62,25 @@ class Decoder:
     ) -> None:
         self._model, self._inner, self._device = model, unwrap(model), input_device(model)
         self._tokens, self._options, self._with_logprobs = tokens, options, with_logprobs
-        self._facts, self._switches = ModelFacts.of(model), Switches(model)
         self._arguments = {"pad_token_id": tokens.pad_id, **options.arguments}
-        self._most_cells = math.inf  # It falls when memory runs out.
+        self._most_cells, self._prefill_share = math.inf, 1.0  # They fall when memory runs out.
+
+    @cached_property
+    def _facts(self) -> ModelFacts:
+        return ModelFacts.of(self._model)
+
+    @cached_property
+    def _switches(self) -> Switches:
+        return Switches(self._model)
 
     def obstacle(self, prompts: Ragged) -> str | None:
         """Why these prompts must go through `model.generate`, or None if they need not."""
-        options, threshold = self._options, self._facts.threshold
+        options = self._options
         if len(prompts) * options.samples == 1:
             return "one sequence has nothing to share"
         if option := options.needing_stock_loop():
             return f"{option} is set"
-        longest = int(prompts.lengths.max()) + options.new_tokens
+        longest, threshold = int(prompts.lengths.max()) + options.new_tokens, self._facts.threshold
         if threshold and longest > threshold.tokens:
             return f"past {max(threshold.tokens, 0)} tokens, {threshold.cause}"
         return (
@@ -113,7 +120,7 @@ class Decoder:
                     raise
             release_memory()
             if len(schedule.running) > 1:
-                self._most_cells = schedule.cells // 2
+                self._most_cells, self._prefill_share = schedule.cells // 2, self._prefill_share / 2
                 logging.getLogger("hfpad").warning(
                     f"hfpad: generating {len(schedule.running):,} sequences ran out of memory. Going on with fewer."
                 )
@@ -126,7 +133,8 @@ class Decoder:
     def _schedule(self, sequences: Sequence[_Sequence], capacity: Capacity) -> Schedule:
         rows = [np.append(each.prompt, each.output.ids).astype(np.int64) for each in sequences]
         growth = self._options["max_new_tokens"] - np.array([len(each.output.ids) for each in sequences])
-        capacity = replace(capacity, cells=min(capacity.cells, self._most_cells))
+        prefill_tokens = int(capacity.prefill_tokens * self._prefill_share)
+        capacity = replace(capacity, cells=min(capacity.cells, self._most_cells), prefill_tokens=prefill_tokens)
         return Schedule(Ragged.from_lengths(np.concatenate(rows), [*map(len, rows)]), growth, capacity)
 
     def _steps(
