@@ -13,7 +13,7 @@ import operator
 import random
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import partial
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
@@ -149,14 +149,29 @@ def ddp_running(model: torch.nn.Module, function: Callable[[], Any]) -> contextl
     return overriding(model, _run_ddp_forward=function)
 
 
-@cache
-def varlen_kernel() -> Callable[..., Any] | None:
-    """torch's variable-length attention, in the releases where it takes a scale and a window."""
-    try:
-        from torch.nn.attention.varlen import varlen_attn
-    except ImportError:
-        return None
-    return varlen_attn if {"scale", "window_size"} <= inspect.signature(varlen_attn).parameters.keys() else None
+def varlen_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    query_bounds: torch.Tensor,
+    key_bounds: torch.Tensor,
+    most_queries: int,
+    most_keys: int,
+    *,
+    window: tuple[int, int],
+    scale: float | None = None,
+    dropout: float = 0.0,
+) -> torch.Tensor:
+    """The operator behind torch's `varlen_attn`, and behind its attention over nested tensors.
+
+    `varlen_attn` itself takes no dropout, and older releases lack it. From torch 2.14 it may go to cuDNN on an H100.
+    """
+    import torch
+
+    # For one query a sequence, the kernel has a path of its own that is meant for decoding.
+    arguments = (query_bounds, key_bounds, max(most_queries, 2), max(most_keys, 2), dropout, window == (-1, 0), False)
+    sides = {"window_size_left": window[0], "window_size_right": window[1]}
+    return torch.ops.aten._flash_attention_forward(query, key, value, *arguments, scale=scale, **sides)[0]
 
 
 # accelerate

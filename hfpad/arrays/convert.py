@@ -39,6 +39,12 @@ def convert(values: Array, kind: TensorKind) -> Any:
     return _torch().from_numpy(values if values.flags.writeable else values.copy())
 
 
+def upload(values: Array, device: Any) -> Any:
+    """An array as a tensor on a device. A plain copy to a GPU would wait for all the work that is queued there."""
+    tensor = convert(values, "pt").pin_memory() if device.type == "cuda" else convert(values, "pt")
+    return tensor.to(device, non_blocking=device.type in ("cuda", "cpu"))  # Others may read it after it is freed.
+
+
 @cache
 def _torch() -> ModuleType:
     """Imported on first use."""

@@ -18,7 +18,7 @@ from hfpad.batches.pad_rows import pad_rows
 from hfpad.inference.runner import ACCELERATOR_TOKENS, Inputs, Runner
 from hfpad.modeling.facts.model_facts import unwrap
 from hfpad.modeling.head.at_targets import head_input
-from hfpad.modeling.head.output_layer import Head, is_hooked
+from hfpad.modeling.head.output_layer import Head, chunks_of, is_hooked
 from hfpad.modeling.head.reading import read_head
 from hfpad.modeling.model_state import input_device, state_of_model
 from hfpad.modeling.padding_free.flattening import shares_prefixes
@@ -85,8 +85,10 @@ class LogProbs(contextlib.ExitStack):
             with self._runner.running():
                 outputs = head_input(self._model, head, given) if head else self._model(**given)["logits"]
             outputs = self._runner.text_columns(outputs, layout)[row, column]
-            for chunk in head.chunks(len(places)) if head else [slice(None)]:
-                read(places[chunk], head.logits(outputs[chunk]) if head else outputs.float())
+            for chunk in head.chunks(len(places)) if head else chunks_of(len(places), outputs.shape[-1]):
+                with self._runner.running():  # An offloaded head fetches its weights.
+                    logits = head.logits(outputs[chunk]) if head else outputs[chunk].float()
+                read(places[chunk], logits)
 
         for _ in self._runner.results(rows, run, batches):
             pass

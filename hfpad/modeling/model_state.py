@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from hfpad import _compat
+from hfpad.modeling.cudnn import without_cudnn
 from hfpad.modeling.facts.model_facts import unwrap
 from hfpad.modeling.stand_in import lasting_forward
 from hfpad.modeling.threads import books, lent, turn
@@ -68,8 +69,13 @@ class Switches:
 def _is_stateful(module: torch.nn.Module) -> bool:
     """Whether it writes to itself as it runs, as BigBird, RWKV, RecurrentGemma, M-RoPE and offloaded layers do."""
     keeps_state = vars(module).keys() & {"layers_are_rescaled", "recurrent_states", "rope_deltas"}
-    is_offloaded = any(getattr(hook, "offload", False) for hook in _compat.accelerate_hooks(module))
-    return bool(keeps_state) or is_offloaded or rescales(module) or hasattr(type(module), "set_attention_type")
+    switches_attention = hasattr(type(module), "set_attention_type")
+    return bool(keeps_state) or fetches_weights(module) or rescales(module) or switches_attention
+
+
+def fetches_weights(module: torch.nn.Module) -> bool:
+    """Whether accelerate has offloaded its weights, and brings them to the device for each of its calls."""
+    return any(getattr(hook, "offload", False) for hook in _compat.accelerate_hooks(module))
 
 
 def rescales(module: torch.nn.Module) -> bool:
@@ -87,7 +93,7 @@ def evaluating(model: torch.nn.Module) -> Iterator[Switches]:
         _own_modes.update({each: (each.training, vars(each).get("layers_are_rescaled") is False) for each in new})
         _evaluations.append(modules)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), without_cudnn():  # Hardly a shape comes twice in inference, or in a trial.
             with turn(model), books:
                 if any(each.training for each in modules):
                     model.eval()
@@ -203,7 +209,7 @@ def state_of_model(model: torch.nn.Module) -> Hashable:
     """A value that changes when a model is moved, cast or given other settings or layers; but not by a call's loans."""
     inner = unwrap(model)
     with turn(model), books:
-        layers = tuple((id(module), id(lasting_forward(module))) for module in model.modules())
+        layers = tuple((id(each), id(lasting_forward(each)), id(type(each).forward)) for each in model.modules())
         attention = own_attention(inner)
         settings = repr({**inner.config.to_dict(), "pad_token_id": None})
     return input_device(model), inner.dtype, is_half_precision(model), attention, settings, layers

@@ -11,7 +11,7 @@ import transformers
 from accelerate.utils import extract_model_from_parallel, is_peft_model
 
 from hfpad import _compat
-from hfpad.modeling.facts.model_facts import find_model, unwrap
+from hfpad.modeling.facts.model_facts import unwrap
 from hfpad.modeling.head.at_targets import loss_only
 from hfpad.modeling.head.output_layer import Head
 from hfpad.modeling.head.reading import read_head
@@ -28,12 +28,11 @@ class TargetLogits:
     def __init__(self) -> None:
         self._found: Head | str | None = None  # A string is the reason why the logits stay whole.
         self._found_in: Hashable = None
+        self._is_new_run = False
 
     def begin_run(self, model: torch.nn.Module | None) -> None:
-        """Forget what was found, unless it is a head of the model as it still is."""
-        inner = find_model(model)  # None between Optuna's trials
-        if not isinstance(self._found, Head) or inner is None or self._found_in != state_of_model(inner):
-            self._found = None
+        """Look again at the run's first step. Until then the Trainer may change the model, as it does for Liger."""
+        self._is_new_run = True
 
     @contextlib.contextmanager
     def only(
@@ -44,7 +43,10 @@ class TargetLogits:
         weights: torch.Tensor | None,
     ) -> Iterator[bool]:
         """For a step that needs only the loss: skip the other logits, or log once why not. Yields whether it does."""
-        inner, before = unwrap(model), self._found
+        inner = unwrap(model)
+        if self._is_new_run and not (isinstance(self._found, Head) and self._found_in == state_of_model(inner)):
+            self._found = None
+        before, self._is_new_run = self._found, False
         if obstacle:
             self._found = obstacle
         elif before is None or (isinstance(before, Head) and not before.is_of(inner)):

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 import transformers
 
+from hfpad import _compat
+from hfpad.modeling.padding_free import varlen
 from tests.support import assert_close
 
 _TRUNK = list(range(10, 34))
@@ -93,3 +95,10 @@ def attend_apart(query, key, value, query_bounds, key_bounds, scale):
         heads = (part.transpose(0, 1) for part in parts)
         outputs.append(torch.nn.functional.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=True))
     return torch.cat(outputs, 1).transpose(0, 1)
+
+
+def use_kernel(monkeypatch, kernel):
+    """Have a function take the place of the GPU's variable-length kernel, in any precision."""
+    monkeypatch.setattr(_compat, "varlen_attention", kernel)
+    monkeypatch.setattr(varlen, "_is_built_for", lambda device: True)
+    monkeypatch.setattr(varlen, "_DTYPES", (*varlen._DTYPES, torch.float32))

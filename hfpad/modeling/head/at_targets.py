@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from hfpad.batches.layout import BOUNDARY_KEYS
 from hfpad.errors import HfpadError
 from hfpad.modeling.compiling import passed_over, uncompiled
-from hfpad.modeling.head.output_layer import Head
+from hfpad.modeling.head.output_layer import Head, TargetPlaces
 from hfpad.modeling.stand_in import replaced_forward
 
 # Any other input may have a part in the loss that the probe has not seen.
@@ -50,11 +50,11 @@ def head_input(model: torch.nn.Module, head: Head, inputs: Mapping[str, Any]) ->
 
 @dataclass(eq=False)
 class _Call:
-    """One thread's forward pass. If it `skips_layer`, its result is the loss for `labels`, or the layer's input."""
+    """One thread's forward pass. If it `skips_layer`, its result is the loss at `targets`, or the layer's input."""
 
     head: Head
     skips_layer: bool = False
-    labels: torch.Tensor | None = None
+    targets: TargetPlaces | None = None
     weights: torch.Tensor | None = None
     result: torch.Tensor | None = None
 
@@ -62,7 +62,7 @@ class _Call:
     def run_layer(self, forward: Callable[..., torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
         if not self.skips_layer:
             return forward(hidden)
-        self.result = hidden if self.labels is None else self.head.loss(hidden, self.labels, self.weights)
+        self.result = hidden if self.targets is None else self.head.loss(hidden, self.targets)
         logits = torch.full((1, 2, self.head.shape[0]), -_CERTAIN, device=hidden.device)
         logits[..., 0] = _CERTAIN
         return logits
@@ -73,7 +73,7 @@ class _Call:
         return forward(*args, **kwargs) if labels is None else self._end(forward(**{**kwargs, "labels": labels}))
 
     def take_result(self) -> torch.Tensor:
-        result, self.result, self.labels, self.skips_layer = self.result, None, None, False
+        result, self.result, self.targets, self.skips_layer = self.result, None, None, False
         if result is None:
             raise HfpadError("The model did not call its output layer. In a Trainer, pass head_at_targets=False.")
         return result
@@ -87,7 +87,7 @@ class _Call:
             return None
         if labels.shape != tokens.shape[:2] or labels.dtype != torch.int64:
             return None
-        self.labels, self.skips_layer = labels, True
+        self.targets, self.skips_layer = self.head.targets(labels, self.weights), True
         return labels.new_zeros(1, 2)
 
     @uncompiled

@@ -33,6 +33,19 @@ class Step:
 
 
 @dataclass(frozen=True, eq=False)
+class TargetPlaces:
+    """A batch's targets: for each, the place of the token that predicts it among all cells, its id and its weight."""
+
+    places: torch.Tensor
+    ids: torch.Tensor
+    weights: torch.Tensor
+
+    def states_in(self, hidden: torch.Tensor) -> torch.Tensor:
+        """The hidden states that predict them, as `(targets, hidden size)`."""
+        return hidden.flatten(0, -2).index_select(0, self.places.to(hidden.device))
+
+
+@dataclass(frozen=True, eq=False)
 class Head:
     """All that lies between a model's last hidden states and its loss. `read_head` finds it.
 
@@ -55,11 +68,17 @@ class Head:
         layer = self.layer
         return model.get_output_embeddings() is layer and layer.forward == self.project and not is_hooked(layer)
 
-    def at_targets(self, hidden: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The hidden states that predict a label, as `(targets, hidden size)`, and those labels."""
-        labels = F.pad(labels.to(hidden.device)[..., self.shift :], (0, self.shift), value=IGNORE).flatten()
-        places = (labels != IGNORE).nonzero()[:, 0]
-        return hidden.flatten(0, -2).index_select(0, places), labels[places]
+    def targets(self, labels: torch.Tensor, weights: torch.Tensor | None = None) -> TargetPlaces:
+        """Find the targets. That waits for the device, so do it before the forward pass, while nothing is queued.
+
+        Args:
+            weights: One for each label, for a weighted mean. A label of weight 0 costs nothing.
+        """
+        weights = torch.ones_like(labels, dtype=torch.float32) if weights is None else weights.to(labels.device)
+        weights = F.pad(weights, (labels.shape[-1] - weights.shape[-1], 0))  # A learned prompt's columns come first.
+        labels, weights = (F.pad(each[..., self.shift :], (0, self.shift)).flatten() for each in (labels, weights))
+        places = ((labels != IGNORE) & (weights > 0)).nonzero()[:, 0]
+        return TargetPlaces(places, labels[places], weights[places])
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """What the model would give for these hidden states, in float32 at least."""
@@ -73,21 +92,11 @@ class Head:
 
     def chunks(self, rows: int) -> Iterator[slice]:
         """One or more slices of rows to project. Each reads the whole weight, so a wide model's are larger."""
-        size = max(CHUNK_LOGITS // self.shape[0], min(self.shape[1], _WIDE_CHUNK_ROWS))
-        return (slice(start, start + size) for start in range(0, max(rows, 1), size))
+        return chunks_of(rows, self.shape[0], least=min(self.shape[1], _WIDE_CHUNK_ROWS))
 
-    def loss(self, hidden: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
-        """A batch's mean cross-entropy. As in the models, it is NaN without targets, and the gradient is then zero.
-
-        Args:
-            weights: One for each label, for a weighted mean. A label of weight 0 costs nothing.
-        """
-        if weights is not None:  # A learned prompt's columns come first, and have none.
-            weights = F.pad(weights.to(hidden.device), (labels.shape[-1] - weights.shape[-1], 0))
-            labels = labels.to(hidden.device).where(weights > 0, IGNORE)
-            weights = weights[..., self.shift :][labels[..., self.shift :] != IGNORE]
-        hidden, targets = self.at_targets(hidden, labels)
-        weights = torch.ones(len(targets), device=hidden.device) if weights is None else weights
+    def loss(self, hidden: torch.Tensor, found: TargetPlaces) -> torch.Tensor:
+        """A batch's mean cross-entropy. As in the models, it is NaN without targets, and the gradient is then zero."""
+        hidden, targets, weights = found.states_in(hidden), found.ids.to(hidden.device), found.weights.to(hidden.device)
         chunks, dtype = list(self.chunks(len(targets))), _dtype_of_products(hidden)
         parts = ((hidden[rows], targets[rows], weights[rows]) for rows in chunks)
         if len(chunks) == 1 or not torch.is_grad_enabled():
@@ -109,6 +118,12 @@ class Head:
         is_plain = getattr(self.project, "__func__", None) is torch.nn.Linear.forward
         is_plain = is_plain and type(self.layer.weight) is torch.nn.Parameter  # A quantized one is a subclass.
         return is_plain and not any(tensor.requires_grad for step in self.steps for tensor in step.tensors)
+
+
+def chunks_of(rows: int, words: int, *, least: int = 1) -> Iterator[slice]:
+    """One or more slices of rows, each with few enough logits to hold in float32."""
+    size = max(CHUNK_LOGITS // words, least)
+    return (slice(start, start + size) for start in range(0, max(rows, 1), size))
 
 
 def is_hooked(layer: torch.nn.Module) -> bool:

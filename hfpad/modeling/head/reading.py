@@ -18,6 +18,7 @@ from hfpad import limits
 from hfpad._compat import tree_leaves
 from hfpad.modeling.head.at_targets import loss_only
 from hfpad.modeling.head.output_layer import Head, Step, is_hooked
+from hfpad.modeling.model_state import fetches_weights
 from hfpad.modeling.probes.probe import CouldNotTry, ModelProbe
 from hfpad.modeling.stand_in import StandIn
 from hfpad.modeling.threads import in_this_thread
@@ -55,7 +56,7 @@ def read_head(model: PreTrainedModel, *, with_loss: bool = True) -> Head | str:
 
 
 def _read(model: PreTrainedModel, probe: ModelProbe, with_loss: bool) -> Head:
-    layer, inputs, head = _output_layer(model), _trial_batch(model, probe), None
+    layer, inputs, head = _output_layer(model, with_loss), _trial_batch(model, probe), None
 
     def loss(head: Head, dtype: torch.dtype) -> torch.Tensor:
         with loss_only(model, head):
@@ -66,9 +67,9 @@ def _read(model: PreTrainedModel, probe: ModelProbe, with_loss: bool) -> Head:
         trace = probe.run(partial(_Trace, model, layer, inputs))
         head = head or trace.head(model, layer, inputs["labels"])
         logits, targets = trace.cross_entropy()
-        hidden, own_targets = head.at_targets(trace.hidden, inputs["labels"])
-        apart = probe.compare([partial(head.logits, hidden)])
-        if own_targets.tolist() != targets.tolist() or not apart.is_rounding(apart.difference(logits)):
+        own_targets = head.targets(inputs["labels"])
+        apart = probe.compare([partial(head.logits, own_targets.states_in(trace.hidden))])
+        if own_targets.ids.tolist() != targets.tolist() or not apart.is_rounding(apart.difference(logits)):
             raise _Unsuitable("its logits at the targets come out differently")
         if with_loss:
             apart = probe.compare([partial(loss, head, trace.loss.dtype)])
@@ -78,11 +79,13 @@ def _read(model: PreTrainedModel, probe: ModelProbe, with_loss: bool) -> Head:
     return head
 
 
-def _output_layer(model: PreTrainedModel) -> torch.nn.Module:
+def _output_layer(model: PreTrainedModel, with_loss: bool) -> torch.nn.Module:
     layer = model.get_output_embeddings()
     if model.config.is_encoder_decoder or not isinstance(layer, torch.nn.Module) or StandIn.on(model):
         raise _Unsuitable("it is not a causal or masked language model with an output layer")
-    if is_hooked(layer) or any(weight.is_meta for weight in layer.parameters()):
+    # Each call of an offloaded layer fetches its weights, but a loss would need them for its backward pass too.
+    is_offloaded = any(weight.is_meta for weight in layer.parameters())
+    if is_hooked(layer) or (is_offloaded and (with_loss or not fetches_weights(layer))):
         raise _Unsuitable("its output layer has hooks, or is offloaded")
     return layer
 

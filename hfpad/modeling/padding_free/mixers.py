@@ -67,9 +67,11 @@ def _may_be_marked(mask: Any) -> bool:
 @uncompiled
 def _segments_in(mask: Any) -> Segments | None:
     """The Segments of a marked mask. They are kept on the tensor, so only the first layer waits for the device."""
-    if "segments" not in vars(mask) and (begins := _compat.marked_starts(mask)).any():
-        mask.segments = Segments(layout_of({"input_ids": mask, "seq_idx": begins.cumsum(1)}).tree, mask.device)
-    return getattr(mask, "segments", None)
+    if "segments" not in vars(mask):
+        begins = _compat.marked_starts(mask).cpu()
+        layout = layout_of({"input_ids": begins, "seq_idx": begins.cumsum(1)})
+        mask.segments = Segments(layout.tree, mask.device) if layout.is_flat else None
+    return mask.segments
 
 
 def _split(value: Any, rectangles: Rectangles, size: int) -> Sequence[Any]:

@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from hfpad.arrays.convert import upload
 from hfpad.arrays.ragged import Array, Ragged, offsets_of
 from hfpad.planning.prefix_trees import PrefixTree
 
@@ -39,11 +40,11 @@ class Rectangles:
             cells.append((tokens.starts[group, None] + np.minimum(columns, ends - 1)).ravel())
             is_real.append((columns < ends).ravel())
         self._tokens, self._real = tokens.values[np.concatenate(cells)], np.flatnonzero(np.concatenate(is_real))
-        self._there = torch.from_numpy(self._tokens).to(device)
+        self._there = upload(self._tokens, device)
 
     @cached_property
     def _back(self) -> torch.Tensor:
-        return torch.from_numpy(self._real[np.argsort(self._tokens[self._real], kind="stable")]).to(self._there.device)
+        return upload(self._real[np.argsort(self._tokens[self._real], kind="stable")], self._there.device)
 
     def split(self, flat: torch.Tensor) -> list[torch.Tensor]:
         """`(tokens, ...)` to a `(rows, width, ...)` for each group."""
@@ -80,6 +81,11 @@ class Segments:
     def bounds(self) -> torch.Tensor:
         """Where each sequence's queries start, and where the last one's stop."""
         return self._on_device(offsets_of(self.tree.own[self._active]))
+
+    @cached_property
+    def longest(self) -> tuple[int, int]:
+        """The most queries that a sequence has, and the most keys."""
+        return int(self.tree.own.max()), int(self.tree.lengths.max())
 
     @cached_property
     def all_keys(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -123,7 +129,7 @@ class Segments:
         return Ragged.from_lengths(np.arange(self.tree.own.sum()), self.tree.own)
 
     def _on_device(self, values: Array) -> torch.Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self.device)
+        return upload(values.astype(np.int32), self.device)
 
 
 def _group(heights: Array, widths: Array, call_cost: int) -> list[Array]:

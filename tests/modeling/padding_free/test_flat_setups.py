@@ -10,7 +10,6 @@ import transformers
 from transformers.integrations.neftune import activate_neftune
 
 from hfpad import HfpadError, padding_free
-from hfpad.modeling.padding_free import attention
 from tests.modeling.families import WORDS, build
 from tests.modeling.flat_support import (
     alone,
@@ -20,6 +19,7 @@ from tests.modeling.flat_support import (
     examples,
     flat,
     padded,
+    use_kernel,
 )
 from tests.support import assert_close, skip_if_old
 
@@ -148,7 +148,7 @@ def test_flash_attention_that_loads_whole_tiles_is_refused_only_if_it_leaks(leak
 def test_the_variable_length_kernel_is_used_only_if_it_holds(flaw, monkeypatch):
     calls = []
 
-    def kernel(query, key, value, query_bounds, key_bounds, longest, _, *, scale, window_size):
+    def kernel(query, key, value, query_bounds, key_bounds, longest, _, *, scale, **options):
         calls.append(longest)
         output = attend_apart(query, key, value, query_bounds, key_bounds, scale)
         if flaw == "raises":
@@ -159,8 +159,7 @@ def test_the_variable_length_kernel_is_used_only_if_it_holds(flaw, monkeypatch):
 
     model, rows = build("llama", "CausalLM", max_position_embeddings=256), examples([140, 9], WORDS)
     reference = causal_reference(model, rows)
-    monkeypatch.setattr(attention, "varlen_kernel", lambda: kernel)
-    monkeypatch.setattr(attention, "_kernel_dtype", lambda value: value.dtype)
+    use_kernel(monkeypatch, kernel)
     model.zero_grad()
     padding_free(model)
     assert all(weight.grad is None for weight in model.parameters())

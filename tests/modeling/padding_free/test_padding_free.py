@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from hfpad import Collator, HfpadError, Padding, Policy, padding_free
-from hfpad.modeling.padding_free import attention, flat_probe
+from hfpad.modeling.padding_free import flat_probe
 from tests.modeling.flat_support import alone, assert_flat_equals, causal_reference, examples, gradients
 from tests.support import TEXTS, assert_close, tiny
 
@@ -19,7 +19,6 @@ FREE = Policy(padding=Padding("free"))
 DECODERS = ["llama", "gpt2", "mistral", "opt"]
 ENCODERS = ["bert", "distilbert", "roberta", "modernbert"]
 either_attention = pytest.mark.parametrize("base", ["sdpa", "eager"])
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
 @pytest.mark.parametrize(("kind", "base"), [*product(DECODERS, ["sdpa", "eager"]), ("gemma2", "eager")])
@@ -216,46 +215,3 @@ def test_undoing():
     padding_free(padding_free(padding_free(model)), enabled=False)
     assert model.config._attn_implementation == "eager"
     assert torch.equal(model(**tokenizer(TEXTS))[0], expected)
-
-
-@pytest.mark.parametrize(("kind", "calls"), [("llama", 2), ("mistral", 0), ("bert", 2)])
-def test_what_is_asked_of_the_variable_length_kernel(kind, calls, monkeypatch):
-    """With a slow stand-in for the kernel, which needs a GPU. A window that binds must not go to it."""
-    seen = []
-
-    def kernel(query, key, value, bounds, _, longest, __, *, scale, window_size):
-        seen.append(longest)
-        parts = (state.transpose(0, 1).split(bounds.diff().tolist(), 1) for state in (query, key, value))
-        attend, options = torch.nn.functional.scaled_dot_product_attention, {"is_causal": window_size == (-1, 0)}
-        return torch.cat([attend(*part, scale=scale, **options) for part in zip(*parts, strict=True)], 1).transpose(
-            0, 1
-        )
-
-    model, tokenizer = tiny(kind, policy=FREE)
-    expected = torch.cat([output[0][0] for output in alone(model, examples())])
-    padding_free(model)
-    monkeypatch.setattr(attention, "varlen_kernel", lambda: kernel)
-    monkeypatch.setattr(attention, "_kernel_dtype", lambda value: value.dtype)
-    batch = Collator(tokenizer)(examples())
-    hidden = model(**batch)[0]
-    assert_close(hidden[batch["attention_mask"] == 1] if kind == "bert" else hidden[0], expected)
-    assert seen == [40] * calls
-
-
-@needs_gpu
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.15)])
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
-def test_a_decoder_on_a_gpu(kind, dtype, tolerance):
-    model, tokenizer = tiny(kind, "ForCausalLM", FREE)
-    reference = causal_reference(model.to("cuda", dtype), examples())
-    batch = Collator(tokenizer, task="causal_lm")(examples()).to("cuda")
-    assert_flat_equals(reference, padding_free(model), batch, tolerance)
-
-
-@needs_gpu
-@pytest.mark.parametrize("kind", ENCODERS)
-def test_an_encoder_on_a_gpu(kind):
-    model, tokenizer = tiny(kind, policy=FREE)
-    expected = torch.cat([output[0][0] for output in alone(model.to("cuda", torch.bfloat16), examples())])
-    batch = Collator(tokenizer)(examples()).to("cuda")
-    assert_close(padding_free(model)(**batch)[0][batch["attention_mask"] == 1], expected, 0.15)

@@ -11,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hfpad import Collator, HfpadError, Padding, Policy, padding_free
-from hfpad.modeling.padding_free import attention
 from hfpad.modeling.padding_free.flattening import shares_prefixes
 from tests.modeling.families import build, word_tokenizer
 from tests.modeling.flat_support import (
@@ -24,6 +23,7 @@ from tests.modeling.flat_support import (
     flat,
     gradients,
     padded,
+    use_kernel,
 )
 from tests.support import assert_close, skip_if_old, tiny
 
@@ -183,14 +183,13 @@ def test_it_is_off_unless_asked_for():
 def test_the_variable_length_kernel_serves_if_it_lines_queries_up_with_the_last_keys(is_right, monkeypatch):
     calls = []
 
-    def kernel(query, key, value, query_bounds, key_bounds, *longest, scale, window_size):
+    def kernel(query, key, value, query_bounds, key_bounds, *longest, scale, **options):
         calls.append(len(query))
         if not is_right:
             key, value, key_bounds = key[: len(query)], value[: len(query)], query_bounds
         return attend_apart(query, key, value, query_bounds, key_bounds, scale)
 
-    monkeypatch.setattr(attention, "varlen_kernel", lambda: kernel)
-    monkeypatch.setattr(attention, "_kernel_dtype", lambda value: value.dtype)
+    use_kernel(monkeypatch, kernel)
     model = padding_free(copy.deepcopy(pair("plain")[0]), share_prefixes=True)
     calls.clear()
     assert_flat_equals(causal_reference(pair("plain")[0], TREE), model, padded(TREE))

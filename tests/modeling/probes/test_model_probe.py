@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import hfpad
 from hfpad import HfpadError, HfpadWarning, padding_free
 from hfpad.modeling.head.reading import read_head
-from hfpad.modeling.padding_free import attention
 from hfpad.modeling.padding_free.flattening import flat_forward_of, is_padding_free
 from hfpad.modeling.probes.probe import CouldNotTry, ModelProbe
 from tests.modeling.families import TEXTS, build, word_tokenizer
+from tests.modeling.flat_support import use_kernel
 from tests.modeling.support import configured, forward_passes
 from tests.support import NAMES, stock
 
@@ -53,18 +53,17 @@ def quick_products():
         yield
 
 
-def use_kernel(monkeypatch, *, leaks):
+def use_rounding_kernel(monkeypatch, *, leaks):
     """In place of the GPU's kernel, one that rounds otherwise than the model's own attention."""
 
-    def kernel(query, key, value, bounds, *_, scale, window_size):
+    def kernel(query, key, value, bounds, *_, scale, window, dropout):
         sequence = torch.bucketize(torch.arange(len(query)), bounds, right=True) // (2 if leaks else 1)
         mask = sequence[:, None] == sequence
         heads = (state.transpose(0, 1).float() for state in (query, key, value))
-        mask = mask.tril() if window_size == (-1, 0) else mask
+        mask = mask.tril() if window == (-1, 0) else mask
         return torch.nn.functional.scaled_dot_product_attention(*heads, mask, scale=scale).transpose(0, 1).to(query)
 
-    monkeypatch.setattr(attention, "varlen_kernel", lambda: kernel)
-    monkeypatch.setattr(attention, "_kernel_dtype", lambda value: value.dtype)
+    use_kernel(monkeypatch, kernel)
 
 
 @contextlib.contextmanager
@@ -108,7 +107,7 @@ def test_a_small_fault_is_found_in_bfloat16_where_the_noise_is_smaller():
 @pytest.mark.parametrize(("name", "leaks"), [(MINILM, False), ("llama", False), ("llama", True)])
 def test_only_a_right_kernel_is_accepted_in_bfloat16(name, leaks, monkeypatch):
     model = build(name, "CausalLM") if name == "llama" else transformers.AutoModel.from_pretrained(name)
-    use_kernel(monkeypatch, leaks=leaks)
+    use_rounding_kernel(monkeypatch, leaks=leaks)
     assert flat_forward_of(padding_free(model.bfloat16())).may_fuse != leaks
 
 
