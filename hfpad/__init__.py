@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from hfpad.ledger import Ledger as Ledger
     from hfpad.loading.loader import make_loader as make_loader
     from hfpad.loading.sampler import LengthBatchSampler as LengthBatchSampler
+    from hfpad.media.processor import PolicyProcessor as PolicyProcessor
     from hfpad.modeling.padding_free.flattening import padding_free as padding_free
     from hfpad.packing.counts import Packing as Packing
     from hfpad.packing.datasets import pack as pack
@@ -86,6 +87,7 @@ _EXPORTS = {
     "collating.collator": ("Collator",),
     "loading.loader": ("make_loader",),
     "loading.sampler": ("LengthBatchSampler",),
+    "media.processor": ("PolicyProcessor",),
     "modeling.padding_free.flattening": ("padding_free",),
     "planning.buckets": ("choose_buckets",),
     "planning.bin_packing": ("plan_packs",),

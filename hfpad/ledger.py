@@ -39,6 +39,8 @@ class Ledger:
         spans_lost: Those that could not become labels: overlapping, inside a token, or cut away.
         lost_span_example: One of them, with the reason.
         windows_left_out: Windows with no target that a task's `keep_empty` did not keep.
+        media_in: The images and clips that a `PolicyProcessor` read.
+        media_dropped: Those that went, whole, with a turn that was cut. Their tokens are among `tokens_dropped`.
     """
 
     rows_in: int = 0
@@ -61,6 +63,8 @@ class Ledger:
     spans_lost: int = 0
     lost_span_example: str = ""
     windows_left_out: int = 0
+    media_in: int = 0
+    media_dropped: int = 0
 
     def __post_init__(self) -> None:
         for name in ("field_names", "columns_left_out"):
@@ -107,6 +111,8 @@ class Ledger:
                 f"{self.tokens_dropped:,} of {count(self.tokens_in, 'token')} dropped ({share:.1%})"
                 f"{self._by_side(self.tokens_dropped, self.target_tokens_dropped)}"
             )
+        if self.media_dropped:
+            losses.append(f"{self.media_dropped:,} of {self.media_in:,} images and clips dropped")
         if self.tokens_unknown:
             example = f", such as {cite(self.unknown_example)}" if self.unknown_example else ""
             sides = self._by_side(self.tokens_unknown, self.target_tokens_unknown)

@@ -25,6 +25,9 @@ It is kept apart from `loss_weight` so that rows with numbers there can be joine
 
 WEIGHT_COLUMNS = (LOSS_WEIGHT, TOKEN_WEIGHT)
 
+MEDIA_ITEMS = "media_items"
+"""The column of a row's images and clips, as files. A batch has the processor's keys in its place."""
+
 Axis = Literal["token", "target_token", "choice", "frame", "media_item", "row"]
 """What a column runs over. Cutting, packing, collating and splitting follow from it."""
 
@@ -131,6 +134,7 @@ STANDARD = Schema(
         **dict.fromkeys(("start_positions", "end_positions"), Column("position", per="row")),
         **dict.fromkeys(("length", "example_index"), Column("bookkeeping", per="row")),
         **dict.fromkeys(("sequence_ids", "word_ids"), Column("bookkeeping", fill=-1)),
+        MEDIA_ITEMS: Column("input", per="media_item"),
         "offset_mapping": Column("bookkeeping"),
         "special_tokens_mask": Column("bookkeeping", fill=1),
     }

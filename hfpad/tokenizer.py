@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -79,8 +79,7 @@ class PolicyTokenizer(TokenizerBase):
             model: A model or a config, to use in place of the config that is stored with the tokenizer.
             **kwargs: For `AutoTokenizer.from_pretrained`.
         """
-        if misplaced := {"max_length", "padding", "truncation", "truncation_side", "stride"} & kwargs.keys():
-            raise HfpadError(f"{min(misplaced)} would be ignored here. Set it in the policy: see hfpad.Policy.")
+        refuse_policy_settings(kwargs)
         tokenizer = load_stock(name, kwargs)
         policy, model = stored_beside(name, policy, model, kwargs)
         self = cls.__new__(cls)
@@ -91,12 +90,12 @@ class PolicyTokenizer(TokenizerBase):
         default = Policy(truncation=Truncation(side=tokenizer.truncation_side))
         policy = default if policy is None else checked_policy(policy)
         self._setup = described(Vocabulary(tokenizer, policy.pad_token, engine), policy, model)
-        self._tally = _new_tally()
+        self._tally = new_tally()
 
     def with_policy(self, policy: Policy) -> PolicyTokenizer:
         """The same tokenizer under another policy. It is cheap, and leaves this one as it is."""
         other = copy.copy(self)
-        other._setup, other._tally = self._setup.with_policy(checked_policy(policy)), _new_tally()
+        other._setup, other._tally = self._setup.with_policy(checked_policy(policy)), new_tally()
         return other
 
     def _learn(self, setup: Setup) -> None:
@@ -256,10 +255,16 @@ def _checked_stock(tokenizer: Any) -> Any:
     if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
         raise HfpadError(
             f"PolicyTokenizer wraps a transformers tokenizer, not {cite(tokenizer)}. "
-            "For a name or a folder, use PolicyTokenizer.from_pretrained."
+            "For a name or a folder, use PolicyTokenizer.from_pretrained; and for a processor, PolicyProcessor."
         )
     return tokenizer
 
 
-def _new_tally() -> Tally:
+def refuse_policy_settings(options: Mapping[str, Any]) -> None:
+    """Refuse the keywords of a `from_pretrained` that only a policy can set."""
+    if misplaced := {"max_length", "padding", "truncation", "truncation_side", "stride"} & options.keys():
+        raise HfpadError(f"{min(misplaced)} would be ignored here. Set it in the policy: see hfpad.Policy.")
+
+
+def new_tally() -> Tally:
     return Tally("This is the only warning; batch.ledger counts each call, and tok.ledger all of them.")

@@ -19,7 +19,7 @@ from tests.support import ROOT
 
 ROOMS = """
 moved errors _compat limits settings storage formats policies schema ledger arrays masks planning batches modeling
-encoding files chat tasks data packing tokenizer_base tokenizer auto collating loading inference training checking
+encoding files chat tasks data packing tokenizer_base tokenizer auto media collating loading inference training checking
 report cli __main__
 """.split()  # noqa: SIM905
 IN_MODELING = ("facts", None, "probes", "padding_free", "head", "generation")  # None is for its own modules.

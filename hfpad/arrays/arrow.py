@@ -12,8 +12,10 @@ def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
-def to_arrow(column: Nested | Ragged | Array) -> pa.Array:
+def to_arrow(column: Nested | Ragged | Array | pa.Array) -> pa.Array:
     """A column as Arrow. Extra axes become lists."""
+    if isinstance(column, pa.Array):
+        return column
     if isinstance(column, Nested | Ragged):
         return pa.ListArray.from_arrays(pa.array(column.offsets, pa.int32()), to_arrow(column.values))
     if column.ndim == 1:

@@ -30,10 +30,10 @@ def list_lengths(column: pa.ChunkedArray) -> Array:
 
 
 def text_sizes(column: pa.Array | pa.ChunkedArray) -> Array:
-    """For each row, the bytes of text in it, at any depth. Only offsets are read."""
+    """For each row, the bytes of text and of files in it, at any depth. Only offsets are read."""
     if isinstance(column, pa.ChunkedArray):
         return np.concatenate([np.zeros(0, np.int64), *map(text_sizes, column.chunks)])
-    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+    if column.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
         return pc.binary_length(column).fill_null(0).to_numpy().astype(np.int64)
     if is_list(column.type):
         return Ragged.from_lengths(text_sizes(column.flatten()), list_lengths(column)).row_sums()

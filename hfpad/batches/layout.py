@@ -42,6 +42,7 @@ class BatchLayout:
         choices: How many an example has, or 0 if the batch has no such axis.
         has_own_mask: The attention mask is not one value a token, but 4D or over a cache. It was not read.
         sizes: For each column that runs over target tokens, frames or media items, how many each sequence has.
+        media: From the collator, if the batch has images or clips: the digests of each sequence's.
         shared_prefixes: Set by `sharing_prefixes`. Read `tree`.
     """
 
@@ -54,6 +55,7 @@ class BatchLayout:
     has_own_mask: bool = False
     sizes: Mapping[str, Array] = field(default_factory=dict)
     shared_prefixes: PrefixTree | None = None
+    media: Sequence[tuple[str, ...]] = ()
 
     @classmethod
     def padded(cls, lengths: Array | Sequence[int], *, width: int | None = None, side: str = "right") -> BatchLayout:
@@ -128,7 +130,9 @@ class BatchLayout:
             taken = part.take(rest, columns)
             if self.is_flat:
                 self._mark_boundaries(taken, arrays, part.sequences, schema)
-            are_lists = (name for name in taken if isinstance(batch.get(name), list | tuple))
+            are_lists = (
+                name for name in taken if isinstance(batch.get(name), list | tuple) and taken[name] is not None
+            )
             parts.append(taken | {name: taken[name].tolist() for name in are_lists})
         return parts
 

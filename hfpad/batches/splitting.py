@@ -11,7 +11,7 @@ import numpy as np
 from hfpad.arrays.convert import is_tensor, to_numpy
 from hfpad.arrays.ragged import Array, offsets_of, ranges
 from hfpad.errors import HfpadError
-from hfpad.schema import IGNORE, PADDED_AXES, STANDARD, Column, Schema
+from hfpad.schema import IGNORE, MEDIA_ITEMS, PADDED_AXES, STANDARD, Column, Schema
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +37,11 @@ class Part:
             own = {name: column for name, column in columns.items() if column.per == axis and part[name].ndim > 1}
             width = self._width(part, own)
             part |= {name: part[name][:, :width] for name in own}
+        # A tower cannot run on no items, or on a row that is all padding.
+        has_none = MEDIA_ITEMS in self.sizes and not len(self.items(MEDIA_ITEMS))
+        for name, column in columns.items():
+            if column.per == "media_item" and MEDIA_ITEMS in self.sizes and (has_none or not len(part[name])):
+                part[name] = None
         return part
 
     def items(self, name: str) -> Array:

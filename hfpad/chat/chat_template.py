@@ -10,7 +10,7 @@ from typing import Any
 
 from hfpad.chat.delimiters import Delimiters
 from hfpad.chat.message_format import MessageFormat
-from hfpad.chat.parts import Message, has_parts, is_text_part
+from hfpad.chat.parts import Message, has_parts, is_text_part, refuse_media
 from hfpad.chat.rendering import Conversation, Renderer, any_of
 from hfpad.chat.turns import in_order_of_calls
 from hfpad.encoding.texts import is_text
@@ -24,11 +24,18 @@ class ChatTemplate:
 
     Args:
         controls: The text of the special tokens.
+        reserved: The tokens of images and audio, which not even a reply may hold.
     """
 
-    def __init__(self, tokenizer: Any, controls: Collection[str], options: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        controls: Collection[str],
+        options: Mapping[str, Any] | None = None,
+        reserved: Collection[str] = (),
+    ) -> None:
         self._tokenizer = tokenizer
-        self._controls = set(controls)
+        self._controls, self._reserved = {*controls, *reserved}, set(reserved)
         self._options = dict(options or {})
         self._warned: set[str] = set()
         self.render = Renderer(self._tokenizer)
@@ -52,6 +59,7 @@ class ChatTemplate:
 
         A reply may hold special tokens, unless they would end or begin a turn. Nothing else may hold any.
         """
+        refuse_media(messages)
         messages, tools = self.message_format.adapt(messages), self.message_format.adapt_tools(tools)
         everything = json.dumps([messages, tools, self._options], ensure_ascii=False, default=str)
         if not is_text(everything):
@@ -95,7 +103,7 @@ class ChatTemplate:
     def _turn_token(self) -> re.Pattern[str]:
         tokenizer = self._tokenizer
         ends = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, *self.delimiters.turn_tokens}
-        return any_of(ends & self._controls | self._separators)
+        return any_of(ends & self._controls | self._separators | self._reserved)
 
     def _with_parts_apart(self, message: Message, escape: str) -> Message:
         """Keep the text of two parts from joining into a control token."""

@@ -6,14 +6,15 @@ import json
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from typing import Any, Literal
 
 from hfpad.chat.chat_template import ChatTemplate
+from hfpad.chat.expanded_rows import ExpandingTokenizer, check_all_written
 from hfpad.chat.other_keys import unwritten_keys
-from hfpad.chat.parts import Message
+from hfpad.chat.parts import Message, items_of
 from hfpad.chat.rendering import Conversation
 from hfpad.chat.row_texts import RowText, RowTexts, TooManyRenderingsError, for_reading, for_training
 from hfpad.chat.row_totals import totals
@@ -36,6 +37,7 @@ class Example:
         trained: For each message, its weight in the loss. Empty unless the conversation is for training.
         options: Its `template_kwargs`.
         left_out: The names of what its source row had, and it lacks.
+        media: Its cell in each column of images or audio.
     """
 
     messages: Sequence[Message]
@@ -43,6 +45,7 @@ class Example:
     tools: Any = None
     options: Mapping[str, Any] | None = None
     left_out: Sequence[str] = ()
+    media: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +65,12 @@ class EncodedChat:
     tokens_dropped: int
     left_out: Counter[str]
     uncut: Sequence[ChatRow]
+
+    @property
+    def media_counts(self) -> tuple[int, int]:
+        """How many images and clips it has, and how many of those are in no row."""
+        given = {*map(id, items_of(self.chat.messages))}
+        return len(given), len(given - {id(item) for row in self.rows for item in row.media})
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,14 +102,15 @@ class ChatEncoder:
     def __init__(self, encoder: Encoder, purpose: Purpose) -> None:
         self._encoder = encoder
         self._purpose = purpose
-        self._tokenize = ChatTokenizer(encoder.vocabulary)
+        self._processing, tokenize = encoder.vocabulary.processing, ChatTokenizer(encoder.vocabulary)
+        self._tokenize = ExpandingTokenizer(tokenize, self._processing) if self._processing else tokenize
         self._templates: dict[str, ChatTemplate] = {}
 
     def template(self, options: Mapping[str, Any] | None = None) -> ChatTemplate:
         key = json.dumps(options or {}, default=repr)
         if key not in self._templates:
-            vocabulary = self._encoder.vocabulary
-            self._templates[key] = ChatTemplate(vocabulary.tokenizer, vocabulary.controls, options)
+            vocabulary, reserved = self._encoder.vocabulary, self._processing.reserved if self._processing else ()
+            self._templates[key] = ChatTemplate(vocabulary.tokenizer, vocabulary.controls, options, reserved)
         return self._templates[key]
 
     def check(self, options: Mapping[str, Any] | None) -> None:
@@ -115,7 +125,7 @@ class ChatEncoder:
         """Each conversation with no limit, or its draft if its rows are put off, or why it cannot be used."""
         drafts = [self._draft(example) for example in examples]
         valid = [draft for draft in drafts if isinstance(draft, Draft)]
-        rows = iter(self._tokenize([(row, draft.chat.escape) for draft in valid for row in draft.rows]))
+        rows = iter(self._tokenize([(row, draft.chat) for draft in valid for row in draft.rows]))
         return [
             self._encoded(draft, draft.texts, [*islice(rows, len(draft.rows))])
             if isinstance(draft, Draft) and draft.texts
@@ -148,8 +158,13 @@ class ChatEncoder:
     def _draft(self, example: Example) -> Draft | HfpadError:
         try:
             template = self.template(example.options)
-            chat = template.conversation(example.messages, example.trained, example.tools)
-            left_out = Counter(example.left_out) + unwritten_keys(template, example.messages, chat.tools)
+            messages, unused = example.messages, list[str]()
+            if self._processing:
+                messages, unused = self._processing.place(messages, example.media)
+            chat = template.conversation(messages, example.trained, example.tools)
+            if self._processing:
+                check_all_written(template, chat, self._processing)
+            left_out = Counter([*example.left_out, *unused]) + unwritten_keys(template, messages, chat.tools)
             try:
                 return Draft(template, chat, left_out, self._row_texts(template, chat, _MOST_RENDERINGS))
             except TooManyRenderingsError:
@@ -204,10 +219,10 @@ class ChatEncoder:
         return self._tokenized(chat, [RowText(template.render.text(chat, max(count, 1)))])[0]
 
     def _tokenized(self, chat: Conversation, rows: Sequence[RowText]) -> list[ChatRow]:
-        return _raising(self._tokenize([(row, chat.escape) for row in rows]))
+        return _raising(self._tokenize([(row, chat) for row in rows]))
 
     def _lengths(self, template: ChatTemplate, chats: Sequence[Conversation]) -> list[int]:
-        texts = [(RowText(template.render.text(chat)), chat.escape) for chat in chats]
+        texts = [(RowText(template.render.text(chat)), chat) for chat in chats]
         return [len(row) for row in _raising(self._tokenize(texts))]
 
 

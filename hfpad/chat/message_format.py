@@ -9,7 +9,7 @@ from typing import Any
 
 from hfpad.chat.fields import THINK_TAGS, Field, split_thought
 from hfpad.chat.messages import ROLES, as_tool, unknown_role
-from hfpad.chat.parts import REASONING_KEYS, Message, has_parts, is_text_part
+from hfpad.chat.parts import REASONING_KEYS, Message, has_parts, is_text_part, item_in
 from hfpad.chat.rendering import Renderer
 from hfpad.errors import HfpadError, cite
 
@@ -90,7 +90,7 @@ class MessageFormat:
         content = message.get("content", "")
         if has_parts(message):
             for part in content:
-                if not is_text_part(part) and not self._takes_part(message["role"], part):
+                if not is_text_part(part) and not item_in(part) and not self._takes_part(message["role"], part):
                     raise HfpadError(
                         f"has the part {cite(part)} in message {number}, which the chat template cannot express. "
                         "Give it as text, or as tool_calls."

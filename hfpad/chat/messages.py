@@ -14,11 +14,11 @@ from hfpad.chat.parts import (
     TOOL_ROLES,
     Message,
     has_parts,
+    is_media_name,
     is_text_part,
     joined_text,
     present,
     read_part,
-    refuse_media_keys,
 )
 from hfpad.errors import HfpadError, cite, suggest
 
@@ -117,7 +117,6 @@ def _read_message(number: int, message: Message) -> Message:
     message["role"] = role = _OTHER_ROLES.get(given, given) if isinstance(given, str) else given
     if not isinstance(role, str):
         raise unknown_role(number, role)
-    refuse_media_keys(number, message)
 
     calls = [message.pop(key, None) for key in ("tool_calls", "function_call")]
     if given in _CALL_ROLES and not any(calls):
@@ -128,7 +127,7 @@ def _read_message(number: int, message: Message) -> Message:
         raise HfpadError(f"has the content {cite(content)} in message {number}. Give a string or a list of parts.")
     if made := [_read_call(number, call) for listed in calls for call in _listed(from_json(listed))]:
         message["tool_calls"] = made
-    if not message.keys() & {"content", "tool_calls", *REPLY_KEYS}:
+    if not message.keys() & {"content", "tool_calls", *REPLY_KEYS} and not any(map(is_media_name, message)):
         raise HfpadError(f"has no content in message {number}.")
 
     if role == "assistant":
@@ -140,7 +139,7 @@ def _read_reasoning(number: int, message: Message) -> None:
     """Put a reply's reasoning, as text, under each key where a template may look for it."""
     for key in filter(message.get, REASONING_KEYS):
         if has_parts({**message, "content": message[key]}):
-            parts = [read_part(number, part) for part in message[key]]
+            parts = [*map(read_part, message[key])]
             if all(map(is_text_part, parts)):
                 message[key] = _joined_reasoning(message, parts, "")
         if not isinstance(message[key], str):
@@ -169,7 +168,7 @@ def unknown_role(number: int, role: Any) -> HfpadError:
 def _read_parts(number: int, message: Message) -> list[Any]:
     """Put the content's parts in their usual form, and move reasoning to the message's own key. Returns the calls."""
     parts, thoughts, calls = [], [], []
-    for part in (read_part(number, given) for given in message["content"]):
+    for part in map(read_part, message["content"]):
         if part["type"] == "reasoning" and isinstance(part.get("text"), str):
             thoughts.append(part)
         elif part["type"] in CALL_TYPES and message["role"] == "assistant":

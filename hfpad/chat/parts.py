@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from hfpad.encoding.media_items import MediaItem
 from hfpad.errors import HfpadError, cite
 
 Message = dict[str, Any]
@@ -28,19 +29,16 @@ def has_parts(message: Message) -> bool:
         return False
     if message["role"] not in TOOL_ROLES:
         return all("type" in part or "text" in part or any(map(is_media_name, part)) for part in content)
-    return len(content) > 0 and all(part.get("type") in _TEXT_TYPES or _is_media(part) for part in content)
+    return len(content) > 0 and all(part.get("type") in _TEXT_TYPES or is_media_part(part) for part in content)
 
 
 def is_text_part(part: Any) -> bool:
     return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
-def read_part(number: int, given: Mapping[str, Any]) -> Message:
-    """A part with any text or reasoning under `text`, and with "text" as the type of all text. Media are refused."""
+def read_part(given: Mapping[str, Any]) -> Message:
+    """A part with any text or reasoning under `text`, and with "text" as the type of all text."""
     part = {"type": "text", **present(given)}
-    if _is_media(part):
-        raise media_error(f"has the part {cite(present(given))} in message {number}")
-    refuse_media_keys(number, part)
     kind = part["type"]
     if kind in (*_TEXT_TYPES, *REASONING_KEYS):
         key = next((key for key in (kind, "text", "value", "content") if key in part), "text")
@@ -57,21 +55,42 @@ def joined_text(value: Any) -> Any:
     return value
 
 
-def refuse_media_keys(number: int, item: Mapping[str, Any]) -> None:
-    for key, value in item.items():
-        if is_media_name(key) and holds_something(value):
-            raise media_error(f"has {key}={cite(value)} in message {number}")
+def item_in(part: Mapping[str, Any]) -> MediaItem | None:
+    """The image or the clip that a processor has placed in a part."""
+    item = part.get(str(part.get("type")))
+    return item if isinstance(item, MediaItem) else None
+
+
+def items_of(messages: Iterable[Message]) -> Iterator[MediaItem]:
+    parts = (part for message in messages if has_parts(message) for part in message["content"])
+    return filter(None, map(item_in, parts))
+
+
+def refuse_media(messages: Iterable[Message]) -> None:
+    """Refuse any media that no processor has placed."""
+    for number, message in enumerate(messages):
+        parts = [part for part in message["content"] if not item_in(part)] if has_parts(message) else []
+        for part in filter(is_media_part, parts):
+            raise media_error(f"has the part {cite(part)} in message {number}")
+        for key, value in (entry for item in (message, *parts) for entry in item.items()):
+            if is_media_name(key) and holds_something(value):
+                raise media_error(f"has {key}={cite(value)} in message {number}")
 
 
 def media_error(problem: str) -> HfpadError:
     return HfpadError(
         f"{problem}, and a tokenizer reads only text, so the model would never see it. "
-        "Leave out the rows that have media, or take the media out of them."
+        "Use hfpad.PolicyProcessor with conversations. Or leave out the rows that have media, or take the media out."
     )
 
 
 def is_media_name(name: Any) -> bool:
     return isinstance(name, str) and MEDIA.fullmatch(name) is not None
+
+
+def media_kind(name: str) -> str:
+    """`"image_url"` -> `"image"`."""
+    return next(kind for kind in ("image", "audio", "video") if kind in name.lower())
 
 
 def holds_something(value: Any) -> bool:
@@ -85,7 +104,7 @@ def present(item: Mapping[str, Any]) -> Message:
     return {key: value for key, value in item.items() if value is not None}
 
 
-def _is_media(part: Mapping[str, Any]) -> bool:
+def is_media_part(part: Mapping[str, Any]) -> bool:
     kind = part.get("type")
     # A directory listing has records of the type "file" too.
     return is_media_name(kind) or (kind in _FILE_TYPES and not {"file", "file_id", "file_data"}.isdisjoint(part))

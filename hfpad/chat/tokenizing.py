@@ -11,8 +11,9 @@ from itertools import pairwise
 import numpy as np
 
 from hfpad.arrays.ragged import Array
-from hfpad.chat.rendering import any_of
+from hfpad.chat.rendering import Conversation, any_of
 from hfpad.chat.row_texts import RowText
+from hfpad.encoding.media_items import MediaItem
 from hfpad.encoding.vocabulary import Vocabulary
 from hfpad.errors import HfpadError
 
@@ -27,11 +28,13 @@ class ChatRow:
     Attributes:
         weights: For each token, its weight in the loss, which is 0 if it is no target.
         cuts: For each trained reply, the number of tokens through its stop, and the ids that follow a last turn.
+        media: The images and clips whose tokens it holds.
     """
 
     ids: Array
     weights: Array
     cuts: Sequence[tuple[int, Array]] = ()
+    media: Sequence[MediaItem] = ()
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -58,8 +61,9 @@ class ChatTokenizer:
         self._control = any_of(vocabulary.controls)
         self._suffixes: dict[tuple[str, str], Array] = {}
 
-    def __call__(self, row_texts: Sequence[tuple[RowText, str]]) -> list[ChatRow | HfpadError]:
-        """For each row's text and its escape character, a row, or the reason why it cannot be one."""
+    def __call__(self, rows: Sequence[tuple[RowText, Conversation]]) -> list[ChatRow | HfpadError]:
+        """For each row's text and its conversation, a row, or the reason why it cannot be one."""
+        row_texts = [(row_text, chat.escape) for row_text, chat in rows]
         groups = np.cumsum([len(row_text.text) for row_text, _ in row_texts]) // _CHARACTERS_AT_ONCE
         edges = [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(row_texts)]
         return [row for start, stop in pairwise(edges) for row in self._group(row_texts[start:stop])]

@@ -35,7 +35,8 @@ class Collator:
     """Pads rows into a `Batch`: a `data_collator` for the Trainer, a `collate_fn`, or a function for `map`.
 
     The model's inputs and labels become keys. Every other column goes to `batch.extras`, padded if it has a value
-    for each token. Images and audio beside text are refused. Nothing is cut: a row over `max_length` is an error.
+    for each token. Nothing is cut: a row over `max_length` is an error. With a `PolicyProcessor` it makes the
+    pixels and features of the rows' images and clips.
 
     Rows with weights give the key `loss_weight`: one for each sequence, or in the shape of `labels`. `hfpad.Trainer`
     applies it; a model's own loss does not.
@@ -43,7 +44,7 @@ class Collator:
     Packed rows are first taken apart. Under `Padding("free")`, a causal language model's rows are laid end to end.
 
     Args:
-        tok: A tokenizer; or a `Policy`, for sequences that are not text, such as audio frames.
+        tok: A tokenizer or a processor; or a `Policy`, for sequences that are not text, such as audio frames.
         task: A task, or the name of one (`"causal_lm"`, `"token_classification"`, `"seq2seq"`, `"classification"`).
             It says what lists of labels mean, and is asked for where that matters and neither the rows nor the model
             tell. With `"causal_lm"` or `"masked_lm"`, it makes the labels of rows that have none.
@@ -68,8 +69,8 @@ class Collator:
         self._own_setup = setup_without_tokenizer(tok) if isinstance(tok, Policy) else None
         # The stock Trainer saves a collator's `tokenizer` with each checkpoint.
         self.tokenizer: Any = None if isinstance(tok, Policy) else tok
-        if self._own_setup is None:
-            setup_of(tok, "Collator")
+        if self._own_setup is None and (processing := setup_of(tok, "Collator").vocabulary.processing):
+            processing.learn_merging()
         check_choice("return_tensors", return_tensors, TENSOR_KINDS)
         self.task = task
         self.pad_values = _checked_pad_values({} if pad_values is None else pad_values, self.tokenizer is not None)

@@ -5,6 +5,7 @@
 3. Take off any padding that the rows came with, since it may be on the wrong side.
 4. Pad, or lay the rows end to end.
 5. Make the labels that a language model's rows lack, and convert.
+6. Add what a processor makes of the rows' images and clips.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from hfpad.collating.batch_weights import add_weights, take_weights
 from hfpad.collating.choices import fold_choices, has_choices, unfold_choices
 from hfpad.collating.columns import Columns, as_column
 from hfpad.collating.masking import MaskSeed, mask_tokens
+from hfpad.collating.media_keys import converted, media_keys, take_items
 from hfpad.collating.unpacking import Packs
 from hfpad.data.foreign_rows import (
     TARGET_MASKS,
@@ -68,7 +70,7 @@ def collate_rows(
 
     owners, choices = None, 0  # for each sequence, its row
     packs = Packs.find(columns)
-    weights = take_weights(columns, packs)
+    weights, items = take_weights(columns, packs), take_items(columns, packs, setup)
     if packs:
         if packs.are_shared and not setup.is_free:
             warn("Packed rows are taken apart and padded, which saves nothing. Use Padding('free') in the policy.")
@@ -81,12 +83,16 @@ def collate_rows(
         owners, declared = np.arange(len(columns.values["input_ids"])) // choices, replace(declared, choices=choices)
     try:
         arrays, schema, layout = _arrays(columns, weights, setup, declared, pad_values, seed)
+        of_media: dict[str, Any] = {}
+        if setup.vocabulary.processing and len(layout.lengths):
+            of_media, schema, layout = media_keys(arrays, items, schema, layout, setup)
     except RowError as error:
         is_by_row = owners is None or (choices and error.column in WEIGHT_COLUMNS)
         raise error if is_by_row else error.renumbered(owners) from None
     if choices:
         layout = fold_choices(arrays, layout, declared, choices)
     batch = _as_batch(arrays, columns, schema, {*pad_values, *declared.columns}, kind)
+    batch.update(converted(of_media, kind))
     batch.schema, batch.made_layout = schema, layout
     if layout.is_flat and kind == "pt":
         batch["input_ids"] = batch["input_ids"].as_subclass(FlatIds)

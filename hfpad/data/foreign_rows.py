@@ -87,7 +87,8 @@ def check_left_out(rows: Mapping[str, Any], known: Schema, setup: Setup, pad_val
         if _MEDIA.fullmatch(name):
             raise HfpadError(
                 f"Column {name!r} holds a model's images, audio or embeddings, which hfpad's collator cannot batch "
-                "beside the main input. Use the collator of the model's processor; or to do without, remove the column."
+                "beside the main input. Prepare the conversations with hfpad.PolicyProcessor; or to do without, "
+                "remove the column."
             )
         was_tried = facts.right_difference is not None  # so the inputs are the model's own, and not a config's guess
         if _BESIDE_TEXT.fullmatch(name) and not was_tried and not is_model_input(name, known, setup):

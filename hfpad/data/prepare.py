@@ -21,8 +21,10 @@ from hfpad.data.row_weights import UnweightedTaskError, lacks_token_weights, sho
 from hfpad.encoding.costs import TEXT_COSTS, Costs
 from hfpad.encoding.engines.base import Engine
 from hfpad.encoding.engines.checked import CheckedEngine
+from hfpad.encoding.media_items import Processing
 from hfpad.errors import EngineError, HfpadError, RowError, check_int, cite, warn
 from hfpad.ledger import Ledger, warn_of_losses
+from hfpad.schema import MEDIA_ITEMS
 from hfpad.tasks.base import Task
 from hfpad.tasks.companions import offered_columns
 from hfpad.tasks.empty_windows import for_split_named
@@ -139,6 +141,8 @@ def _map_stream(stream: datasets.IterableDataset, mapper: Mapper) -> datasets.It
     features = stream.features and mapper.features(stream.features)
     mapper.has_fixed_columns = True
     source, options = stream.with_format(None), {"batched": True, "fn_kwargs": {"mapper": mapper}}
+    if mapper.encoder.vocabulary.processing and stream.features:  # It needs only an image's file, not its pixels.
+        source = source.decode(False)
     # `map` counts only rows. So each block is first made one row, and the mapper gets those one at a time.
     grouping = {"batch_size": _STREAM_ROWS, "with_indices": True, **options}
     if stream.column_names is None:  # The task finds its columns in each block.
@@ -197,6 +201,7 @@ def _map_dataset(dataset: datasets.Dataset, mapper: Mapper, key: str, num_proc: 
         return empty, mapper.unread(dataset), []
     table, order = dataset.data.table, row_order(dataset)
     size = int(mapper.text_bytes(table, order).sum())
+    cached = cached_shards(dataset, key) if mapper.encoder.vocabulary.processing else []
     mapped = dataset.with_format("arrow").map(
         _map_with_costs,
         fn_kwargs={"mapper": mapper, "job_size": size // (num_proc or 1)},
@@ -209,11 +214,21 @@ def _map_dataset(dataset: datasets.Dataset, mapper: Mapper, key: str, num_proc: 
         cache_file_name=cache_file(dataset, key) if dataset.cache_files or size > IN_MEMORY_BYTES else None,
         desc="Tokenizing",
     )
+    if cached and (processing := mapper.encoder.vocabulary.processing) and _is_stale(mapped, len(dataset), processing):
+        for shard in cached:
+            shard.unlink(missing_ok=True)
+        return _map_dataset(dataset, mapper, key, num_proc)
     used, first_rows = np.unique(mapped.data["example_index"].to_numpy(), return_index=True)
     costs = Costs(**{name: mapped.data[column].to_numpy()[first_rows] for name, column in _COST_COLUMNS.items()})
     skipped = np.delete(np.arange(len(dataset)), used).tolist()
     prepared = mapped.with_format(None).remove_columns(list(_COST_COLUMNS.values()))
     return prepared, costs.ledger(len(mapped), len(skipped)) + mapper.unread(dataset), skipped
+
+
+def _is_stale(cached: datasets.Dataset, examples: int, processing: Processing) -> bool:
+    """The cache key knows nothing of the files that rows name: one may have changed, or a missing one come back."""
+    has_skipped = len(np.unique(cached.data["example_index"].to_numpy())) < examples
+    return MEDIA_ITEMS in cached.column_names and (has_skipped or not processing.is_current(cached.data[MEDIA_ITEMS]))
 
 
 def _map_with_costs(block: pa.Table, indices: Sequence[int], mapper: Mapper, job_size: int) -> pa.Table:

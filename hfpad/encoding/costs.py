@@ -41,6 +41,8 @@ class Costs:
     spans_lost: Array = _NOT_GIVEN
     lost_span_example: Array = _NOT_GIVEN
     windows_left_out: Array = _NOT_GIVEN
+    media_in: Array = _NOT_GIVEN
+    media_dropped: Array = _NOT_GIVEN
 
     def __post_init__(self) -> None:
         zeros, blanks = np.zeros_like(self.tokens_in), np.full(len(self.tokens_in), "", object)

@@ -22,6 +22,7 @@ from hfpad.encoding.engines.fast import FAST_ENGINES
 from hfpad.encoding.engines.long_texts import tokenize_in_pieces
 from hfpad.encoding.engines.python import PythonEngine
 from hfpad.encoding.engines.rust import RustEngine, ids_by_piece
+from hfpad.encoding.media_items import Processing
 from hfpad.encoding.template import Template
 from hfpad.encoding.texts import check_sizes
 from hfpad.errors import HfpadError, RowError, check_choice, cite
@@ -38,7 +39,12 @@ class Vocabulary:
     Args:
         source: The tokenizer. It is not copied, and must not be changed afterwards.
         engine: `"auto"`, or the name of an engine. By default the tokenizer's own backend.
+
+    Attributes:
+        processing: The processor that the tokenizer is a part of, if it is.
     """
+
+    processing: Processing | None = None
 
     def __init__(self, source: Any, pad_token: PadToken, engine: str | None = None) -> None:
         self._source = source
@@ -76,7 +82,9 @@ class Vocabulary:
         """This vocabulary with another fallback for the pad token."""
         is_same = pad_token == self._fallback or self.tokenizer is self._source
         choice = self.engine.choice if isinstance(self.engine, CheckedEngine) else None
-        return self if is_same else Vocabulary(self._source, pad_token, choice)
+        other = self if is_same else Vocabulary(self._source, pad_token, choice)
+        other.processing = self.processing
+        return other
 
     @cached_property
     def for_targets(self) -> Vocabulary:
@@ -90,7 +98,8 @@ class Vocabulary:
     def fingerprint(self) -> str:
         """Changes whenever the rows made with this vocabulary could, and is the same in every process."""
         tokenizer = self.tokenizer
-        return repr((self.engine.fingerprint, self._templates, tokenizer.special_tokens_map, tokenizer.chat_template))
+        own = repr((self.engine.fingerprint, self._templates, tokenizer.special_tokens_map, tokenizer.chat_template))
+        return own + self.processing.fingerprint if self.processing else own
 
     @property
     def max_length(self) -> int | None:

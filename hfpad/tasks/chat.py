@@ -144,11 +144,11 @@ class Chat(Task):
 
     def rows(self, examples: Examples, encoder: Encoder) -> Rows:
         fixed = None if isinstance(self.template_kwargs, str) else self.template_kwargs or {}
-        read = partial(self._read, examples)
+        read = partial(self._read, examples, takes_media=encoder.vocabulary.processing is not None)
         return conversation_rows(examples, self.messages, read, encoder, "train", fixed, weighted=self.weighted)
 
     def finds_weights(self, examples: Examples) -> bool:
-        chats = self._read(examples)
+        chats = self._read(examples, takes_media=True)
         details = (message.get("train_detail") for chat in chats for message in chat.messages)
         weights = [weight for each in details if isinstance(each, PartlyTrained) for weight in each.weights]
         return has_fractions([*weights, *(weight for chat in chats for weight in chat.trained)])
@@ -162,7 +162,7 @@ class Chat(Task):
         has_json = "Json" in repr([marked, flags]) or any("string" in getattr(each, "dtype", "") for each in texts)
         return None if has_json else False
 
-    def _read(self, examples: Examples) -> list[Example]:
+    def _read(self, examples: Examples, *, takes_media: bool) -> list[Example]:
         cells = as_written(examples, self.columns)
 
         def read(column: Any, reader: Callable[[Any], Any]) -> list[Any]:
@@ -171,7 +171,7 @@ class Chat(Task):
         return cells.parse(
             self.messages,
             self._example,
-            read_companions(cells, self.companions),
+            read_companions(cells, self.companions, takes_media=takes_media),
             read(self.system, _optional_text),
             read(self.history, read_history),
             read(self.input, _passages),
@@ -208,7 +208,7 @@ class Chat(Task):
         chosen = {"assistant": set(replies), "last": set(replies[-1:]), "all": range(len(messages))}[self.train_on]
         trained = [weight * (n in chosen if choice is None else choice) for n, (choice, weight, _) in enumerate(marks)]
         tools, options = beside.tools(tools), beside.options(options)
-        return Example(messages, trained, tools, options, beside.left_out(messages, tools))
+        return Example(messages, trained, tools, options, beside.left_out(messages, tools), beside.media)
 
     def _turns(
         self, value: Any, more: str | None, completion: list[Message] | None, beside: Beside

@@ -15,8 +15,9 @@ from hfpad.chat.tokenizing import ChatRow
 from hfpad.chat.turns import with_calls_joined
 from hfpad.encoding.costs import Costs, joined_names
 from hfpad.encoding.encoder import Encoder
+from hfpad.encoding.media_items import items_column
 from hfpad.encoding.unknown_tokens import count_unknown
-from hfpad.schema import IGNORE, TOKEN_WEIGHT
+from hfpad.schema import IGNORE, MEDIA_ITEMS, TOKEN_WEIGHT
 from hfpad.tasks.base import Rows, has_fractions
 from hfpad.tasks.companions import Beside, read_companions
 from hfpad.tasks.examples import Examples
@@ -57,7 +58,9 @@ def conversation_rows(
     chats = Examples({column: examples.memoized("conversations", whole)}).parse(column, encode.fit)
     rows = [row for chat in chats for row in chat.rows]
     ids = _ids_of(rows)
-    columns = {"input_ids": ids}
+    columns: dict[str, Any] = {"input_ids": ids}
+    if encoder.vocabulary.processing:
+        columns[MEDIA_ITEMS] = items_column(row.media for row in rows)
     if purpose == "train":
         weights = np.concatenate([np.zeros(0, np.float32), *(row.weights for row in rows)])
         columns["labels"] = ids.like(np.where(weights > 0, ids.values, np.int32(IGNORE)))
@@ -75,10 +78,18 @@ def _ids_of(rows: Sequence[ChatRow]) -> Ragged:
 def _costs(chats: Sequence[EncodedChat], encoder: Encoder) -> Costs:
     by_row = count_unknown(encoder.vocabulary, _ids_of([row for chat in chats for row in chat.uncut]))
     tokens_unknown = Ragged.from_lengths(by_row, [len(chat.uncut) for chat in chats]).row_sums()
-    counts = [(chat.tokens_in, chat.tokens_dropped, chat.left_out.total()) for chat in chats]
-    tokens_in, dropped, left_out = np.array(counts, np.int64).reshape(-1, 3).T
+    counts = [(chat.tokens_in, chat.tokens_dropped, chat.left_out.total(), *chat.media_counts) for chat in chats]
+    tokens_in, dropped, left_out, media_in, media_dropped = np.array(counts, np.int64).reshape(-1, 5).T
     names = joined_names(chat.left_out for chat in chats)
-    return Costs(tokens_in, dropped, fields_left_out=left_out, field_names=names, tokens_unknown=tokens_unknown)
+    return Costs(
+        tokens_in,
+        dropped,
+        fields_left_out=left_out,
+        field_names=names,
+        tokens_unknown=tokens_unknown,
+        media_in=media_in,
+        media_dropped=media_dropped,
+    )
 
 
 def holds_conversations(examples: Examples, column: str) -> bool:
@@ -97,12 +108,13 @@ def rows_to_classify(
     def example(cell: Any, more: list[Message], beside: Beside) -> Example:
         messages = with_calls_joined(beside.with_system([*read_messages(cell), *more]))
         tools, options = beside.tools(), beside.options()
-        return Example(messages, (), tools, options, beside.left_out(messages))
+        return Example(messages, (), tools, options, beside.left_out(messages), beside.media)
 
     def read() -> list[Example]:
         cells = as_written(examples, [column, *([] if reply is None else [reply]), *companions])
         replies = [[]] * len(cells) if reply is None else cells.parse(reply, lambda cell: read_turns(cell, "assistant"))
-        return cells.parse(column, example, replies, read_companions(cells, companions))
+        beside = read_companions(cells, companions, takes_media=encoder.vocabulary.processing is not None)
+        return cells.parse(column, example, replies, beside)
 
     return conversation_rows(examples, column, read, encoder, "read", {})
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -74,9 +74,11 @@ class Beside:
 
     Attributes:
         cells: Each companion that holds something and has not been used yet.
+        media: The cell in each column of media, even if it is empty.
     """
 
     cells: dict[str, Any]
+    media: dict[str, Any] = field(default_factory=dict)
 
     def take(self, names: Iterable[str]) -> Any:
         """The cell of the first of these columns that has one, which then counts as used."""
@@ -114,10 +116,11 @@ class Beside:
         return [f"column {name!r}" for name, cell in self.cells.items() if not is_held(name, cell)]
 
 
-def read_companions(examples: Examples, names: Sequence[str]) -> list[Beside]:
-    """For each row, what its companions hold. A row with media, a weight or a bad reply is refused."""
-    rows = [Beside({}) for _ in range(len(examples))]
-    for name in names:
+def read_companions(examples: Examples, names: Sequence[str], *, takes_media: bool = False) -> list[Beside]:
+    """For each row, what its companions hold. A row with a weight or a bad reply is refused, or with media."""
+    media = [name for name in names if takes_media and is_media_name(name)]
+    rows = [Beside({}, {name: examples[name][row] for name in media}) for row in range(len(examples))]
+    for name in (name for name in names if name not in media):
         for row, cell in zip(rows, examples.parse(name, partial(_read, name)), strict=True):
             if holds_something(cell):
                 row.cells[name] = cell

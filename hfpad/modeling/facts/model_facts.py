@@ -53,6 +53,8 @@ class ModelFacts(Settings):
         left_difference, right_difference: How far padding on that side moved its outputs in the probe, as a share of
             their size. It is 0 for no more than rounding, and None where the probe has not decided.
         rows_interact: Whether even a row without padding is changed by the other rows of its batch.
+        media_padding_difference: The same share, for an image or a clip that is padded to the size of another.
+        media_left_difference: The same share, for a row with an image or a clip that is padded on the left.
     """
 
     name: str = "The model"
@@ -73,6 +75,8 @@ class ModelFacts(Settings):
     left_difference: float | None = None
     right_difference: float | None = None
     rows_interact: bool = False
+    media_padding_difference: float | None = None
+    media_left_difference: float | None = None
 
     def __post_init__(self) -> None:
         if self.inputs is not None:
@@ -164,6 +168,17 @@ class ModelFacts(Settings):
             return
         also = " hfpad.generate does not need the left side." if self.is_decoder and side == "left" else ""
         raise HfpadError(f"{self.name} {problem}. Use Padding(side={other!r}).{also}")
+
+    def check_media(self, *, is_padded: bool, is_shifted: bool) -> None:
+        """Refuse a batch whose media are padded, or whose rows are padded on the left, if that changes its answers."""
+        if is_padded and (difference := self.media_padding_difference):
+            what, fix = "an image or a clip is padded to another's size", "batches of one row, or media of one size"
+        elif is_shifted and (difference := self.media_left_difference):
+            what, fix = "a row with media is padded on the left", "Padding(side='right')"
+        else:
+            return
+        finding = "fails" if difference == math.inf else f"gives outputs that differ by {100 * difference:g}%"
+        raise HfpadError(f"{self.name} {finding} when {what}. Use {fix}.")
 
     def caution(self, side: str) -> str | None:
         """What padding on this side does to a model that it disturbs, with the measured difference and the remedy."""

@@ -1,0 +1,127 @@
+"""Images and clips as rows hold them, and what the other rooms ask of a processor. `hfpad.media` gives the answers."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from hfpad.arrays.ragged import Array, Ragged
+from hfpad.batches.layout import BatchLayout
+from hfpad.schema import Column
+
+ITEM_TYPE = pa.struct(
+    [
+        ("kind", pa.string()),
+        ("size", pa.list_(pa.int64())),
+        ("digest", pa.string()),
+        ("path", pa.string()),
+        ("stamp", pa.string()),
+        ("content", pa.large_binary()),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class MediaItem:
+    """An image or a clip, as its file. Pixels and features are made only for a batch.
+
+    Attributes:
+        kind: `"image"` or `"audio"`.
+        size: An image's width and height once it is upright, or a clip's samples at the processor's rate.
+        digest: Of the file's content.
+        path, stamp: Where the file is, and its size and time when it was read.
+        content: The file itself, if it is not on disk.
+    """
+
+    kind: str
+    size: tuple[int, ...]
+    digest: str
+    path: str | None = None
+    stamp: str | None = None
+    content: bytes | None = field(default=None, repr=False, compare=False)
+
+    @classmethod
+    def from_cell(cls, stored: Mapping[str, Any]) -> MediaItem:
+        """An entry of a row's `media_items`, in any format of `datasets`."""
+        digest, content = str(stored["digest"]), stored.get("content")
+        path, stamp = (None if stored.get(key) is None else str(stored[key]) for key in ("path", "stamp"))
+        return cls(
+            str(stored["kind"]), tuple(map(int, stored["size"])), digest, path, stamp, content and bytes(content)
+        )
+
+
+def items_column(rows: Iterable[Sequence[MediaItem]]) -> pa.Array:
+    """The `media_items` of some rows."""
+    return pa.array([[vars(item) for item in items] for items in rows], pa.list_(ITEM_TYPE))
+
+
+@dataclass(frozen=True, eq=False)
+class Expansion:
+    """A rendered conversation after the processor has written out its placeholders.
+
+        before   User:<image>Why?            pieces (0, 5, 0), (12, 16, 15)
+        after    User:<img><p><p>Why?
+
+    Attributes:
+        pieces: Each stretch of the old text between placeholders: its start, its stop, and its start in the new text.
+        before, after: The ids that the processor puts around those of the text, such as a BOS.
+    """
+
+    text: str
+    pieces: Sequence[tuple[int, int, int]]
+    before: Sequence[int] = ()
+    after: Sequence[int] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class MediaInputs:
+    """The keys that a processor adds to a batch.
+
+    Attributes:
+        columns: What each key runs over.
+        sizes: For a key whose entries lie end to end on axis 0, how many each sequence has.
+        is_padded: Whether some sequence's pixels or features had to be padded to those of another.
+    """
+
+    values: Mapping[str, Any]
+    columns: Mapping[str, Column]
+    sizes: Mapping[str, Array]
+    is_padded: bool = False
+
+
+class Processing(Protocol):
+    """A transformers processor, with all that has been learned about it."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever the rows made with it could."""
+
+    @property
+    def placeholders(self) -> Mapping[str, str]:
+        """For each kind of media that it takes, the token that the chat template writes."""
+
+    @property
+    def reserved(self) -> Collection[str]:
+        """The tokens that stand for media or around them. No message's text may spell one."""
+
+    def place(self, messages: Sequence[Any], cells: Mapping[str, Any]) -> tuple[list[Any], list[str]]:
+        """The messages with a `MediaItem` in each media part, and the names of what was left out.
+
+        Args:
+            cells: The row's cell in each column of media.
+        """
+
+    def expand(self, text: str, items: Sequence[MediaItem], marker: str) -> Expansion:
+        """What the processor makes of a text with these items. `marker` is a character that the text lacks."""
+
+    def learn_merging(self) -> None:
+        """Find out now how to make batches, so that no worker process has to."""
+
+    def inputs(self, ids: Ragged, items: Sequence[Sequence[MediaItem]], layout: BatchLayout) -> MediaInputs:
+        """The processor's keys for sequences with these ids and items, which lie in a batch as `layout` says."""
+
+    def is_current(self, stored: pa.ChunkedArray) -> bool:
+        """Whether the files of a `media_items` column are as they were when it was made."""

@@ -1,0 +1,1 @@
+"""Processors, images and audio. Nothing here is imported until a `PolicyProcessor` is made."""

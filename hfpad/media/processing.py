@@ -1,0 +1,89 @@
+"""A processor with all that has been learned about it, as the other rooms reach it through a vocabulary."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hfpad.arrays.ragged import Ragged
+from hfpad.batches.layout import BatchLayout
+from hfpad.chat.parts import Message
+from hfpad.encoding.media_items import Expansion, MediaInputs, MediaItem
+from hfpad.media.batch_inputs import InputMaker
+from hfpad.media.expanding import Expander
+from hfpad.media.item_reader import ItemReader, stamp_of
+from hfpad.media.placing import Placer
+from hfpad.media.prompt_format import PromptFormat
+from hfpad.media.stand_ins import sampling_rate
+
+
+class LearnedProcessor:
+    """See `Processing`, which describes its members. Each probe runs when its answer is first needed.
+
+    Args:
+        processor: It is not copied, and must not be changed afterwards. Its tokenizer has its chat template.
+    """
+
+    def __init__(self, processor: Any, *, root: Path | None, fetch_urls: bool) -> None:
+        self.processor = processor
+        self.reader = ItemReader(root, fetch_urls, sampling_rate(processor))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_expander"}  # It holds made-up classes.
+
+    @cached_property
+    def prompts(self) -> PromptFormat:
+        return PromptFormat(self.processor, self.processor.tokenizer)
+
+    @cached_property
+    def maker(self) -> InputMaker:
+        return InputMaker(self.processor, self.prompts)
+
+    @cached_property
+    def _expander(self) -> Expander:
+        return Expander(self.processor, self.prompts)
+
+    @property
+    def fingerprint(self) -> str:
+        settings = json.dumps(self.processor.to_dict(), sort_keys=True, default=str)
+        return repr((type(self.processor).__name__, settings, self.reader, self.reader.root or os.getcwd()))
+
+    @property
+    def placeholders(self) -> Mapping[str, str]:
+        return self.prompts.placeholders
+
+    @property
+    def reserved(self) -> Collection[str]:
+        return self.prompts.reserved
+
+    def place(self, messages: Sequence[Message], cells: Mapping[str, Any]) -> tuple[list[Message], list[str]]:
+        placer = Placer(self.reader, self.prompts.placeholders, self.prompts.refusals)
+        return placer.place(messages, cells), placer.left_out
+
+    def expand(self, text: str, items: Sequence[MediaItem], marker: str) -> Expansion:
+        return self._expander.expand(text, items, marker)
+
+    def learn_merging(self) -> None:
+        for kind in (None, *self.placeholders):
+            self.maker.merging(kind)
+
+    def inputs(self, ids: Ragged, items: Sequence[Sequence[MediaItem]], layout: BatchLayout) -> MediaInputs:
+        return self.maker.inputs(ids, items, layout, self._open)
+
+    def _open(self, item: MediaItem) -> Any:
+        """The image processor converts an image if it can, since it may know better what to put behind transparency."""
+        opened = self.reader.open(item)
+        converts = item.kind != "image" or getattr(self.processor.image_processor, "do_convert_rgb", False)
+        return opened if converts else opened.convert("RGB")
+
+    def is_current(self, stored: pa.ChunkedArray) -> bool:
+        items = pc.list_flatten(stored)
+        files = set(zip(*(pc.struct_field(items, name).to_pylist() for name in ("path", "stamp")), strict=True))
+        return all(path is None or stamp_of(path) == stamp for path, stamp in files)
