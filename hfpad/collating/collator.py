@@ -21,6 +21,7 @@ from hfpad.collating.stock_trainer import StockRun
 from hfpad.data.foreign_rows import TARGET_MASKS, is_left_out, is_model_input, is_telling, label_column
 from hfpad.data.record import find_record
 from hfpad.encoding.holder import setup_of
+from hfpad.encoding.media_items import REPLY_APART
 from hfpad.encoding.setup import Setup
 from hfpad.errors import HfpadError, check_choice, cite
 from hfpad.modeling.facts.input_names import input_names, takes
@@ -148,6 +149,9 @@ def for_dataset(collator: Collator, dataset: Any) -> Collator:
             f"This dataset was prepared with {cite(record.tokenizer['name'])}, whose vocabulary is not that of "
             f"{cite(own['name'])} as it is now. Use that tokenizer, or prepare the data again with this one."
         )
+    processing = collator.setup.vocabulary.processing
+    if processing and processing.makes_labels and record.schema.loss == "next_tokens":
+        raise HfpadError(REPLY_APART)
     if collator.task is None:
         other.task, other.schema = record.task, record.schema
     return other

@@ -14,9 +14,9 @@ from hfpad.arrays.ragged import Ragged
 from hfpad.batches.layout import BatchLayout
 from hfpad.collating.columns import Columns, is_sequence
 from hfpad.collating.unpacking import Packs
-from hfpad.encoding.media_items import MediaItem
+from hfpad.encoding.media_items import REPLY_APART, MediaItem
 from hfpad.encoding.setup import Setup
-from hfpad.errors import HfpadError, RowError, cite
+from hfpad.errors import HfpadError, RowError, cite, warn
 from hfpad.schema import MEDIA_ITEMS, Schema
 
 
@@ -66,9 +66,12 @@ def media_keys(
     schema = schema.with_columns(**{name: made.columns[name] for name in values})
     if not any(items):
         return values, schema, layout
+    if "labels" in arrays and setup.vocabulary.processing.makes_labels:  # A loader and the Trainer refuse such rows.
+        warn(REPLY_APART)
     if not layout.is_flat:
         arrays.pop("position_ids", None)
-    setup.facts.check_media(is_padded=made.is_padded, is_shifted=not layout.is_real[:, 0].all())
+    if len(items) > 1:
+        setup.facts.check_media(is_padded=made.is_padded, is_shifted=not layout.is_real[:, 0].all())
     sizes = {**layout.sizes, **made.sizes, MEDIA_ITEMS: np.array([*map(len, items)])}
     sources = [tuple(item.digest for item in each) for each in items]
     return values, schema, replace(layout, sizes=sizes, media=sources)

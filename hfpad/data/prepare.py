@@ -118,7 +118,7 @@ def _check_source(split: Any, mapper: Mapper) -> None:
     if not isinstance(split, datasets.Dataset | datasets.IterableDataset):
         raise HfpadError(
             f"prepare takes a Dataset, a DatasetDict or a stream, not {cite(split)}. "
-            "Make one with Dataset.from_dict, from_list or from_pandas."
+            "Make one with Dataset.from_dict, from_list or from_pandas, or with hfpad.read_dataset."
         )
     if isinstance(split, datasets.Dataset) and split.format["type"] == "custom":
         raise HfpadError("prepare reads the stored rows, and would miss this dataset's transform. Apply it with map.")

@@ -24,6 +24,12 @@ ITEM_TYPE = pa.struct(
 )
 
 
+REPLY_APART = (
+    "This processor wants a reply apart from its prompt, and its model reads a whole prompt at once. In a rendered "
+    "conversation it would see each token before it predicts it. Train it with the processor's own labels."
+)
+
+
 @dataclass(frozen=True)
 class MediaItem:
     """An image or a clip, as its file. Pixels and features are made only for a batch.
@@ -106,6 +112,10 @@ class Processing(Protocol):
     @property
     def reserved(self) -> Collection[str]:
         """The tokens that stand for media or around them. No message's text may spell one."""
+
+    @property
+    def makes_labels(self) -> bool:
+        """Whether it marks the targets itself, in a text that it wants apart. See `REPLY_APART`."""
 
     def place(self, messages: Sequence[Any], cells: Mapping[str, Any]) -> tuple[list[Any], list[str]]:
         """The messages with a `MediaItem` in each media part, and the names of what was left out.

@@ -47,6 +47,10 @@ class InputMaker:
             self._mergings[kind] = learn_merging(self._processor, kind, self.questions)
         return self._mergings[kind]
 
+    def rules(self, kinds: Sequence[str]) -> dict[str, Rule]:
+        """Those for a batch with these kinds of media."""
+        return {name: rule for kind in (None, *kinds) for name, rule in self.merging(kind).rules.items()}
+
     def questions(self, examples: Sequence[Media]) -> Inputs:
         """The processor's own inputs for a question about each example, which is longer the more items that has."""
         prompts = (self._prompts.prompt([kind for kind, _ in media]) for media in examples)
@@ -58,7 +62,6 @@ class InputMaker:
     ) -> MediaInputs:
         """See `Processing.inputs`. `read` opens an item."""
         kinds = sorted({item.kind for each in items for item in each})
-        rules = {name: rule for kind in (None, *kinds) for name, rule in self.merging(kind).rules.items()}
         for kind in kinds:
             lacking = [row for row, each in enumerate(items) if all(item.kind != kind for item in each)]
             if lacking and not self.merging(kind).takes_text_rows:
@@ -78,7 +81,7 @@ class InputMaker:
                 singles.append(self._alone(ids[row], media[-1], replays[tuple(each)]))
             except HfpadError as error:
                 raise RowError([row], str(error)) from error.__cause__
-        return self._merged(singles, rules, layout, cache(partial(self._together, ids, media)))
+        return merged(singles, self.rules(kinds), layout, cache(partial(self._together, ids, media)))
 
     def _alone(self, ids: Array, media: Media, replay: Replay) -> Inputs:
         kinds = {kind for kind, _ in media}
@@ -143,28 +146,31 @@ class InputMaker:
         """For each kind, the id that takes the place of its features."""
         return {kind: self._commonest(text)[0] for kind, text in self._prompts.examples.items()}
 
-    def _merged(
-        self, singles: Sequence[Inputs], rules: Mapping[str, Rule], layout: BatchLayout, together: Callable[[], Inputs]
-    ) -> MediaInputs:
-        values, columns, sizes, is_padded = {}, {}, {}, False
-        for name in {name: None for inputs in singles for name in inputs if name not in OWN_KEYS}:
-            own = [inputs.get(name) for inputs in singles]
-            if all(value is None for value in own):
-                continue
-            rule, columns[name] = rules.get(name), Column(per="media_item")
-            if rule and rule.is_per_token:
-                entries, fill = replace(rule, has_gaps=True).entries(own), rule.fill or 0
-                merged = together()[name] if rule.fill is None and rule.pads(entries) else rule.merge(entries)
-                values[name], columns[name] = _laid_out(merged, layout, fill), Column(fill=fill)
-            elif len(singles) == 1:
-                values[name] = own[0]
-            elif rule is None or (rule.pads(entries := rule.entries(own)) and rule.fill is None):
-                values[name], is_padded = together()[name], True
-            else:
-                values[name], is_padded = rule.merge(entries), is_padded or rule.pads(entries)
-                if not rule.axis:
-                    sizes[name] = np.array([*map(len, entries)])
-        return MediaInputs(values, columns, sizes, is_padded)
+
+def merged(
+    singles: Sequence[Inputs], rules: Mapping[str, Rule], layout: BatchLayout, together: Callable[[], Inputs]
+) -> MediaInputs:
+    """Single examples' keys as those of a batch with this layout. `together` gives the processor's own batch."""
+    values: dict[str, Any] = {}
+    columns, sizes, is_padded = {}, {}, False
+    for name in {name: None for inputs in singles for name in inputs if name not in OWN_KEYS}:
+        own = [inputs.get(name) for inputs in singles]
+        if all(value is None for value in own):
+            continue
+        rule, columns[name] = rules.get(name), Column(per="media_item")
+        if rule and rule.is_per_token:
+            entries, fill = replace(rule, has_gaps=True).entries(own), rule.fill or 0
+            padded = together()[name] if rule.fill is None and rule.pads(entries) else rule.merge(entries)
+            values[name], columns[name] = _laid_out(padded, layout, fill), Column(fill=fill)
+        elif len(singles) == 1:
+            values[name] = own[0]
+        elif rule is None or (rule.pads(entries := rule.entries(own)) and rule.fill is None):
+            values[name], is_padded = together()[name], True
+        else:
+            values[name], is_padded = rule.merge(entries), is_padded or rule.pads(entries)
+            if not rule.axis:
+                sizes[name] = np.array([*map(len, entries)])
+    return MediaInputs(values, columns, sizes, is_padded)
 
 
 def _laid_out(padded: torch.Tensor, layout: BatchLayout, fill: float) -> torch.Tensor:

@@ -54,16 +54,25 @@ class Rule:
     def merge(self, entries: Sequence[Any]) -> Any:
         if not torch.is_tensor(entries[0]):
             return [value for entry in entries for value in entry]
-        entries = [entry for entry in entries if entry.shape[self.axis]] or entries[:1]
         if not self.pads(entries):
-            return torch.cat(list(entries), self.axis)
+            return torch.cat([entry for entry in entries if entry.shape[self.axis]] or [entries[0]], self.axis)
+        merged = entries[0].new_full(self.shape(entries), self.fill or 0)
+        for entry, place in zip(entries, self.places(entries, merged), strict=True):
+            place[_corner(entry)] = entry
+        return merged
+
+    def shape(self, entries: Sequence[torch.Tensor]) -> tuple[int, ...]:
         shape = np.max([entry.shape for entry in entries], 0).tolist()
         shape[self.axis] = sum(entry.shape[self.axis] for entry in entries)
-        merged, start = entries[0].new_full(shape, self.fill or 0), 0
-        for entry in entries:
-            merged.narrow(self.axis, start, entry.shape[self.axis])[tuple(map(slice, entry.shape))] = entry
-            start += entry.shape[self.axis]
-        return merged
+        return tuple(shape)
+
+    def places(self, entries: Sequence[torch.Tensor], merged: torch.Tensor) -> Sequence[torch.Tensor]:
+        """Each entry's part of a merged tensor, with its padding."""
+        return merged.split([entry.shape[self.axis] for entry in entries], self.axis)
+
+
+def _corner(entry: torch.Tensor) -> tuple[slice, ...]:
+    return tuple(map(slice, entry.shape))
 
 
 @dataclass(frozen=True)
@@ -74,13 +83,15 @@ class Merging:
         rules: A key that no rule fits has none.
         takes_text_rows: Whether a batch may also hold rows without such media.
         shapes: Those of the keys in the batch that was tried.
-        pads: Whether any image or clip was padded in that.
+        takes_text_alone: Whether the processor takes an example with no media at all.
+        makes_labels: Whether it has labels of its own, as for a reply that it wants apart from the prompt.
     """
 
     rules: Mapping[str, Rule]
     takes_text_rows: bool
     shapes: Mapping[str, tuple[int, ...]]
-    pads: bool
+    takes_text_alone: bool
+    makes_labels: bool
 
 
 def learn_merging(processor: Any, kind: str | None, run: Callable[[Sequence[Media]], Inputs]) -> Merging:
@@ -91,7 +102,7 @@ def learn_merging(processor: Any, kind: str | None, run: Callable[[Sequence[Medi
         run: The processor's inputs for a question about each example's media, of another length for each.
     """
     first, second, third = ([(kind, sample(processor, kind, n))] if kind else [] for n in range(3))
-    pair, text, single = first + second, [], third
+    pair, text, single = first + second, first[:0], third
     alone = {id(media): _attempt(run, [media]) for media in (pair, text, single)}
     if takes_pairs := alone[id(pair)] is not None:
         examples = [pair, text, single]
@@ -103,19 +114,19 @@ def learn_merging(processor: Any, kind: str | None, run: Callable[[Sequence[Medi
         batch = _attempt(run, examples)
     singles = [alone[id(media)] or {} for media in examples]
 
-    rules, pads = {}, False
+    rules = {}
     for name in (batch or singles[-1]).keys() - OWN_KEYS:
         values = [inputs.get(name) for inputs in singles]
         if all(value is None for value in values):
             continue
         is_per_token = all(_is_per_token(inputs, name) for inputs in singles if name in inputs)
         if rule := _fitting(values, batch and batch[name], is_per_token, is_exact=kind == "image"):
-            rules[name], pads = rule, pads or (not is_per_token and rule.pads(rule.entries(values)))
+            rules[name] = rule
     # Where the processor shows no mixed batch, a key with an entry for each row has nothing to say for a row of text.
     of_media = (name for name, rule in rules.items() if not rule.axis and name not in (alone[id(text)] or {}))
     is_by_row = takes_pairs and any(len(singles[0].get(name, ())) == 1 for name in of_media)
     shapes = {name: tuple(value.shape) for name, value in (batch or {}).items() if torch.is_tensor(value)}
-    return Merging(rules, is_mixed or not is_by_row, shapes, pads)
+    return Merging(rules, is_mixed or not is_by_row, shapes, alone[id(text)] is not None, "labels" in singles[-1])
 
 
 def _attempt(run: Callable[[Sequence[Media]], Inputs], examples: Sequence[Media]) -> Inputs | None:
@@ -141,16 +152,26 @@ def _fitting(values: Sequence[Any], expected: Any, is_per_token: bool, *, is_exa
     for axis, has_gaps in product(range(like.ndim if is_exact and not is_per_token else 1), (False, True)):
         rule = Rule(axis, None, has_gaps, is_per_token)
         entries = rule.entries(values)
-        merged = rule.merge(entries)
-        is_real = rule.merge([torch.ones((), dtype=torch.bool).expand(entry.shape) for entry in entries])
-        if merged.shape == expected.shape and (not is_exact or _is_close(merged, expected, is_real)):
-            fills = expected[~is_real]
-            is_even = len(fills) and fills.min() == fills.max()
-            return replace(rule, fill=fills[0].item() if is_even else None if is_exact else 0)
-        if not is_exact and len(merged) == len(expected):
+        if rule.shape(entries) == expected.shape:
+            pairs = [*zip(entries, rule.places(entries, expected), strict=True)]
+            if not is_exact or all(_is_close(entry, place[_corner(entry)]) for entry, place in pairs):
+                fill = _fill_in(pairs)
+                return replace(rule, fill=0 if fill is None and not is_exact else fill)
+        elif not is_exact and rule.shape(entries)[0] == len(expected):
             return replace(rule, fill=0)
     return None
 
 
-def _is_close(merged: torch.Tensor, expected: torch.Tensor, is_real: torch.Tensor) -> bool:
-    return bool((merged.float() - expected.float()).abs_().masked_fill_(~is_real, 0).le(1e-5).all())
+def _is_close(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch.equal(first, second) or torch.allclose(first.float(), second.float(), atol=1e-5)
+
+
+def _fill_in(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> float | None:
+    """The one value that pads each entry in its place, if there is one."""
+    margins = (
+        place.narrow(axis, size, place.shape[axis] - size)
+        for entry, place in pairs
+        for axis, size in enumerate(entry.shape)
+    )
+    fills = {bound.item() for margin in margins if margin.numel() for bound in (margin.amin(), margin.amax())}
+    return fills.pop() if len(fills) == 1 else None

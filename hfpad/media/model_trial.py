@@ -1,96 +1,105 @@
-"""What batching does to a model's images and clips, from one example that runs alone and as a batch would hold it."""
+"""What batching does to a model's answers about images and clips.
+
+1. One example runs alone.
+2. It runs again behind another, padded on the right, and with its item padded as in the processor's own batch.
+3. If that differs, it runs behind a copy of itself, to see whether only the padding of items is at fault.
+4. Under a policy that pads on the left, it runs alone with such padding.
+"""
 
 from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from hfpad import limits
+from hfpad.batches.layout import BatchLayout
 from hfpad.errors import warn
-from hfpad.media.merging import OWN_KEYS, Inputs, Rule
+from hfpad.media.batch_inputs import merged
+from hfpad.media.merging import Inputs, Merging
 from hfpad.media.processing import LearnedProcessor
 from hfpad.media.samples import sample
 from hfpad.modeling.facts.model_facts import unwrap
 from hfpad.modeling.probes.probe import BatchFails, CouldNotTry, ModelProbe, answer_in
 
-_SHIFT = 7  # columns of padding on the left
+_EXTRA_COLUMNS = 7
 
 
-def media_findings(learned: LearnedProcessor, model: torch.nn.Module, side: str) -> dict[str, float | None]:
-    """The fields of `ModelFacts` that are about media. A model is run only for what this processor's batches can do."""
-    probe, findings = ModelProbe(model), {}
+def media_findings(learned: LearnedProcessor, model: torch.nn.Module, side: str) -> dict[str, Any]:
+    """The fields of `ModelFacts` that are about media, for the kind that minds batching the most."""
+    probe, findings = ModelProbe(model), []
     if limits.probe_tokens <= 0 or probe.device.type == "meta" or unwrap(model).config.is_encoder_decoder:
-        return findings
+        return {}
     for kind in learned.placeholders:
         try:
-            found = probe.once((kind, side, learned.fingerprint), partial(_try, probe, learned, kind, side))
+            findings.append(probe.once((kind, side, learned.fingerprint), partial(_try, probe, learned, kind, side)))
         except CouldNotTry as failure:
             logging.getLogger("hfpad").info("%s", failure, exc_info=True)
-            warn(f"{failure} So it is not known whether padding changes what it makes of {kind}.")
-        else:
-            findings |= {name: max(value, findings.get(name) or 0) for name, value in found.items()}
-    return findings
+            warn(f"{failure} So it is not known whether a batch changes what it makes of {kind}.")
+    return max(
+        findings, key=lambda each: (each["media_right_difference"], each["media_left_difference"] or 0), default={}
+    )
 
 
-def _try(probe: ModelProbe, learned: LearnedProcessor, kind: str, side: str) -> dict[str, float]:
-    merging = learned.maker.merging(kind)
-    if not merging.pads and side == "right":
-        return {}
+def _try(probe: ModelProbe, learned: LearnedProcessor, kind: str, side: str) -> dict[str, Any]:
+    maker, pad_id = learned.maker, learned.processor.tokenizer.pad_token_id
     with probe.trial():
-        alone = learned.maker.questions([[(kind, sample(learned.processor, kind, 0))]])
-        length = alone["input_ids"].shape[1]
-        reference = probe.compare([partial(_answer, probe, alone, length)])
+        own, other = ([(kind, sample(learned.processor, kind, number))] for number in (0, 1))
+        alone = maker.questions([own])
+        reference = probe.compare([partial(_answer, probe, alone)])
 
-        def difference(inputs: Inputs) -> float:
+        def difference(examples: Sequence[Any], side: str, *, pads_items: bool = False) -> float:
+            singles = [alone if media is own else maker.questions([media]) for media in examples]
+            rows = [inputs["input_ids"][0] for inputs in singles]
+            layout = BatchLayout.padded([*map(len, rows)], width=max(map(len, rows)) + _EXTRA_COLUMNS, side=side)
+            ids = np.full(layout.is_real.shape, pad_id)
+            ids[layout.is_real] = np.concatenate(rows)
+            keys = merged(singles, maker.rules([kind]), layout, partial(maker.questions, examples)).values
+            keys = _padded(keys, maker.merging(kind)) if pads_items else keys
+            batch = {
+                "input_ids": torch.from_numpy(ids),
+                "attention_mask": torch.from_numpy(layout.is_real).long(),
+                **keys,
+            }
             try:
-                error = reference.worst([probe.attempt(partial(_answer, probe, inputs, length), reference)])
+                error = reference.worst([probe.attempt(partial(_answer, probe, batch), reference)])
             except BatchFails:
                 return math.inf
             return 0.0 if reference.is_rounding(error) else float(f"{error:.2g}")
 
-        findings = {}
-        if merging.pads:
-            findings["media_padding_difference"] = difference(_padded(alone, merging.rules, merging.shapes))
-        if side == "left":
-            pad_id = learned.processor.tokenizer.pad_token_id
-            findings["media_left_difference"] = difference(_shifted(alone, merging.rules, pad_id))
-        return findings
+        right = difference([other, own], "right", pads_items=True)
+        return {
+            "media_right_difference": right,
+            "minds_media_padding": bool(right) and not difference([own, own], "right"),
+            "media_left_difference": difference([own], "left") if side == "left" else None,
+        }
 
 
-def _answer(probe: ModelProbe, inputs: Inputs, length: int) -> torch.Tensor:
-    """The model's answer at the last `length` tokens of one row."""
+def _answer(probe: ModelProbe, inputs: Inputs) -> torch.Tensor:
+    """The model's answer for the last row of a batch, at its real tokens."""
     dtype = unwrap(probe.model).dtype
 
     def placed(value: Any) -> Any:
         return value.to(probe.device, dtype if value.is_floating_point() else None) if torch.is_tensor(value) else value
 
-    return answer_in(probe.model(**{name: placed(value) for name, value in inputs.items() if name != "labels"}))[0][
-        -length:
-    ]
+    answer = answer_in(probe.model(**{name: placed(value) for name, value in inputs.items() if name != "labels"}))[-1]
+    is_real = inputs["attention_mask"][-1].bool()
+    return answer[-len(is_real) :][is_real.to(answer.device)] if answer.ndim > 1 else answer
 
 
-def _padded(alone: Inputs, rules: Mapping[str, Rule], shapes: Mapping[str, tuple[int, ...]]) -> Inputs:
-    """One example's keys, padded as they were in the processor's batch."""
-    inputs = dict(alone)
-    for name, rule in rules.items():
-        if rule.fill is not None and name in shapes and torch.is_tensor(value := alone.get(name)):
-            kept = (0, 1) if rule.is_per_token else (rule.axis,)
-            extra = [0 if axis in kept else max(shapes[name][axis] - size, 0) for axis, size in enumerate(value.shape)]
-            inputs[name] = torch.nn.functional.pad(
+def _padded(keys: Mapping[str, Any], merging: Merging) -> Inputs:
+    """The keys with their items padded to the largest that the processor was tried on."""
+    padded = dict(keys)
+    for name, rule in merging.rules.items():
+        if rule.fill is not None and name in merging.shapes and torch.is_tensor(value := keys.get(name)):
+            kept, largest = (0, 1) if rule.is_per_token else (rule.axis,), merging.shapes[name]
+            extra = [0 if axis in kept else max(largest[axis] - size, 0) for axis, size in enumerate(value.shape)]
+            padded[name] = torch.nn.functional.pad(
                 value, [n for each in extra[::-1] for n in (0, each)], value=rule.fill
             )
-    return inputs
-
-
-def _shifted(alone: Inputs, rules: Mapping[str, Rule], pad_id: int) -> Inputs:
-    """One example, padded on the left."""
-    fills = {name: rule.fill or 0 for name, rule in rules.items() if rule.is_per_token and name not in OWN_KEYS}
-    inputs = dict(alone)
-    for name, fill in {**fills, "input_ids": pad_id, "attention_mask": 0}.items():
-        inputs[name] = torch.nn.functional.pad(alone[name], [0, 0] * (alone[name].ndim - 2) + [_SHIFT, 0], value=fill)
-    return inputs
+    return padded

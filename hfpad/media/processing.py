@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import is_dataclass
+from enum import Enum
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,10 +20,10 @@ from hfpad.chat.parts import Message
 from hfpad.encoding.media_items import Expansion, MediaInputs, MediaItem
 from hfpad.media.batch_inputs import InputMaker
 from hfpad.media.expanding import Expander
-from hfpad.media.item_reader import ItemReader, stamp_of
+from hfpad.media.item_reader import NOUNS, ItemReader, stamp_of
 from hfpad.media.placing import Placer
 from hfpad.media.prompt_format import PromptFormat
-from hfpad.media.stand_ins import sampling_rate
+from hfpad.media.stand_ins import part_name, sampling_rate
 
 
 class LearnedProcessor:
@@ -52,7 +54,8 @@ class LearnedProcessor:
 
     @property
     def fingerprint(self) -> str:
-        settings = json.dumps(self.processor.to_dict(), sort_keys=True, default=str)
+        parts = [getattr(self.processor, name) for kind in NOUNS if (name := part_name(self.processor, kind))]
+        settings = json.dumps([*map(vars, [self.processor, *parts])], default=_as_plain_data)
         return repr((type(self.processor).__name__, settings, self.reader, self.reader.root or os.getcwd()))
 
     @property
@@ -62,6 +65,10 @@ class LearnedProcessor:
     @property
     def reserved(self) -> Collection[str]:
         return self.prompts.reserved
+
+    @property
+    def makes_labels(self) -> bool:
+        return any(self.maker.merging(kind).makes_labels for kind in self.placeholders)
 
     def place(self, messages: Sequence[Message], cells: Mapping[str, Any]) -> tuple[list[Message], list[str]]:
         placer = Placer(self.reader, self.prompts.placeholders, self.prompts.refusals)
@@ -87,3 +94,8 @@ class LearnedProcessor:
         items = pc.list_flatten(stored)
         files = set(zip(*(pc.struct_field(items, name).to_pylist() for name in ("path", "stamp")), strict=True))
         return all(path is None or stamp_of(path) == stamp for path, stamp in files)
+
+
+def _as_plain_data(value: Any) -> Any:
+    """A setting such as a size as its text. A part, or a tensor that follows from the settings, is just its type."""
+    return repr(value) if is_dataclass(value) or isinstance(value, str | Enum) else type(value).__name__

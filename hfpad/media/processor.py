@@ -13,7 +13,6 @@ import transformers
 
 from hfpad.encoding.configuring import Model, described
 from hfpad.encoding.engines.copies import copy_tokenizer
-from hfpad.encoding.setup import Setup
 from hfpad.encoding.vocabulary import Vocabulary
 from hfpad.errors import HfpadError, check_path, check_type, cite, loading
 from hfpad.modeling.facts.model_facts import ModelFacts
@@ -36,7 +35,7 @@ class PolicyProcessor(PolicyTokenizer):
 
     Args:
         processor: It is copied and never changed, so set its image size and add any tokens first.
-        model: As for `PolicyTokenizer`. A model is also tried on a padded image.
+        model: As for `PolicyTokenizer`. A model is also tried on images or clips, in a batch and alone.
         media_root: The folder that relative paths in the data begin in. By default the working directory.
         fetch_urls: Download the URLs that the data names, once, into the prepared rows.
     """
@@ -64,9 +63,12 @@ class PolicyProcessor(PolicyTokenizer):
         vocabulary = Vocabulary(own.tokenizer, checked_policy(policy).pad_token, engine)
         own.tokenizer = copy_tokenizer(vocabulary.tokenizer)  # The processor's calls change its backend's settings.
         vocabulary.processing = self._learned = LearnedProcessor(own, root=root, fetch_urls=fetch_urls)
-        self._setup, self._tally = described(vocabulary, policy, ModelFacts() if model is None else model), new_tally()
+        known = ModelFacts() if model is None else model
+        if isinstance(model, torch.nn.Module) and not self._takes_text_alone:
+            known = ModelFacts.of(model)
+        self._setup, self._tally = described(vocabulary, policy, known), new_tally()
         if isinstance(model, torch.nn.Module):
-            self._learn(self._tried(self._setup, model))
+            self._try(model)
 
     @classmethod
     def from_pretrained(
@@ -94,16 +96,22 @@ class PolicyProcessor(PolicyTokenizer):
 
     def configure(self, model: torch.nn.Module, *, probe: bool = True) -> None:
         """As for a `PolicyTokenizer`. The probe also runs an image and a clip, padded and alone."""
-        super().configure(model, probe=probe)
+        super().configure(model, probe=probe and self._takes_text_alone)
         if probe:
-            self._learn(self._tried(self._setup, model))
+            self._try(model)
 
-    def _tried(self, setup: Setup, model: torch.nn.Module) -> Setup:
+    @property
+    def _takes_text_alone(self) -> bool:
+        """If not, what padding does to a row of text says nothing about its batches."""
+        return self._learned.maker.merging(None).takes_text_alone
+
+    def _try(self, model: torch.nn.Module) -> None:
         from hfpad.media.model_trial import media_findings
 
-        return setup.with_facts(replace(setup.facts, **media_findings(self._learned, model, setup.side)))
+        findings = media_findings(self._learned, model, self._setup.side)
+        self._learn(self._setup.with_facts(replace(self._setup.facts, **findings)))
 
-    def __call__(self, text: Any = None, text_pair: Any = None, **options: Any) -> Any:  # type: ignore[override]
+    def __call__(self, text: Any = None, text_pair: Any = None, **options: Any) -> Any:
         """Texts alone, as a `PolicyTokenizer` takes them."""
         if named := _MEDIA_ARGUMENTS & options.keys():
             raise UnknownSettingError(

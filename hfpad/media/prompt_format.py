@@ -90,7 +90,8 @@ class PromptFormat:
 
     def _probe(self, kinds: Sequence[str]) -> tuple[Frame, str]:
         """Run the processor, and find the text that it tokenized among the ids that it returned."""
-        name, tokenizer, seen = type(self._processor).__name__, self._processor.tokenizer, []
+        name, tokenizer = type(self._processor).__name__, self._processor.tokenizer
+        seen: list[tuple[str, list[int]]] = []
 
         def tokenize(real: Any, texts: Any, **options: Any) -> Any:
             encoded = real(texts, **options)

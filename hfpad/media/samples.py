@@ -10,7 +10,7 @@ from PIL import Image
 from hfpad.media.stand_ins import sampling_rate
 
 # Wide, tall, and large enough to be tiled. A processor that enlarges images makes few tiles of a narrow one.
-_IMAGE_SIZES = ((448, 112), (100, 330), (1100, 700))
+_IMAGE_SIZES = ((448, 112), (100, 400), (1100, 700))
 _CLIP_SECONDS = (1.3, 0.9, 3.1)
 
 

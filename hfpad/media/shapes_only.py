@@ -23,7 +23,7 @@ def without_pixels(image_processor: Any, *, pads: bool) -> Any | None:
     Args:
         pads: False also leaves out the padding between images, of which a single image has none.
     """
-    kind = type(image_processor)
+    kind: type = type(image_processor)
     backend = next((base for base in (PilBackend, TorchvisionBackend) if issubclass(kind, base)), None)
     if backend is None or kind is backend:
         return None

@@ -30,6 +30,14 @@ def module_under_head(model: torch.nn.Module) -> Any:
     return decoder if isinstance(decoder, transformers.PreTrainedModel) else base
 
 
+def inner_decoder(backbone: Any) -> Any | None:
+    """The language model inside a backbone that also has towers for images or audio."""
+    if not isinstance(backbone, transformers.PreTrainedModel) or backbone.config.get_text_config() is backbone.config:
+        return None
+    decoder = backbone.get_decoder()
+    return decoder if isinstance(decoder, transformers.PreTrainedModel) and decoder is not backbone else None
+
+
 def run_backbone(model: torch.nn.Module, inputs: Mapping[str, torch.Tensor]) -> Any:
     """The backbone's output. A learned prompt is added by PEFT's wrapper, so that is entered, and left at the head."""
     if not virtual_tokens(model):

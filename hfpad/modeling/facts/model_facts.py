@@ -53,8 +53,8 @@ class ModelFacts(Settings):
         left_difference, right_difference: How far padding on that side moved its outputs in the probe, as a share of
             their size. It is 0 for no more than rounding, and None where the probe has not decided.
         rows_interact: Whether even a row without padding is changed by the other rows of its batch.
-        media_padding_difference: The same share, for an image or a clip that is padded to the size of another.
-        media_left_difference: The same share, for a row with an image or a clip that is padded on the left.
+        media_right_difference, media_left_difference: The same shares, for a row with an image or a clip.
+        minds_media_padding: Whether that difference came only from padding an item to the size of another.
     """
 
     name: str = "The model"
@@ -75,8 +75,9 @@ class ModelFacts(Settings):
     left_difference: float | None = None
     right_difference: float | None = None
     rows_interact: bool = False
-    media_padding_difference: float | None = None
+    media_right_difference: float | None = None
     media_left_difference: float | None = None
+    minds_media_padding: bool = False
 
     def __post_init__(self) -> None:
         if self.inputs is not None:
@@ -170,9 +171,16 @@ class ModelFacts(Settings):
         raise HfpadError(f"{self.name} {problem}. Use Padding(side={other!r}).{also}")
 
     def check_media(self, *, is_padded: bool, is_shifted: bool) -> None:
-        """Refuse a batch whose media are padded, or whose rows are padded on the left, if that changes its answers."""
-        if is_padded and (difference := self.media_padding_difference):
+        """Refuse a batch of several rows with images or clips, if that changes its answers.
+
+        Args:
+            is_padded: Whether an item is padded to the size of another.
+            is_shifted: Whether a row is padded on the left.
+        """
+        if (difference := self.media_right_difference) and self.minds_media_padding and is_padded:
             what, fix = "an image or a clip is padded to another's size", "batches of one row, or media of one size"
+        elif difference and not self.minds_media_padding:
+            what, fix = "a row with media has others beside it", "batches of one row"
         elif is_shifted and (difference := self.media_left_difference):
             what, fix = "a row with media is padded on the left", "Padding(side='right')"
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,68 +16,29 @@ from hfpad.arrays.convert import to_numpy
 from hfpad.batches.layout import BOUNDARY_KEYS, BatchLayout, layout_of
 from hfpad.errors import HfpadError
 from hfpad.modeling.compiling import pass_over_decorators, passed_over, uncompiled
+from hfpad.modeling.facts.backbone import inner_decoder
 from hfpad.modeling.facts.model_facts import ModelFacts
 from hfpad.modeling.facts.structure import forward_parameters, pools, virtual_tokens
 from hfpad.modeling.model_state import ATTENTION_PREFIX, rescales
 from hfpad.modeling.padding_free.attention import BASES
 from hfpad.modeling.padding_free.embeddings import FlatRotary, noise_by_sequence
 from hfpad.modeling.padding_free.flat_ids import FlatIds
+from hfpad.modeling.padding_free.inner_forward import InnerForward, NestedCall, as_padded, nested
 from hfpad.modeling.padding_free.mixers import FlatMixer
+from hfpad.modeling.padding_free.scatter import CACHES, NoCache, Scatter
 from hfpad.modeling.padding_free.segments import Segments, running
+from hfpad.modeling.padding_free.towers import OnceTower, TowerLog, tower_log
 from hfpad.modeling.stand_in import StandIn
 from hfpad.planning.prefix_trees import PrefixTree
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "mm_token_type_ids", "position_ids")
 _SWITCHES = ("use_cache", "return_dict", "output_attentions", "output_hidden_states", "output_router_logits")
-_CACHES = ("cache", "past_key_values")  # What transformers calls a cache, and what it used to.
 
 _pending: ContextVar[Scatter | None] = ContextVar("hfpad_scatter", default=None)
 """The Scatter of the forward pass in progress."""
 
 asked_to_share: ContextVar[torch.nn.Module | None] = ContextVar("hfpad_asked_to_share", default=None)
 """The backbone that is to share prefixes in this thread's calls only."""
-
-
-class NoCache(transformers.DynamicCache):
-    """Takes the place of a cache that was not made. Passing it back is an error, where None would lose the context."""
-
-
-@dataclass(frozen=True, eq=False)
-class Scatter:
-    """Puts the outputs of a flat row back in the shape of the caller's batch.
-
-    Attributes:
-        size: How many tokens the row has.
-        tokens: For each cell of the batch its token, or `size` for padding. None if the batch is that row.
-        owes_cache: Whether stock code would have returned a cache.
-    """
-
-    size: int
-    tokens: torch.Tensor | None
-    owes_cache: bool = False
-
-    @uncompiled
-    def __call__(self, output: Any) -> Any:
-        if self.owes_cache and is_dataclass(output):
-            caches = {field.name: NoCache() for field in fields(output) if field.name in _CACHES}
-            output = replace(output, **caches)  # type: ignore[type-var]
-        return output if self.tokens is None else self._scattered(output, self.tokens)
-
-    def _scattered(self, output: Any, tokens: torch.Tensor, name: str = "") -> Any:
-        if isinstance(output, dict):
-            for key in list(output):
-                output[key] = self._scattered(output[key], tokens, key)
-        elif isinstance(output, tuple):
-            return tuple(self._scattered(part, tokens, name) for part in output)
-        elif torch.is_tensor(output) and output.ndim == 3 and output.shape[:2] == (1, self.size):
-            return _gather(output[0], tokens).unflatten(0, tokens.shape)
-        elif torch.is_tensor(output) and name == "router_logits":  # which have one axis for rows and columns
-            return _gather(output, tokens)
-        return output
-
-
-def _gather(flat: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.pad(flat, (0, 0, 0, 1)).index_select(0, tokens.flatten().to(flat.device))
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,8 +52,8 @@ class FlatForward(StandIn):
     """Stands in for a backbone's `forward`.
 
     A flat batch runs as it is. A padded batch is flattened, and its outputs are scattered back with zeros at the
-    padding. With an input that is not understood here, such as an image, a flat batch is refused and a padded one goes
-    through untouched.
+    padding. With an input that is not understood here, a flat batch is refused and a padded one goes through
+    untouched; unless the backbone has a decoder inside it, as for images, which is then what runs flat.
 
     Attributes:
         attention: The model's own attention implementation.
@@ -100,7 +61,14 @@ class FlatForward(StandIn):
         keeps_padding: Whether padded batches go through untouched, as those of a model that may want its cache do.
         shares_prefixes: Whether tokens that rows begin with alike are run once.
         takes_token_types: Whether token types other than 0 work in a flat row.
+        inner: The stand-in on a decoder inside the backbone.
+        shares_items: Whether equal images and clips of a batch go through their tower once.
+        always_nests: Whether even text alone takes the way of images, as it does in the probe.
     """
+
+    inner: InnerForward | None = None
+    shares_items = always_nests = False
+    _towers: Sequence[OnceTower] = ()
 
     def __init__(
         self,
@@ -118,6 +86,8 @@ class FlatForward(StandIn):
         self.shares_prefixes = False
         self.takes_token_types = False
         self.pools = pools(model)
+        if decoder := inner_decoder(backbone):
+            self.inner, self._towers = InnerForward(decoder), OnceTower.of(backbone)
         layers = {type(module): module for module in backbone.modules()}.values()
         self._inner_inputs = {name for layer in layers for name in forward_parameters(layer)}
         self._rotaries = [FlatRotary(module) for module in backbone.modules() if rescales(module)]
@@ -126,9 +96,11 @@ class FlatForward(StandIn):
 
     def attach(self, wrapper: torch.nn.Module) -> None:
         """Install this stand-in, those of the backbone's layers, and the hooks that they need."""
-        for stand_in in (self, *self.mixers, *self._rotaries):
+        for stand_in in self._stand_ins:
             stand_in.is_lent = self.is_lent
             stand_in.install()
+        for tower in self._towers:
+            tower.install()
         pass_over_decorators(wrapper.modules())
         self._hooks += _scatter_before_pooler(self.module)
         if virtual_tokens(wrapper):
@@ -141,8 +113,17 @@ class FlatForward(StandIn):
         self._rotaries = [rotary.renewed() for rotary in self._rotaries]
 
     def detach(self) -> None:
-        for part in (self, *self.mixers, *self._rotaries, *self._hooks):
+        parts: list[Any] = [*self._stand_ins, *self._towers, *self._hooks]
+        for part in parts:
             part.remove()
+
+    @property
+    def _stand_ins(self) -> list[StandIn]:
+        return [self, *self.mixers, *self._rotaries, *filter(None, [self.inner])]
+
+    @property
+    def takes_given_masks(self) -> bool:
+        return self.attention in BASES and not self.mixers
 
     def count_borrowed(self, inputs: dict[str, Any]) -> int:
         """How many tokens a call with these inputs would take from other rows."""
@@ -152,6 +133,8 @@ class FlatForward(StandIn):
     @passed_over
     def run(self, *args: Any, **kwargs: Any) -> Any:
         call = self._plan(args, kwargs)
+        if isinstance(call, NestedCall):
+            return self._run_nested(call)
         if not isinstance(call, _FlatCall):
             return self.original(*args, **kwargs | call)
         marks = running.set(call.segments), _pending.set(call.scatter)
@@ -162,13 +145,22 @@ class FlatForward(StandIn):
             running.reset(marks[0])
             _pending.reset(marks[1])
 
+    @passed_over
+    def _run_nested(self, call: NestedCall) -> Any:
+        marks = nested.set(call), tower_log.set(call.log if self.shares_items else None)
+        try:
+            return call.scatter(self.original(**call.inputs))
+        finally:
+            nested.reset(marks[0])
+            tower_log.reset(marks[1])
+
     @uncompiled
-    def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _FlatCall | dict[str, Any]:
-        """The flat call to make in place of this one; or else the arguments to add to this one, usually none."""
+    def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _FlatCall | NestedCall | dict[str, Any]:
+        """The call to make in place of this one; or else the arguments to add to this one, usually none."""
         if self.is_lent and asked_to_share.get() is not self.module:
             return {}
         given = {name: value for name, value in self.by_name(args, kwargs).items() if value is not None}
-        if any(isinstance(given.get(name), NoCache) for name in _CACHES):
+        if any(isinstance(given.get(name), NoCache) for name in CACHES):
             raise HfpadError("The call before this one ran without padding, and kept no cache. Give it use_cache=True.")
         is_declared = "cu_seq_lens_q" in given or isinstance(given.get("input_ids"), FlatIds)
         if not _is_plain_batch(given):
@@ -180,21 +172,36 @@ class FlatForward(StandIn):
             given["position_ids"] = positions[0]  # For text, all axes of M-RoPE agree.
 
         is_flat, obstacle = is_declared or layout.is_flat, self._obstacle(given)
+        has_state = given.get("output_attentions") or not given.keys().isdisjoint(CACHES)
+        nests = self.inner and (obstacle or self.always_nests) and "input_ids" in given and not has_state
+        obstacle = None if nests else obstacle
         if is_flat and obstacle:
             raise _refusal(f"with {obstacle}")
         if layout.is_packed and self.pools:
             raise HfpadError("This model's head gives one answer a row, so it cannot take several sequences in one.")
         if not is_flat and (obstacle or self.keeps_padding or given.get("use_cache") or not layout.lengths.any()):
             return {}
+        if nests:
+            return self._nest(given, layout, is_flat=is_flat)
         if not is_flat and layout.has_holes:
             return self._positions_past_padding(given, layout)
         layout = replace(layout, lengths=layout.lengths[layout.lengths > 0])  # An empty row has no place in a flat one.
-        is_rescaled = self._rescales(given, layout)  # A prefix is then not the same in a long row and in a short one.
+        is_rescaled = self.rescales(given, layout)  # A prefix is then not the same in a long row and in a short one.
         tree = layout.tree if is_rescaled else self._tree(given, layout)
         if not is_flat and tree.own.sum() == layout.is_real.size:
             return {}
         segments = Segments(tree, _tokens(given).device, self.may_fuse, is_rescaled)
         return self._flatten(given, layout, segments, owes_cache=not is_flat and self._would_cache(given))
+
+    def _nest(self, given: dict[str, Any], layout: BatchLayout, *, is_flat: bool) -> NestedCall | dict[str, Any]:
+        scatter = Scatter(layout.is_real.shape, None, self._would_cache(given))
+        if is_flat:
+            pad_id = getattr(self.module.config.get_text_config(), "pad_token_id", None)
+            given, layout, scatter = as_padded(given, layout, pad_id or 0)
+        elif layout.has_holes or not layout.lengths.all():
+            return {}
+        inputs = given | ({"use_cache": False} if "use_cache" in self.defaults else {})
+        return NestedCall(self, inputs, layout, TowerLog(self.module), self._may_share(given), scatter)
 
     def _positions_past_padding(self, given: Mapping[str, Any], layout: BatchLayout) -> dict[str, Any]:
         """Position ids that count from each row's first token, as they would if the batch were flattened."""
@@ -209,7 +216,7 @@ class FlatForward(StandIn):
         by_default = getattr(self.module.config.get_text_config(), "use_cache", False)
         return self._generates and not self.module.training and given.get("use_cache", by_default)
 
-    def _rescales(self, given: Mapping[str, Any], layout: BatchLayout) -> bool:
+    def rescales(self, given: Mapping[str, Any], layout: BatchLayout) -> bool:
         """Whether a sequence is so long that the rotary embedding takes other frequencies for it."""
         if not self._rotaries or self._facts.threshold is None:
             return False
@@ -218,16 +225,17 @@ class FlatForward(StandIn):
 
     def _tree(self, given: Mapping[str, Any], layout: BatchLayout) -> PrefixTree:
         """Plan the shared prefixes. There are none with embeddings, which each need a gradient, or with token types."""
-        config = self.module.config.get_text_config()
-        is_causal = given.get("is_causal", getattr(config, "is_causal", True))
-        is_asked = self.shares_prefixes or (asked_to_share.get() is self.module and not self.is_lent)
-        may_share = is_asked and is_causal and "inputs_embeds" not in given
-        if not may_share or ("token_type_ids" in given and given["token_type_ids"].any()):
+        if not self._may_share(given) or ("token_type_ids" in given and given["token_type_ids"].any()):
             return layout.tree
         ids = to_numpy(given["input_ids"]).astype(np.int64)
         if "position_ids" in given:  # A token at another position is another token.
             ids = ids + (to_numpy(given["position_ids"]).astype(np.int64) << 32)
-        return layout.sharing_prefixes(ids, hidden_size=config.hidden_size).tree
+        return layout.sharing_prefixes(ids, hidden_size=self.module.config.get_text_config().hidden_size).tree
+
+    def _may_share(self, given: Mapping[str, Any]) -> bool:
+        is_causal = given.get("is_causal", getattr(self.module.config.get_text_config(), "is_causal", True))
+        is_asked = self.shares_prefixes or (asked_to_share.get() is self.module and not self.is_lent)
+        return is_asked and is_causal and "inputs_embeds" not in given
 
     def _obstacle(self, given: Mapping[str, Any]) -> str | None:
         """The inputs that keep this call from being flattened, if any do."""
@@ -239,10 +247,10 @@ class FlatForward(StandIn):
                 is_obstacle = not (name == "token_type_ids" and self.takes_token_types) and value.any()
             elif name in (*_PER_TOKEN, *BOUNDARY_KEYS, *_SWITCHES, "attention_mask"):
                 is_obstacle = name == "output_attentions" and value
-            elif name in self.defaults:
-                is_obstacle = value is not self.defaults[name]
+            elif name in self.defaults:  # A head may pass on its config's settings for a tower.
+                is_obstacle = value is not self.defaults[name] and not name.startswith("vision_feature_")
             else:  # `**kwargs` carry it to the layers. One that no layer takes, such as a loss's weights, is harmless.
-                is_obstacle = name in _CACHES or (name in self._inner_inputs and torch.is_tensor(value))
+                is_obstacle = name in CACHES or (name in self._inner_inputs and torch.is_tensor(value))
             if is_obstacle:
                 found.append("position ids of several axes" if name == "position_ids" else name)
         return ", ".join(found) or None
@@ -250,10 +258,6 @@ class FlatForward(StandIn):
     def _flatten(
         self, given: dict[str, Any], layout: BatchLayout, segments: Segments, *, owes_cache: bool
     ) -> _FlatCall:
-        expected = ATTENTION_PREFIX + self.attention if self.attention in BASES else self.attention
-        if _compat.attention_of(self.module.config) != expected:
-            raise HfpadError("The model's attention was changed after padding_free checked it. Call that again.")
-        self.renew()
         tree, device, is_real = segments.tree, segments.device, layout.is_real
         cells = torch.from_numpy(np.flatnonzero(is_real)[tree.computed]).to(device)
 
@@ -264,19 +268,27 @@ class FlatForward(StandIn):
         inputs["position_ids"] = self._positions(inputs, tree)
         if "use_cache" in self.defaults:
             inputs["use_cache"] = False
+        inputs |= self.boundary_inputs(segments)
+        return _FlatCall(inputs, segments, Scatter.of(is_real, tree, device, owes_cache=owes_cache))
+
+    def boundary_inputs(self, segments: Segments) -> dict[str, Any]:
+        """Ready the layers for a flat row, and return the inputs that tell them where its sequences begin."""
+        expected = ATTENTION_PREFIX + self.attention if self.attention in BASES else self.attention
+        if _compat.attention_of(self.module.config) != expected:
+            raise HfpadError("The model's attention was changed after padding_free checked it. Call that again.")
+        self.renew()
+        inputs: dict[str, Any] = {}
         if self.mixers:
             inputs["attention_mask"] = _compat.marked_mask(segments.numbers)
         elif self.attention in BASES:  # With no mask, transformers would look for the boundaries itself.
-            inputs["attention_mask"] = torch.ones_like(inputs["position_ids"])
+            inputs["attention_mask"] = torch.ones(
+                1, len(segments.tree.computed), dtype=torch.long, device=segments.device
+            )
         if self.attention not in BASES:  # FlashAttention's calls are the model's own, and take the stock keys.
-            stock = BatchLayout.flat(tree.lengths).model_inputs()
+            stock = BatchLayout.flat(segments.tree.lengths).model_inputs()
             for name in stock.keys() & BOUNDARY_KEYS:
                 inputs[name] = stock[name] if isinstance(stock[name], int) else segments.bounds
-
-        tokens = np.full(is_real.shape, len(cells))
-        tokens[is_real] = tree.sources.values
-        cell_tokens = None if is_real.shape == (1, len(cells)) else torch.from_numpy(tokens).to(device)
-        return _FlatCall(inputs, segments, Scatter(len(cells), cell_tokens, owes_cache))
+        return inputs
 
     def _positions(self, inputs: Mapping[str, torch.Tensor], tree: PrefixTree) -> torch.Tensor:
         """The positions that each sequence would have alone, unless the caller gave others than 0, 1, 2."""

@@ -114,6 +114,24 @@ class FlatTrial:
             flat = self._flat(rows, token_type_ids=torch.cat(types)[None])[1]
         return self._equal([flat], [partial(self._single, rows[1], token_type_ids=types[1][None])])
 
+    def can_nest(self) -> bool:
+        """Whether the answers also stay where only the decoder runs flat, as it does beside images."""
+        forward = FlatForward.on(self._backbone)
+        assert forward is not None
+        with self._set("always_nests", True), attribute_set(forward.inner, "is_trusted", True):
+            return not self.error() and (not forward.shares_prefixes or self.can_share())
+
+    def can_take_axes(self) -> bool:
+        """Whether position ids of three axes, as M-RoPE has for an image, do what they do alone."""
+        forward, rows = FlatForward.on(self._backbone), self._rows[:3]
+        assert forward is not None
+        grids = [torch.arange(len(row), device=row.device) // row.new_tensor([[1], [2], [3]]) for row in rows]
+        with attribute_set(forward.inner, "takes_axes", True):
+            flat = self._flat(rows, position_ids=torch.cat(grids, 1)[:, None])
+        alone = [partial(self._single, row, position_ids=grid[:, None]) for row, grid in zip(rows, grids, strict=True)]
+        with attribute_set(forward, "inner", None):
+            return self._equal(flat, alone)
+
     def kernels_hold(self) -> bool:
         """Whether a long flat row gives the outputs and gradients of its sequences alone, and no gradient crosses over.
 
@@ -162,7 +180,7 @@ class FlatTrial:
     def _flat(self, rows: Sequence[torch.Tensor], **inputs: Any) -> Sequence[torch.Tensor]:
         ids, lengths = torch.cat(list(rows))[None], [len(row) for row in rows]
         for name, value in BatchLayout.flat(lengths).model_inputs().items():
-            inputs[name] = value if isinstance(value, int) else torch.from_numpy(value).to(ids.device)
+            inputs.setdefault(name, value if isinstance(value, int) else torch.from_numpy(value).to(ids.device))
         with self._set("pools", False):  # The head is not being run.
             return answer_in(self._model(input_ids=ids.as_subclass(FlatIds), **inputs))[0].split(lengths)
 

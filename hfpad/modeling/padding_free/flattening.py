@@ -43,7 +43,8 @@ def padding_free(model: M, *, enabled: bool = True, share_prefixes: bool = False
         enabled: False undoes it.
         share_prefixes: Compute the tokens that rows of a batch begin with alike only once, in padded batches too. A
             model that cannot, such as an encoder or a hybrid, only skips the padding. A decoder then returns a cache
-            only for `use_cache=True`, and under dropout a shared token has the same noise in all its rows.
+            only for `use_cache=True`, and under dropout a shared token has the same noise in all its rows. Equal
+            images go through the vision tower once, and only their tokens count as alike.
 
     Raises:
         HfpadError: If its answers would change, or if it could not be tried. The model is then as it was.
@@ -143,7 +144,10 @@ def _install(wrapper: torch.nn.Module, share_prefixes: bool) -> str | None:
             # A mixer's state cannot be gathered as keys are, and FlashAttention's calls are the model's own.
             may_share = forward.attention in BASES and not forward.mixers and not virtual_tokens(wrapper)
             forward.shares_prefixes = may_share and trial.allows(trial.can_share)
-            forward.keeps_padding = False
+            forward.keeps_padding, forward.shares_items = False, True
+        if forward.inner and not fault:
+            forward.inner.is_trusted = trial.allows(trial.can_nest)
+            forward.inner.takes_axes = forward.inner.is_trusted and trial.allows(trial.can_take_axes)
         fault = fault or _choose_kernels(model, forward, trial)
     return "its attention cannot be replaced" if fault and not _compat.can_set_attention(model) else fault
 

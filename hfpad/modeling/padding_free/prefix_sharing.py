@@ -8,10 +8,12 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
-from hfpad.batches.layout import BOUNDARY_KEYS
+from hfpad.arrays.convert import to_numpy
+from hfpad.batches.layout import BOUNDARY_KEYS, BatchLayout
 from hfpad.errors import HfpadError
 from hfpad.modeling.facts.backbone import module_under_head
 from hfpad.modeling.facts.model_facts import unwrap
@@ -21,6 +23,7 @@ from hfpad.modeling.padding_free.attention import BASES
 from hfpad.modeling.padding_free.flat_forward import FlatForward, asked_to_share
 from hfpad.modeling.padding_free.flat_probe import FlatTrial
 from hfpad.modeling.padding_free.flattening import attach, flat_forward_of, padding_free, restorer_of
+from hfpad.modeling.padding_free.towers import KINDS
 from hfpad.modeling.probes.probe import CouldNotTry, ModelProbe
 from hfpad.modeling.threads import lent, turn, variable_set
 
@@ -83,4 +86,18 @@ def _attached(forward: FlatForward, model: torch.nn.Module) -> Iterator[None]:
 def borrowed_tokens(model: torch.nn.Module, batch: Mapping[str, Any]) -> int:
     """How many of a batch's tokens the model will take from other rows, and not compute."""
     forward = flat_forward_of(model)
-    return forward.count_borrowed({name: batch[name] for name in _ROWS if name in batch}) if forward else 0
+    if forward is None:
+        return 0
+    inputs = {name: batch[name] for name in _ROWS if name in batch}
+    if (layout := getattr(batch, "made_layout", None)) and layout.media:
+        inputs.pop("token_type_ids", None)
+        inputs["input_ids"] = _with_items_apart(inputs["input_ids"], layout, forward.module.config)
+    return forward.count_borrowed(inputs)
+
+
+def _with_items_apart(ids: torch.Tensor, layout: BatchLayout, config: transformers.PreTrainedConfig) -> torch.Tensor:
+    """Ids in which the tokens of images and clips are equal only in sequences that have the same ones."""
+    numbered, cells = {media: -1 - number for number, media in enumerate(layout.media)}, to_numpy(ids).copy()
+    is_item = np.isin(cells, [getattr(config, f"{kind}_token_id", None) or -1 for kind in KINDS])
+    cells[is_item] = np.repeat([numbered[media] for media in layout.media], layout.lengths)[is_item[layout.is_real]]
+    return torch.from_numpy(cells)

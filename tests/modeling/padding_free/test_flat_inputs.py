@@ -48,16 +48,17 @@ def qwen2_vl():
 
 @pytest.mark.parametrize("axes", [(), (3,), (4,)])
 @pytest.mark.parametrize("flatten", [flat, undeclared])
-def test_a_vision_model_takes_flat_text_and_refuses_flat_images(flatten, axes):
-    reference, _, model = qwen2_vl()
+def test_a_vision_model_takes_flat_text_and_flat_images(flatten, axes):
+    reference, pictured, model = qwen2_vl()
     text, images = flatten(ROWS), pictures(flatten(PICTURED))
     for batch in (text, images):
         batch["position_ids"] = batch["position_ids"].repeat(*axes, 1, 1)
     assert_flat_equals(reference, model, {**text, "mm_token_type_ids": torch.zeros_like(text["input_ids"])})
-    if axes:
-        images["position_ids"][-1, 0, 2:6] = torch.tensor([2, 3, 2, 3])
-    with pytest.raises(HfpadError, match=r"cannot be run with .*pixel_values.*padded batch"):
-        model(**images)
+    if axes:  # The caller gives M-RoPE's positions.
+        images["position_ids"][-3:, 0, 2:8] = torch.tensor([[2, 2, 2, 2, 4, 5], [2, 2, 3, 3, 4, 5], [2, 3, 2, 3, 4, 5]])
+    logits = model(**images).logits[0]
+    assert_close(logits[:8], pictured)
+    assert_close(logits[8:], model(torch.tensor([PICTURED[1]["input_ids"]])).logits[0])
 
 
 def test_a_padded_batch_with_images_gives_each_row_alone():
