@@ -37,6 +37,7 @@ def rows(module, prefix):
             continue
         yield row(prefix + name, value)
         kinds = [kind for kind in getattr(value, "__mro__", ()) if kind is value or kind.__name__ in BASES]
+        kinds = kinds[:1] if name == "PolicyProcessor" else kinds  # The rest is a PolicyTokenizer's.
         for member in (member for kind in kinds if not prefix and "Trainer" not in name for member in vars(kind)):
             attribute = getattr(value, member, None)
             if not member.startswith("_") and (inspect.isroutine(attribute) or isinstance(attribute, property)):

@@ -19,6 +19,7 @@ import transformers
 import hfpad
 from hfpad import HfpadError, Policy, tasks
 from tests import signatures
+from tests.media.tiny import proc, stock_processor, tiny_model
 from tests.reference import PAGE
 from tests.stored import make
 
@@ -101,6 +102,11 @@ def sampler():
     return hfpad.LengthBatchSampler([3, 5], batch_size=1)
 
 
+def saved_processor():
+    proc("llava").save_pretrained("processor")
+    return "processor"
+
+
 def tokenizer_calls(name, made):
     return {
         f"{name}.from_pretrained": lambda: (getattr(hfpad, name).from_pretrained, {"name": saved()}),
@@ -129,6 +135,7 @@ ARGUMENTS = {  # For each function or class, arguments that are right.
     **dict.fromkeys(["Truncation", "Windows"], dict),
     "Policy.from_file": lambda: {"path": file("policy.yaml", "max_length: 8")},
     "PolicyTokenizer": lambda: {"hf_tokenizer": tok().tokenizer},
+    "PolicyProcessor": lambda: {"processor": stock_processor("llava")},
     "Trainer": training,
     "Seq2SeqTrainer": lambda: {**training(), "args": transformers.Seq2SeqTrainingArguments("runs", use_cpu=True)},
     "check": lambda: {
@@ -185,6 +192,10 @@ CALLS = {  # Each gives what to call, and arguments that are right.
     **tokenizer_calls("PolicyTokenizer", tok),
     **tokenizer_calls("AutoTokenizer", auto),
     "AutoTokenizer.save_pretrained": lambda: (auto().save_pretrained, {"save_directory": "folder"}),
+    "PolicyProcessor.from_pretrained": lambda: (hfpad.PolicyProcessor.from_pretrained, {"name": saved_processor()}),
+    "PolicyProcessor.configure": lambda: (proc("llava").configure, {"model": tiny_model("llava")}),
+    "PolicyProcessor.save_pretrained": lambda: (proc("llava").save_pretrained, {"folder": "folder"}),
+    "PolicyProcessor.__call__": lambda: (proc("llava"), {"text": TEXTS}),
     "PolicyTokenizer.save_pretrained": lambda: (tok().save_pretrained, {"folder": "folder"}),
     "PolicyTokenizer.__call__": lambda: (tok(), {"text": TEXTS}),
     "PolicyTokenizer.decode": lambda: (tok().decode, {"ids": [5]}),

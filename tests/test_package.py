@@ -38,7 +38,7 @@ def test_importing_loads_neither_torch_nor_transformers():
 def test_tokenizing_and_loading_import_no_model_code():
     script = (
         "import sys, hfpad; hfpad.PolicyTokenizer, hfpad.AutoTokenizer, hfpad.length_report, hfpad.make_loader;"
-        "print([name for name in ('torch._dynamo', 'transformers.modeling_utils') if name in sys.modules])"
+        "print([*{'torch._dynamo', 'transformers.modeling_utils', 'hfpad.media'} & sys.modules.keys()])"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
 

@@ -130,11 +130,16 @@ class BatchLayout:
             taken = part.take(rest, columns)
             if self.is_flat:
                 self._mark_boundaries(taken, arrays, part.sequences, schema)
-            are_lists = (
-                name for name in taken if isinstance(batch.get(name), list | tuple) and taken[name] is not None
-            )
+            are_lists = (name for name in taken if isinstance(batch.get(name), list | tuple))
             parts.append(taken | {name: taken[name].tolist() for name in are_lists})
         return parts
+
+    def of_part(self, part: Mapping[str, Any], group: Sequence[int]) -> BatchLayout:
+        """The layout of the part that `split` made of a group, with what only this one knows of its media."""
+        own, sequences = layout_of(part), self._parts([group])[0].sequences
+        media = [self.media[sequence] for sequence in sequences] if self.media else []
+        sizes = {name: each[sequences] for name, each in self.sizes.items()}
+        return replace(own, sizes=sizes, media=media) if any(media) else own
 
     def join(
         self,

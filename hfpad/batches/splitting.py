@@ -39,10 +39,10 @@ class Part:
             part |= {name: part[name][:, :width] for name in own}
         # A tower cannot run on no items, or on a row that is all padding.
         has_none = MEDIA_ITEMS in self.sizes and not len(self.items(MEDIA_ITEMS))
-        for name, column in columns.items():
-            if column.per == "media_item" and MEDIA_ITEMS in self.sizes and (has_none or not len(part[name])):
-                part[name] = None
-        return part
+        of_media = [
+            name for name, column in columns.items() if column.per == "media_item" and MEDIA_ITEMS in self.sizes
+        ]
+        return {name: value for name, value in part.items() if name not in of_media or (len(value) and not has_none)}
 
     def items(self, name: str) -> Array:
         """The index that takes them from a column of media items."""

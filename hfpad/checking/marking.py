@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import groupby, islice
+from functools import cached_property, partial
+from itertools import chain, groupby, islice
 from typing import Any, Literal
 
 import numpy as np
@@ -24,6 +25,8 @@ LabelKind = Literal["next_tokens", "tokens", "tags"]
 
 _CONTEXT = 4  # How a token is spelt depends on so many before it, at most.
 _MOST_TAGS = 1000  # Larger labels are token ids.
+_LEAST_PLACEHOLDERS = 4
+_PLACEHOLDER = re.compile("im(age|g)|patch|audio|sound|video", re.IGNORECASE)
 _ESCAPES = {ord(mark): ascii(mark)[1:-1] for mark in MARKS}
 
 
@@ -144,11 +147,37 @@ class Marker:
         return is_trained
 
     def _stretch(self, line: Line, columns: list[int], kind: Any, longest: int) -> list[Piece]:
+        runs = [list(run) for _, run in groupby(columns, line.ids.__getitem__)]
+        if any(self._is_placeholders(line, run) for run in runs):
+            return self._with_placeholders(line, runs, kind, longest)
         if len(columns) <= longest:
             return list(self._tokens(line, columns, kind))
         half = longest // 2
         head, tail = (self._tokens(line, part, kind) for part in (columns[:half], columns[-half:]))
         return [*head, _omitted(len(columns) - 2 * half), *tail]
+
+    def _is_placeholders(self, line: Line, run: list[int]) -> bool:
+        return len(run) >= _LEAST_PLACEHOLDERS and line.ids[run[0]] in self._placeholder_ids
+
+    @cached_property
+    def _placeholder_ids(self) -> set[int]:
+        """The added tokens that could stand for the features of an image or a clip."""
+        added = {} if self.tokenizer is None else self.tokenizer.get_added_vocab()
+        return {number for token, number in added.items() if _PLACEHOLDER.search(token)}
+
+    def _with_placeholders(self, line: Line, runs: list[list[int]], kind: Any, longest: int) -> list[Piece]:
+        """A stretch in which each run of placeholders is one piece."""
+        sized: list[tuple[Piece, int]] = []
+        for are_placeholders, group in groupby(runs, partial(self._is_placeholders, line)):
+            if are_placeholders:
+                names = ((_escaped(self._text([], line.ids[run[:1]])), len(run)) for run in group)
+                sized += [(Piece(f"⟪{name} ×{size:,}⟫", "omitted"), size) for name, size in names]
+            else:
+                sized += [(piece, 1) for piece in self._tokens(line, [*chain(*group)], kind)]
+        half, pieces = longest // 2, [piece for piece, _ in sized]
+        if len(pieces) <= longest:
+            return pieces
+        return [*pieces[:half], _omitted(sum(size for _, size in sized[half:-half])), *pieces[-half:]]
 
     def _tokens(self, line: Line, columns: list[int], kind: Any) -> Iterator[Piece]:
         """Each token's text, and its label where that is not itself. The bytes of one character stay together."""

@@ -27,7 +27,7 @@ from hfpad.schema import Schema
 
 
 class _NoVocabulary:
-    max_length = None
+    max_length = processing = None
 
     @property
     def tokenizer(self) -> NoReturn:

@@ -84,7 +84,7 @@ def collate_rows(
     try:
         arrays, schema, layout = _arrays(columns, weights, setup, declared, pad_values, seed)
         of_media: dict[str, Any] = {}
-        if setup.processing and len(layout.lengths):
+        if setup.vocabulary.processing and len(layout.lengths):
             of_media, schema, layout = media_keys(arrays, items, schema, layout, setup)
     except RowError as error:
         is_by_row = owners is None or (choices and error.column in WEIGHT_COLUMNS)

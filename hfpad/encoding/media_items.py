@@ -59,6 +59,11 @@ class MediaItem:
         )
 
 
+def digests_in(cell: Any) -> tuple[str, ...]:
+    """Those of the items in a row's `media_items`."""
+    return tuple(str(item["digest"]) for item in (() if cell is None else cell))
+
+
 def items_column(rows: Iterable[Sequence[MediaItem]]) -> pa.Array:
     """The `media_items` of some rows."""
     return pa.array([[vars(item) for item in items] for items in rows], pa.list_(ITEM_TYPE))
@@ -116,6 +121,16 @@ class Processing(Protocol):
     @property
     def makes_labels(self) -> bool:
         """Whether it marks the targets itself, in a text that it wants apart. See `REPLY_APART`."""
+
+    @property
+    def takes_mixed_batches(self) -> bool:
+        """Whether rows with media and rows without can be in one batch."""
+
+    def findings(self, model: Any, side: str) -> dict[str, Any]:
+        """Try a model, for the fields of `ModelFacts` that say what a batch does to its answers about media."""
+
+    def sample_inputs(self) -> Sequence[Mapping[str, Any]]:
+        """For each kind of media, a model's inputs for a question about one item."""
 
     def place(self, messages: Sequence[Any], cells: Mapping[str, Any]) -> tuple[list[Any], list[str]]:
         """The messages with a `MediaItem` in each media part, and the names of what was left out.

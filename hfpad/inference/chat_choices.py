@@ -30,6 +30,8 @@ class ChatContexts:
     ) -> None:
         self._chats, self._tools, self._template_kwargs, self._encoder = chats, tools, template_kwargs, encoder
         self._prompts = self._encoded(range(len(chats)), encoder.max_length)
+        if (rows := np.flatnonzero(self._prompts.costs.media_in)).size:
+            raise RowError(rows, "has an image or a clip, which score does not take. Use Trainer.evaluate.", "texts")
 
     def rows(self, choices: list[str], owners: Array) -> Rows:
         """A row for each choice. A conversation loses its oldest turns until the longest of its choices fits."""

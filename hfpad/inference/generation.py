@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -20,13 +21,16 @@ from hfpad.encoding.setup import Setup, model_limit
 from hfpad.encoding.texts import as_list
 from hfpad.errors import HfpadError, check_int, count, warn
 from hfpad.inference.id_prompts import holds_numbers, id_rows, refuse_padding, without_arrays
+from hfpad.inference.media_prompts import MediaPrompts, media_cells, with_policy_processor
 from hfpad.inference.runner import ACCELERATOR_TOKENS, CPU_TOKENS, Runner, numbered_by
+from hfpad.modeling.facts.backbone import module_under_head
 from hfpad.modeling.facts.model_facts import ModelFacts, unwrap
 from hfpad.modeling.generation.arguments import GenerationOptions
 from hfpad.modeling.generation.continuations import Continuations
 from hfpad.modeling.generation.decoder import Decoder
 from hfpad.modeling.generation.outputs import Output
 from hfpad.modeling.model_state import input_device
+from hfpad.modeling.padding_free.towers import items_once
 from hfpad.planning.batches import Budget
 from hfpad.planning.prefix_trees import MOST_COPIES
 from hfpad.planning.schedule import Capacity
@@ -53,6 +57,8 @@ def generate(
     progress: bool = True,
     tools: Any = None,
     template_kwargs: Mapping[str, Any] | None = None,
+    images: Any = None,
+    audios: Any = None,
     skip_special_tokens: bool = True,
     details: bool = False,
     **kwargs: Any,
@@ -68,6 +74,7 @@ def generate(
         max_tokens: The most that the cache may hold, new tokens included. A shared token counts once.
         tools: For the chat template: one list for all conversations, or for each a list or None.
         template_kwargs: For the chat template of every conversation.
+        images, audios: With a `PolicyProcessor`, for each conversation those that its messages do not hold themselves.
         skip_special_tokens: Leave special tokens, and the token that ends a reply, out of the text. Some templates mark
             reasoning and tool calls with them.
         details: Give `{"text", "ids", "logprobs", "finish_reason"}` for each continuation. The log-probabilities are
@@ -80,7 +87,7 @@ def generate(
         raise HfpadError(
             f"{type(inner).__name__} cannot generate. Load it with AutoModelForCausalLM or ...ForSeq2SeqLM."
         )
-    own, facts = setup_of(as_hfpad_tokenizer(tok), "Inference"), ModelFacts.of(model)
+    own, facts = setup_of(as_hfpad_tokenizer(with_policy_processor(tok)), "Inference"), ModelFacts.of(model)
     tokenizer = own.vocabulary.tokenizer
     options = _options(inner, kwargs, tokenizer)
     new_tokens = check_int("max_new_tokens", options["max_new_tokens"] or options["max_length"])
@@ -89,6 +96,7 @@ def generate(
     are_ids = are_lists and holds_numbers(listed)
     is_chat = are_lists and not are_ids
     tools, template_kwargs = template_arguments(tools, template_kwargs, len(listed), is_chat=is_chat)
+    media = media_cells({"images": images, "audios": audios}, len(listed), own, is_one=is_one, is_chat=is_chat)
     if are_ids:
         refuse_padding(listed, own.pad_id)
     stops = stop_ids(tokenizer, template_kwargs) if is_chat else []
@@ -108,12 +116,14 @@ def generate(
         text = _decoded(tokenizer, prompt, output.ids, stops, bool(skip_special_tokens))
         return {"text": text, **vars(output)} if details else text
 
-    def work(block: list[tuple[Any, Any]]) -> list[Any]:
-        (given, own_tools), encoder = map(list, zip(*block, strict=True)), runner.encoder
+    def work(block: list[tuple[Any, Any, Any]]) -> list[Any]:
+        (given, own_tools, cells), encoder = map(list, zip(*block, strict=True)), runner.encoder
         if are_ids:
             rows = id_rows(given, encoder)
         else:
-            rows = prompt_rows(given, encoder, is_decoder=is_decoder, tools=own_tools, template_kwargs=template_kwargs)
+            rows = prompt_rows(
+                given, encoder, is_decoder=is_decoder, tools=own_tools, template_kwargs=template_kwargs, media=cells
+            )
         contexts = rows.input_ids.tolist() if is_decoder else [[]] * len(block)
         results = [[result(ids, each) for each in own] for ids, own in zip(contexts, outputs_of(rows), strict=True)]
         return [each if len(each) > 1 else each[0] for each in results]
@@ -121,7 +131,7 @@ def generate(
     remedy = f"Prompts may have {setup.max_length} tokens. Shorten them, raise max_length, or lower max_new_tokens."
     copies = math.ceil(options.samples / _SAMPLES_IN_A_BLOCK)
     results = list(
-        runner.map(work, [*zip(listed, tools, strict=True)], lambda each: copies * len(str(each[0])), remedy)
+        runner.map(work, [*zip(listed, tools, media, strict=True)], lambda each: copies * len(str(each[0])), remedy)
     )
     if not details and (cut := reasons.count("length")):
         clock = f" or max_time={options['max_time']}" if options["max_time"] else ""
@@ -153,16 +163,18 @@ class _Generator:
 
     def __call__(self, rows: Rows) -> list[list[Output]]:
         """The samples of each prompt."""
-        prompts = rows.input_ids
-        obstacle = "it takes token types" if "token_type_ids" in rows.columns else self._decoder.obstacle(prompts)
+        prompts, media = rows.input_ids, MediaPrompts.of(self._runner.model, self._runner.setup, rows)
+        obstacle = "it takes token types" if "token_type_ids" in rows.columns else None
+        obstacle = "the prompts have images or audio" if media else obstacle or self._decoder.obstacle(prompts)
         if obstacle is None:
             self._runner.account(rows)
             return self._decoder(prompts, self._capacity(prompts), self._report, self._continuations.one_sample)
         logging.getLogger("hfpad").info("%s runs through model.generate: %s.", self._runner.setup.facts.name, obstacle)
         found: dict[int, list[Output]] = {}
         for chosen, inputs in self._runner.padded_batches(rows, new_tokens=self._new_tokens):
-            with numbered_by(chosen):
-                found.update(zip(chosen.tolist(), self._continuations(inputs), strict=True))
+            with numbered_by(chosen), items_once(module_under_head(self._runner.model)) if media else nullcontext():
+                outputs = self._continuations(inputs, media.for_batch(chosen) if media else None)
+            found.update(zip(chosen.tolist(), outputs, strict=True))
         return [found[row] for row in range(len(found))]
 
     def _capacity(self, prompts: Ragged) -> Capacity:

@@ -13,7 +13,7 @@ from hfpad.collating.columns import is_sequence
 from hfpad.errors import HfpadError, check_int, cite, warn
 from hfpad.loading.gather import is_list_column, is_stored
 from hfpad.loading.lengths import Measure, lengths_in
-from hfpad.loading.row_groups import example_groups, rows_may_share
+from hfpad.loading.row_groups import example_groups, media_groups, rows_may_share
 from hfpad.loading.sampler import EpochSampler, LengthBatchSampler, Plan, identity_of
 from hfpad.planning.batches import Budget, PlainPlanner
 from hfpad.planning.budgets import least_budget, matching_budget
@@ -45,6 +45,7 @@ class Batching:
         assumes_world_size: Whether `world_size` was read from `torch.distributed`, which may be started later.
         global_batch_size: If set, a batch is this rank's whole share of a step of so many examples.
         first_rows: How many of a stream's rows to hand over with its first batch.
+        shares_prefixes: Whether the model shares them even in padded batches.
     """
 
     batch_size: int | None
@@ -63,6 +64,7 @@ class Batching:
     assumes_world_size: bool = False
     global_batch_size: int | None = None
     first_rows: int = 0
+    shares_prefixes: bool = False
 
     @property
     def counts_real_tokens(self) -> bool:
@@ -75,12 +77,14 @@ class Batching:
         if self.global_batch_size:
             examples = np.arange(len(rows)) if (found := example_groups(rows)) is None else found
             return EpochSampler(Plan.by_step(examples, self.global_batch_size, self.world_size), **dealing)
-        if not self.by_length:
+        is_flat = (self.policy.padding.strategy == "free" or self.shares_prefixes) and not self.foreign_policy
+        by_media = media_groups(rows) if is_flat and (self.shuffle or self.by_length) else None
+        if not self.by_length or (self.max_tokens is None and by_media is not None):
             assert self.batch_size is not None
-            identity = {**identity_of(np.zeros(0), Budget(self.batch_size)), "rows": len(rows)}
-            return EpochSampler(
-                Plan(identity, partial(PlainPlanner, len(rows), self.batch_size, self.world_size)), **dealing
-            )
+            marks = np.zeros(0) if by_media is None else by_media
+            identity = {**identity_of(marks, Budget(self.batch_size)), "rows": len(rows)}
+            build = partial(PlainPlanner, len(rows), self.batch_size, self.world_size, groups=by_media)
+            return EpochSampler(Plan(identity, build), **dealing)
 
         lengths, sequences = self.measure(rows)
         options = {"quadratic_length": self.quadratic_length, "policy": self.policy, **dealing}
@@ -88,6 +92,7 @@ class Batching:
             return LengthBatchSampler(lengths, batch_size=self.batch_size, **options)
         may_share = self.policy.padding.strategy == "free" and rows_may_share(self.schema, self.policy)
         groups = example_groups(rows) if may_share and not self.foreign_policy else None
+        groups = groups if by_media is None or self.policy.padding.strategy != "free" else by_media
         widths, budget = self._budget(rows, lengths, sequences, groups)
         sampler = LengthBatchSampler(lengths, batch_size=budget.batch_size, max_tokens=budget.max_tokens, **options)
         # A state that was saved under the plain plan still resumes.

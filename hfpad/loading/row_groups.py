@@ -1,18 +1,21 @@
-"""Finding the rows that one example was made into, such as a conversation's turns."""
+"""Finding the rows that one example was made into, such as a conversation's turns, and those that share an image."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from hfpad.arrays.ragged import Array
-from hfpad.arrays.stored import row_order
+from hfpad.arrays.stored import list_lengths, row_order
+from hfpad.batches.layout import SEQ_LENGTHS
+from hfpad.encoding.media_items import digests_in
 from hfpad.loading.gather import is_stored
 from hfpad.policies import Policy
-from hfpad.schema import Schema
+from hfpad.schema import MEDIA_ITEMS, Schema
 
 _COLUMN = "example_index"
 
@@ -39,3 +42,28 @@ def example_groups(rows: Any) -> Array | None:
     groups = np.append(0, np.cumsum(examples[1:] != examples[:-1]))[: len(examples)]
     groups = groups if order is None else groups[order]
     return groups if np.bincount(groups).max(initial=0) > 1 else None
+
+
+def media_groups(rows: Any) -> Array | None:
+    """The same, where rows that begin with the same image or clip are also one group. None if no rows do."""
+    if is_stored(rows) and MEDIA_ITEMS in rows.column_names and SEQ_LENGTHS not in rows.column_names:
+        column, order = rows.data[MEDIA_ITEMS], row_order(rows)
+        digests = pc.struct_field(pc.list_flatten(column), "digest").to_pylist()
+        counts = list_lengths(column)
+        firsts = [digests[stop - count] if count else None for stop, count in zip(counts.cumsum(), counts, strict=True)]
+        firsts = firsts if order is None else [firsts[row] for row in order]
+    elif isinstance(rows, list) and all(isinstance(row, Mapping) and SEQ_LENGTHS not in row for row in rows):
+        firsts = [next(iter(digests_in(row.get(MEDIA_ITEMS))), None) for row in rows]
+    else:
+        return None
+    given = [digest for digest in firsts if digest]
+    if len(set(given)) == len(given):
+        return None
+    return joined_by_media(np.arange(len(rows)) if (found := example_groups(rows)) is None else found, firsts)
+
+
+def joined_by_media(examples: Array, firsts: Sequence[str | None]) -> Array:
+    """For each row a number from 0: that of its first item's digest, or if it has none, that of its example."""
+    numbers: dict[Any, int] = {}
+    keys = (digest or example for digest, example in zip(firsts, examples.tolist(), strict=True))
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)

@@ -37,14 +37,18 @@ class InputMaker:
     """Makes a processor's keys for rows whose ids are known."""
 
     def __init__(self, processor: Any, prompts: PromptFormat) -> None:
-        self._processor, self._prompts = processor, prompts
+        self.processor, self._prompts = processor, prompts
         self._name = type(processor).__name__
         self._mergings: dict[str | None, Merging] = {}
+
+    @property
+    def kinds(self) -> list[str]:
+        return list(self._prompts.placeholders)
 
     def merging(self, kind: str | None) -> Merging:
         """The rules for one kind of media, or with None for text."""
         if kind not in self._mergings:
-            self._mergings[kind] = learn_merging(self._processor, kind, self.questions)
+            self._mergings[kind] = learn_merging(self.processor, kind, self.questions)
         return self._mergings[kind]
 
     def rules(self, kinds: Sequence[str]) -> dict[str, Rule]:
@@ -55,7 +59,7 @@ class InputMaker:
         """The processor's own inputs for a question about each example, which is longer the more items that has."""
         prompts = (self._prompts.prompt([kind for kind, _ in media]) for media in examples)
         texts = [text.replace(QUESTION, QUESTION * (1 + 2 * len(m))) for text, m in zip(prompts, examples, strict=True)]
-        return call(self._processor, texts, examples)
+        return call(self.processor, texts, examples)
 
     def inputs(
         self, ids: Ragged, items: Sequence[Sequence[MediaItem]], layout: BatchLayout, read: Callable[[MediaItem], Any]
@@ -117,7 +121,7 @@ class InputMaker:
 
         try:
             inputs = call(
-                self._processor, [*map(self._prompts.prompt, kinds)], media, tokenize=tokenize, prepare=prepare
+                self.processor, [*map(self._prompts.prompt, kinds)], media, tokenize=tokenize, prepare=prepare
             )
         except Exception as error:
             if is_out_of_memory(error):
@@ -138,7 +142,7 @@ class InputMaker:
 
     @cached_property
     def _reserved_ids(self) -> dict[str, int]:
-        added = self._processor.tokenizer.get_added_vocab()
+        added = self.processor.tokenizer.get_added_vocab()
         return {token: added[token] for token in self._prompts.reserved & added.keys()}
 
     @cached_property
@@ -162,6 +166,7 @@ def merged(
             entries, fill = replace(rule, has_gaps=True).entries(own), rule.fill or 0
             padded = together()[name] if rule.fill is None and rule.pads(entries) else rule.merge(entries)
             values[name], columns[name] = _laid_out(padded, layout, fill), Column(fill=fill)
+            is_padded |= any(value is None for value in own)  # A row of text gets a blank item to attend to.
         elif len(singles) == 1:
             values[name] = own[0]
         elif rule is None or (rule.pads(entries := rule.entries(own)) and rule.fill is None):

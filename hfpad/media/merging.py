@@ -129,6 +129,10 @@ def learn_merging(processor: Any, kind: str | None, run: Callable[[Sequence[Medi
     return Merging(rules, is_mixed or not is_by_row, shapes, alone[id(text)] is not None, "labels" in singles[-1])
 
 
+def without_labels(inputs: Inputs) -> dict[str, Any]:
+    return {name: value for name, value in inputs.items() if name != "labels"}
+
+
 def _attempt(run: Callable[[Sequence[Media]], Inputs], examples: Sequence[Media]) -> Inputs | None:
     with contextlib.suppress(Exception):  # Many processors refuse text alone, or two clips, or a mixed batch.
         return run(examples)

@@ -20,24 +20,24 @@ import torch
 from hfpad import limits
 from hfpad.batches.layout import BatchLayout
 from hfpad.errors import warn
-from hfpad.media.batch_inputs import merged
-from hfpad.media.merging import Inputs, Merging
-from hfpad.media.processing import LearnedProcessor
+from hfpad.media.batch_inputs import InputMaker, merged
+from hfpad.media.merging import Inputs, Merging, without_labels
 from hfpad.media.samples import sample
 from hfpad.modeling.facts.model_facts import unwrap
+from hfpad.modeling.model_state import on_device_of
 from hfpad.modeling.probes.probe import BatchFails, CouldNotTry, ModelProbe, answer_in
 
 _EXTRA_COLUMNS = 7
 
 
-def media_findings(learned: LearnedProcessor, model: torch.nn.Module, side: str) -> dict[str, Any]:
+def media_findings(maker: InputMaker, fingerprint: str, model: torch.nn.Module, side: str) -> dict[str, Any]:
     """The fields of `ModelFacts` that are about media, for the kind that minds batching the most."""
     probe, findings = ModelProbe(model), []
     if limits.probe_tokens <= 0 or probe.device.type == "meta" or unwrap(model).config.is_encoder_decoder:
         return {}
-    for kind in learned.placeholders:
+    for kind in maker.kinds:
         try:
-            findings.append(probe.once((kind, side, learned.fingerprint), partial(_try, probe, learned, kind, side)))
+            findings.append(probe.once((kind, side, fingerprint), partial(_try, probe, maker, kind, side)))
         except CouldNotTry as failure:
             logging.getLogger("hfpad").info("%s", failure, exc_info=True)
             warn(f"{failure} So it is not known whether a batch changes what it makes of {kind}.")
@@ -46,10 +46,10 @@ def media_findings(learned: LearnedProcessor, model: torch.nn.Module, side: str)
     )
 
 
-def _try(probe: ModelProbe, learned: LearnedProcessor, kind: str, side: str) -> dict[str, Any]:
-    maker, pad_id = learned.maker, learned.processor.tokenizer.pad_token_id
+def _try(probe: ModelProbe, maker: InputMaker, kind: str, side: str) -> dict[str, Any]:
+    pad_id = maker.processor.tokenizer.pad_token_id
     with probe.trial():
-        own, other = ([(kind, sample(learned.processor, kind, number))] for number in (0, 1))
+        own, other = ([(kind, sample(maker.processor, kind, number))] for number in (0, 1))
         alone = maker.questions([own])
         reference = probe.compare([partial(_answer, probe, alone)])
 
@@ -82,12 +82,7 @@ def _try(probe: ModelProbe, learned: LearnedProcessor, kind: str, side: str) -> 
 
 def _answer(probe: ModelProbe, inputs: Inputs) -> torch.Tensor:
     """The model's answer for the last row of a batch, at its real tokens."""
-    dtype = unwrap(probe.model).dtype
-
-    def placed(value: Any) -> Any:
-        return value.to(probe.device, dtype if value.is_floating_point() else None) if torch.is_tensor(value) else value
-
-    answer = answer_in(probe.model(**{name: placed(value) for name, value in inputs.items() if name != "labels"}))[-1]
+    answer = answer_in(probe.model(**on_device_of(probe.model, without_labels(inputs))))[-1]
     is_real = inputs["attention_mask"][-1].bool()
     return answer[-len(is_real) :][is_real.to(answer.device)] if answer.ndim > 1 else answer
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 
 from hfpad.arrays.ragged import Ragged
 from hfpad.batches.layout import BatchLayout
@@ -21,8 +22,11 @@ from hfpad.encoding.media_items import Expansion, MediaInputs, MediaItem
 from hfpad.media.batch_inputs import InputMaker
 from hfpad.media.expanding import Expander
 from hfpad.media.item_reader import NOUNS, ItemReader, stamp_of
+from hfpad.media.merging import without_labels
+from hfpad.media.model_trial import media_findings
 from hfpad.media.placing import Placer
 from hfpad.media.prompt_format import PromptFormat
+from hfpad.media.samples import sample
 from hfpad.media.stand_ins import part_name, sampling_rate
 
 
@@ -38,7 +42,8 @@ class LearnedProcessor:
         self.reader = ItemReader(root, fetch_urls, sampling_rate(processor))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_expander"}  # It holds made-up classes.
+        """The expander holds classes that were made at run time, and the samples are large."""
+        return {name: value for name, value in vars(self).items() if name not in ("_expander", "_sample_inputs")}
 
     @cached_property
     def prompts(self) -> PromptFormat:
@@ -69,6 +74,21 @@ class LearnedProcessor:
     @property
     def makes_labels(self) -> bool:
         return any(self.maker.merging(kind).makes_labels for kind in self.placeholders)
+
+    @property
+    def takes_mixed_batches(self) -> bool:
+        return all(self.maker.merging(kind).takes_text_rows for kind in self.placeholders)
+
+    def findings(self, model: torch.nn.Module, side: str) -> dict[str, Any]:
+        return media_findings(self.maker, self.fingerprint, model, side)
+
+    def sample_inputs(self) -> Sequence[Mapping[str, Any]]:
+        return self._sample_inputs
+
+    @cached_property
+    def _sample_inputs(self) -> list[dict[str, Any]]:
+        examples = ([(kind, sample(self.processor, kind, 0))] for kind in self.placeholders)
+        return [without_labels(self.maker.questions([media])) for media in examples]
 
     def place(self, messages: Sequence[Message], cells: Mapping[str, Any]) -> tuple[list[Message], list[str]]:
         placer = Placer(self.reader, self.prompts.placeholders, self.prompts.refusals)

@@ -106,9 +106,7 @@ class PolicyProcessor(PolicyTokenizer):
         return self._learned.maker.merging(None).takes_text_alone
 
     def _try(self, model: torch.nn.Module) -> None:
-        from hfpad.media.model_trial import media_findings
-
-        findings = media_findings(self._learned, model, self._setup.side)
+        findings = self._learned.findings(model, self._setup.side)
         self._learn(self._setup.with_facts(replace(self._setup.facts, **findings)))
 
     def __call__(self, text: Any = None, text_pair: Any = None, **options: Any) -> Any:

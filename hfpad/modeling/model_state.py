@@ -7,7 +7,7 @@ import logging
 import random
 import threading
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -191,6 +191,15 @@ def input_device(model: torch.nn.Module) -> torch.device:
         for hook in _compat.accelerate_hooks(module)
     )
     return next((torch.device(place) for place in places if place is not None), device)
+
+
+def on_device_of(model: torch.nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Inputs on a model's device, with those that are floats, such as pixels, in its precision."""
+    device, dtype = input_device(model), unwrap(model).dtype
+    return {
+        name: value.to(device, dtype if value.is_floating_point() else None) if torch.is_tensor(value) else value
+        for name, value in inputs.items()
+    }
 
 
 def is_half_precision(model: torch.nn.Module) -> bool:

@@ -18,7 +18,7 @@ from hfpad.data.foreign_rows import label_column, schema_of_table
 from hfpad.data.weights import Weights, from_text, is_numeric
 from hfpad.errors import HfpadError, RowError, cite
 from hfpad.planning.pack_rules import Pieces
-from hfpad.schema import IGNORE, WEIGHT_COLUMNS, Schema
+from hfpad.schema import IGNORE, MEDIA_ITEMS, WEIGHT_COLUMNS, Schema
 
 _BLOCK_TOKENS = 4_000_000
 _PACKABLE = "Only rows with one label, or one for each token, can be packed."
@@ -62,7 +62,7 @@ class Packer:
         """The packed rows, a few million tokens at a time."""
         whole = {
             name
-            for name in self._readers.keys() - self.per_token - self._weights.keys()
+            for name in self._readers.keys() - self.per_token - self._weights.keys() - {MEDIA_ITEMS}
             if (column := self._schema.columns[name]).role in ("target", "position")
             or (column.role == "input" and column.per not in ("token", "row"))
         }
@@ -71,6 +71,11 @@ class Packer:
                 f"Column {min(whole)!r} belongs to whole sequences, and would not fit a piece of one. "
                 "Prepare with a lower max_length, and with windows to keep every token."
             )
+        if MEDIA_ITEMS in self._readers:
+            cut = np.unique(pieces.source[pieces.lengths < self.lengths[pieces.source]])
+            if (rows := cut[list_lengths(self._table[MEDIA_ITEMS])[self._rows[cut]] > 0]).size:
+                fix = "Prepare it with a max_length no higher than pack's, and pack it without concatenate=True."
+                raise RowError(rows, f"has an image or a clip, and pack would cut it anywhere. {fix}")
         if self._schema.has_prompts and pieces.starts.any():
             self._check_no_prompt(np.unique(pieces.source[pieces.starts > 0]))
         return map(self._block, pieces.parts(_BLOCK_TOKENS))

@@ -209,9 +209,14 @@ def _cut(costs: Array, rows: Array | None, budget: Budget) -> list[int]:
 
 
 class PlainPlanner:
-    """Batches of a fixed size, whatever the lengths: in the dataset's order, or at random. Ranks take turns."""
+    """Batches of a fixed size, whatever the lengths: in the dataset's order, or at random. Ranks take turns.
 
-    def __init__(self, rows: int, batch_size: int, world_size: int = 1) -> None:
+    Args:
+        groups: For each row, a number from 0. Rows with the same one come one after another.
+    """
+
+    def __init__(self, rows: int, batch_size: int, world_size: int = 1, *, groups: Array | None = None) -> None:
+        self._groups = groups
         full, rest = divmod(rows, batch_size)
         self._bounds = offsets_of(_evened([batch_size] * full + [rest] * (rest > 0), world_size))
         self._schedule = np.arange(len(self._bounds) - 1).reshape(-1, world_size)
@@ -220,7 +225,10 @@ class PlainPlanner:
     def plan(self, rng: np.random.Generator | None = None) -> tuple[Ragged, Array]:
         """See `BatchPlanner.plan`."""
         rows = int(self._bounds[-1])
-        return Ragged(np.arange(rows) if rng is None else rng.permutation(rows), self._bounds), self._schedule
+        order = np.arange(rows) if rng is None else rng.permutation(rows)
+        if self._groups is not None:
+            order = np.argsort(order[self._groups], kind="stable")
+        return Ragged(order, self._bounds), self._schedule
 
 
 class StepPlanner:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -87,6 +88,13 @@ def plan_prefixes(rows: Ragged, hidden_size: int | None = None) -> PrefixTree:
         shared *= 12 * hidden_size * shared + lengths**2 > 2 * (lengths - shared) * lengths
         shared *= shared.sum() >= _LEAST_SAVING * lengths.sum()
     return PrefixTree(lengths, shared, order)
+
+
+def with_items_apart(rows: Ragged, media: Sequence[Hashable], item_ids: Sequence[int]) -> Ragged:
+    """Ids in which the tokens of images and clips are equal only in rows whose `media` are."""
+    numbers = {each: -1 - number for number, each in enumerate(media)}
+    of_row = np.array([numbers[each] for each in media], np.int64).repeat(rows.lengths)
+    return rows.like(np.where(np.isin(rows.values, item_ids), of_row, rows.values))
 
 
 def count_computed(rows: Ragged, hidden_size: int | None = None) -> int:

@@ -6,13 +6,15 @@ import datasets
 import numpy as np
 
 from hfpad.data.mapper import Mapper
+from hfpad.encoding.media_items import digests_in
 from hfpad.encoding.setup import Setup
-from hfpad.loading.row_groups import rows_may_share
+from hfpad.loading.row_groups import joined_by_media, rows_may_share
 from hfpad.planning.batches import Budget, FlatPlanner
-from hfpad.planning.prefix_trees import count_computed
+from hfpad.planning.prefix_trees import count_computed, with_items_apart
 from hfpad.policies import Padding
 from hfpad.report.outcomes import Outcome
 from hfpad.report.waste import SEED
+from hfpad.schema import MEDIA_ITEMS
 from hfpad.tasks.base import Task
 
 SAMPLE_TOKENS = 1_000_000
@@ -33,6 +35,10 @@ def shared_share(
     rows, _ = Mapper(setup, task, "skip", ()).rows(dataset.with_format("arrow")[numbers], numbers)
 
     ids, groups = rows.input_ids, rows.source if rows_may_share(task.schema(), setup.policy) else None
+    if (processing := setup.vocabulary.processing) and MEDIA_ITEMS in rows.columns:
+        media = [*map(digests_in, rows.columns[MEDIA_ITEMS].tolist())]
+        ids = with_items_apart(ids, media, setup.vocabulary.tokenizer.convert_tokens_to_ids([*processing.reserved]))
+        groups = joined_by_media(rows.source, [next(iter(each), None) for each in media])
     planner = FlatPlanner(ids.lengths, Budget(None, max_tokens, padding=Padding("free")), shuffle=True, groups=groups)
     batches, _ = planner.plan(np.random.default_rng([SEED, 0]))
     return 1 - sum(count_computed(ids.take(batches[number])) for number in range(len(batches))) / len(ids.values)

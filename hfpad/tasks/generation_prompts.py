@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from hfpad.chat.conversations import Example
@@ -40,20 +40,27 @@ def template_arguments(tools: Any, template_kwargs: Any, count: int, *, is_chat:
 
 
 def prompt_rows(
-    prompts: list[Any], encoder: Encoder, *, is_decoder: bool, tools: list[Any], template_kwargs: Any
+    prompts: list[Any],
+    encoder: Encoder,
+    *,
+    is_decoder: bool,
+    tools: list[Any],
+    template_kwargs: Any,
+    media: Sequence[Mapping[str, Any]] = (),
 ) -> Rows:
     """One row for each text, or for each conversation. A decoder's has no special tokens after it, such as an EOS.
 
-    A conversation that ends in the assistant's turn is left open there, to be continued. Each has its own `tools`.
+    A conversation that ends in the assistant's turn is left open there, to be continued. Each has its own `tools`,
+    and may have cells of `media`, as a row has in its columns.
     """
     examples = Examples({"prompts": prompts})
     if isinstance(prompts[0], list | tuple):
 
-        def example(cell: Any, own_tools: Any) -> Example:
-            return Example(with_calls_joined(read_messages(cell)), (), own_tools, template_kwargs)
+        def example(cell: Any, own_tools: Any, cells: Mapping[str, Any]) -> Example:
+            return Example(with_calls_joined(read_messages(cell)), (), own_tools, template_kwargs, media=cells)
 
         def read() -> list[Example]:
-            return as_written(examples, ["prompts"]).parse("prompts", example, tools)
+            return as_written(examples, ["prompts"]).parse("prompts", example, tools, media or [{}] * len(prompts))
 
         return conversation_rows(examples, "prompts", read, encoder, "prompt", template_kwargs or {})
     tokens = encoder.tokenize(examples.texts("prompts"))

@@ -11,13 +11,13 @@ import transformers
 
 from hfpad.arrays.padding import pad_sequences
 from hfpad.collating.collator import Collator
-from hfpad.collating.columns import is_sequence
+from hfpad.collating.columns import column_names, is_sequence
 from hfpad.data.foreign_rows import label_column
 from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
 from hfpad.errors import HfpadError
 from hfpad.modeling.facts.model_facts import find_model
 from hfpad.policies import Padding, Policy
-from hfpad.schema import IGNORE
+from hfpad.schema import IGNORE, MEDIA_ITEMS
 from hfpad.tasks.base import Task
 from hfpad.tokenizer import as_hfpad_tokenizer
 
@@ -30,6 +30,10 @@ def choose_collator(
     can_pad = isinstance(tok, transformers.PreTrainedTokenizerBase | transformers.SequenceFeatureExtractor)
     default = transformers.DataCollatorWithPadding(tok) if can_pad else transformers.default_data_collator
     is_default = collator == default and not any(collator is argument for argument in arguments)
+    if is_default and isinstance(tok, transformers.ProcessorMixin) and _has_media(trainer):
+        from hfpad.media.processor import PolicyProcessor
+
+        tok = PolicyProcessor(tok)
     if is_default and is_tokenizer(tok):
         own = as_hfpad_tokenizer(tok)
         own = own.with_policy(setup_of(own, "Trainer").asked)  # a copy, which learns about the model
@@ -38,6 +42,10 @@ def choose_collator(
         raise HfpadError("task and pad_values are for the Trainer's own collator. Pass processing_class=tok alone.")
     extractor = extractor_for(trainer.model, tok) if is_default else None
     return partial(_pad_frames, extractor) if extractor else collator
+
+
+def _has_media(trainer: transformers.Trainer) -> bool:
+    return any(MEDIA_ITEMS in column_names(rows) for rows in (trainer.train_dataset, trainer.eval_dataset))
 
 
 def is_tokenizer(processor: object) -> bool:

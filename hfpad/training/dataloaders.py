@@ -153,6 +153,7 @@ class Loaders:
             world_size=args.world_size,
             measure=Measure(main_input, args.length_column_name, getattr(collator, "max_length", None)),
             foreign_policy=None if is_own else foreign_policy(collator),
+            shares_prefixes=bool(trainer.share_prefixes),
             first_rows=TRIAL_ROWS if self.loss.is_unknown else 0,
         )
 

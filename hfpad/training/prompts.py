@@ -12,8 +12,8 @@ from hfpad.batches.layout import layout_of
 from hfpad.encoding.configuring import probe_tokens
 from hfpad.modeling.facts.model_facts import unwrap
 from hfpad.modeling.generation.arguments import GenerationOptions
-from hfpad.modeling.generation.continuations import Continuations
-from hfpad.schema import IGNORE
+from hfpad.modeling.generation.continuations import Continuations, MoreInputs
+from hfpad.schema import IGNORE, TOKEN_INPUTS, WEIGHT_COLUMNS
 from hfpad.training.placement import root_gathered
 
 
@@ -33,9 +33,29 @@ def continue_prompts(
     tokens, options = probe_tokens(vocabulary), GenerationOptions(unwrap(model), arguments, vocabulary.tokenizer)
     inputs = {name: values.to(device) for name, values in tokens.batch(prompts, "left").items()}
     with root_gathered(model):
-        found = Continuations(model, tokens, options, with_logprobs=False)(inputs)
+        found = Continuations(model, tokens, options, with_logprobs=False)(inputs, _media_of(batch))
     predictions = _stacked([sample.ids for samples in found for sample in samples], tokens.pad_id, device)
     return predictions, _stacked(answers, IGNORE, device) if "labels" in batch else None
+
+
+def _media_of(batch: Mapping[str, torch.Tensor]) -> MoreInputs | None:
+    """The processor's keys of a batch with images or clips, for one row's prompt at a time."""
+    layout, schema = layout_of(batch), getattr(batch, "schema", None)
+    if not layout.media or schema is None:
+        return None
+    per_token = set(schema.names_per("token")) - {*TOKEN_INPUTS, "labels", *WEIGHT_COLUMNS} | {"token_type_ids"}
+
+    def make(rows: Sequence[int], inputs: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        [own] = [batch] if len(layout.lengths) == 1 else layout.split(batch, [rows])
+        start, length = int(own["attention_mask"].argmax()), inputs["input_ids"].shape[1]
+        made = {name: own[name] for name in schema.names_per("media_item") if name in own}
+        made |= {name: own[name][:, start : start + length] for name in per_token & own.keys()}
+        return {
+            name: value.to(inputs["input_ids"].device) if torch.is_tensor(value) else value
+            for name, value in made.items()
+        }
+
+    return MoreInputs(make, "none")
 
 
 def _split(ids: list[int], labels: list[int]) -> tuple[list[int], list[int]]:

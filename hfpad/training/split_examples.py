@@ -153,8 +153,10 @@ class Examples:
         schema, parts = getattr(self.batch, "schema", None), []
         for group, taken in zip(groups, self._cutter.split(rest, self._rows(groups), schema=schema), strict=True):
             taken |= {name: value[sorted(group)] for name, value in by_pair.items()}
-            parts.append(Batch({name: _contiguous(taken[name]) for name in self.batch}))
+            parts.append(Batch({name: _contiguous(taken[name]) for name in self.batch if name in taken}))
             parts[-1].schema, parts[-1].indices = schema, self._indices(group)
+            if self.layout.media:
+                parts[-1].made_layout = self.layout.of_part(parts[-1], self._rows([group])[0])
         return parts
 
     def join(self, outputs: Sequence[Any], groups: Groups, *, follows_tokens: bool) -> Any:

@@ -18,6 +18,7 @@ from hfpad.modeling.facts.model_facts import find_model, unwrap
 from hfpad.planning.batches import Budget
 from hfpad.training.accumulation import Accumulation, obstacle_to_retrying, runs_in_lockstep
 from hfpad.training.fitting import Fitting, Prediction
+from hfpad.training.idle_towers import IdleTowers
 from hfpad.training.meter import Meter, tokens_of
 from hfpad.training.objective import Objective, is_overridden
 from hfpad.training.placement import Placement, runs_flat, skipping_padding
@@ -48,7 +49,10 @@ class StepRunner:
         self._placement, self._speech, self._target_logits = placement, speech, TargetLogits()
         self._is_wrapped = is_overridden([kind for kind in type(trainer).__mro__ if kind not in bases], "training_step")
         self._training, self._evaluation = Fitting("training"), Fitting("evaluation")
-        self._splitting = Splitting()
+        self._splitting, self._idle_towers = Splitting(), IdleTowers.of(trainer)
+        if self._idle_towers:
+            trainer.remove_callback(IdleTowers)  # that of an earlier model
+            trainer.add_callback(self._idle_towers)
         self._total = 0.0  # the weight of the step in progress, over all ranks
         self._accumulation: Accumulation | None = None
 
@@ -154,7 +158,7 @@ class StepRunner:
             loss = objective.of_replicas(compute_loss(*args, **kwargs), part, trainer.args.n_gpu)
             return objective.for_backward(loss, weight, self._total)
 
-        running = self._running(part, has_own_count=objective.needs_count, is_loss_only=True)
+        running = self._running(part, has_own_count=objective.needs_count, is_loss_only=True, is_training=True)
         with running, overriding(trainer, compute_loss=weighted_loss, **flags):
             return stock(model, part, _for_replicas(count, trainer))
 
@@ -200,7 +204,9 @@ class StepRunner:
         )
 
     @contextlib.contextmanager
-    def _running(self, batch: Any, *, has_own_count: bool, is_loss_only: bool) -> Iterator[None]:
+    def _running(
+        self, batch: Any, *, has_own_count: bool, is_loss_only: bool, is_training: bool = False
+    ) -> Iterator[None]:
         """What surrounds any call of `compute_loss`.
 
         Args:
@@ -218,6 +224,8 @@ class StepRunner:
                 stack.enter_context(overriding(self._loss, is_head_weighting=is_on))
             if self._speech:
                 stack.enter_context(self._speech.unpadded(batch, targets.head))
+            if self._idle_towers:
+                stack.enter_context(self._idle_towers.running(batch, is_training=is_training))
             if runs_flat(trainer) and (self._loss.is_unknown or trainer.args.n_gpu > 1):
                 stack.enter_context(skipping_padding(trainer.model))
             if has_own_count or trainer.args.n_gpu > 1:

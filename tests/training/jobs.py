@@ -167,6 +167,7 @@ def resumable(folder, callbacks=None, **options):
 
 
 def run_rank(folder, rank):
+    from tests.media.on_ranks import MEDIA_JOBS, run_media
     from tests.training.documents import all_scores
     from tests.training.steps_on_ranks import run_steps
     from tests.training.test_trl import run_uneven_pairs
@@ -177,6 +178,7 @@ def run_rank(folder, rank):
     torch.save((run_shared(folder), run_only_in_several(folder), run_uneven_pairs(folder)), f"{folder}/rank{rank}.pt")
     torch.save(all_scores(folder), f"{folder}/scores{rank}.pt")
     torch.save(run_steps(folder), f"{folder}/steps{rank}.pt")
+    torch.save([run_media(folder, *each, ranks=2) for each in MEDIA_JOBS], f"{folder}/media{rank}.pt")
     torch.distributed.destroy_process_group()
 
 

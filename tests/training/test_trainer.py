@@ -14,6 +14,7 @@ import transformers
 
 import hfpad
 from hfpad import HfpadError, Padding, Policy
+from tests.media.on_ranks import MEDIA_JOBS, run_media
 from tests.modeling.families import END, START, WORDS
 from tests.support import ROOT, TEXTS, assert_close, either_side, tiny
 from tests.training.documents import all_scores
@@ -212,6 +213,13 @@ def elsewhere(tmp_path_factory):
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "0"}
     subprocess.run([sys.executable, "-m", "tests.training.jobs", folder], cwd=ROOT, env=environment, check=True)
     return folder, torch.load(folder / "exit_codes.pt")
+
+
+@pytest.mark.parametrize("number", range(len(MEDIA_JOBS)))
+def test_two_ranks_of_which_one_has_only_text_train_as_one_process(elsewhere, tmp_path, number):
+    expected = run_media(tmp_path, *MEDIA_JOBS[number], ranks=1)
+    for rank in range(2):
+        assert_close(torch.load(elsewhere[0] / f"media{rank}.pt")[number], expected)
 
 
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(elsewhere):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -28,6 +29,19 @@ Inputs = dict[str, torch.Tensor]
 _MOST_LOGITS = 2**27  # that a batch may keep for its log-probabilities, where it must keep those of all steps
 
 
+@dataclass(frozen=True)
+class MoreInputs:
+    """What some prompts have beside their ids, such as images.
+
+    Attributes:
+        make: Given some rows of the batch, and their ids and mask as they will run: their other inputs.
+        sharing: Which rows those allow in one call.
+    """
+
+    make: Callable[[Sequence[int], Inputs], Mapping[str, Any]] = lambda rows, inputs: {}
+    sharing: Sharing = "any"
+
+
 class Continuations:
     """Continues batches of prompts. A decoder's must be padded on the left, and an encoder's on the right.
 
@@ -46,22 +60,24 @@ class Continuations:
         # Ranks could not start a batch again in step.
         self._reads_ids = bool(options["synced_gpus"] and options["logits_processor"])
 
-    def __call__(self, inputs: Mapping[str, torch.Tensor]) -> list[list[Output]]:
+    def __call__(self, inputs: Mapping[str, torch.Tensor], more: MoreInputs | None = None) -> list[list[Output]]:
         """The samples of each prompt."""
         inputs = {name: values for name, values in inputs.items() if name != "position_ids"}  # `generate` makes them.
         found: dict[int, list[Output]] = {}
+        more = more or MoreInputs()
         try:
-            for rows, part in self._in_step(split_batch(inputs, self._sharing_of(inputs["attention_mask"]))):
-                found.update(zip(rows, self._within_memory(rows, part), strict=True))
+            sharing = strictest(self._sharing_of(inputs["attention_mask"]), more.sharing)
+            for rows, part in self._in_step(split_batch(inputs, sharing)):
+                found.update(zip(rows, self._within_memory(rows, part, more), strict=True))
         except _IdsWereRead:
             self._reads_ids = True
-            return self(inputs)
+            return self(inputs, more)
         return [found[row] for row in range(len(found))]
 
     def one_sample(self, number: int, prompt: torch.Tensor) -> Output:
         """Of a decoder's prompt, which an error calls by this number."""
         inputs = {"input_ids": prompt[None], "attention_mask": torch.ones_like(prompt)[None]}
-        return self._within_memory([number], inputs, num_return_sequences=1)[0][0]
+        return self._within_memory([number], inputs, MoreInputs(), num_return_sequences=1)[0][0]
 
     def _sharing_of(self, mask: torch.Tensor) -> Sharing:
         if len(mask) == 1 and mask.all() and not torch.distributed.is_initialized():  # Ranks must be tried alike.
@@ -84,13 +100,13 @@ class Continuations:
         torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
         return parts + parts[-1:] * (int(most) - len(parts))
 
-    def _within_memory(self, rows: list[int], inputs: Inputs, **overrides: Any) -> list[list[Output]]:
+    def _within_memory(self, rows: list[int], inputs: Inputs, more: MoreInputs, **overrides: Any) -> list[list[Output]]:
         """`_continued`, on the halves of a batch that is too large, or of the samples of one prompt."""
         if self._options["synced_gpus"]:
-            return self._continued(inputs, overrides)
+            return self._continued({**inputs, **more.make(rows, inputs)}, overrides)
         if len(rows) == 1 or len(rows) * self._logits_kept <= _MOST_LOGITS:
             try:
-                return self._continued(inputs, overrides)
+                return self._continued({**inputs, **more.make(rows, inputs)}, overrides)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
@@ -98,14 +114,14 @@ class Continuations:
         samples = overrides.get("num_return_sequences", self._options.samples)
         if len(rows) == 1 and samples > 1 and not self._options.is_changed("num_beams"):
             halves = (samples // 2, samples - samples // 2)
-            [some], [others] = (self._within_memory(rows, inputs, num_return_sequences=each) for each in halves)
+            [some], [others] = (self._within_memory(rows, inputs, more, num_return_sequences=each) for each in halves)
             return [some + others]
         if len(rows) == 1:
             size = f"{int(inputs['attention_mask'].sum()):,} tokens and max_new_tokens={self._options.new_tokens}"
             raise RowError(rows, f"does not fit in memory even alone, with {size}. Lower one of them.", "prompts")
         half = len(rows) // 2
         first, second = layout_of(inputs).split(inputs, [[*range(half)], [*range(half, len(rows))]])
-        return self._within_memory(rows[:half], first) + self._within_memory(rows[half:], second)
+        return self._within_memory(rows[:half], first, more) + self._within_memory(rows[half:], second, more)
 
     @cached_property
     def _logits_kept(self) -> int:

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
 from hfpad.arrays.convert import to_numpy
-from hfpad.batches.layout import BOUNDARY_KEYS, BatchLayout
+from hfpad.arrays.ragged import Ragged
+from hfpad.batches.layout import BOUNDARY_KEYS
 from hfpad.errors import HfpadError
 from hfpad.modeling.facts.backbone import module_under_head
 from hfpad.modeling.facts.model_facts import unwrap
@@ -26,6 +26,7 @@ from hfpad.modeling.padding_free.flattening import attach, flat_forward_of, padd
 from hfpad.modeling.padding_free.towers import KINDS
 from hfpad.modeling.probes.probe import CouldNotTry, ModelProbe
 from hfpad.modeling.threads import lent, turn, variable_set
+from hfpad.planning.prefix_trees import with_items_apart
 
 _ROWS = ("input_ids", "attention_mask", "position_ids", "token_type_ids", *BOUNDARY_KEYS)
 
@@ -91,13 +92,9 @@ def borrowed_tokens(model: torch.nn.Module, batch: Mapping[str, Any]) -> int:
     inputs = {name: batch[name] for name in _ROWS if name in batch}
     if (layout := getattr(batch, "made_layout", None)) and layout.media:
         inputs.pop("token_type_ids", None)
-        inputs["input_ids"] = _with_items_apart(inputs["input_ids"], layout, forward.module.config)
+        ids = to_numpy(inputs["input_ids"]).copy()
+        item_ids = [getattr(forward.module.config, f"{kind}_token_id", None) or -1 for kind in KINDS]
+        rows = Ragged.from_lengths(ids[layout.is_real], layout.lengths)
+        ids[layout.is_real] = with_items_apart(rows, layout.media, item_ids).values
+        inputs["input_ids"] = torch.from_numpy(ids)
     return forward.count_borrowed(inputs)
-
-
-def _with_items_apart(ids: torch.Tensor, layout: BatchLayout, config: transformers.PreTrainedConfig) -> torch.Tensor:
-    """Ids in which the tokens of images and clips are equal only in sequences that have the same ones."""
-    numbered, cells = {media: -1 - number for number, media in enumerate(layout.media)}, to_numpy(ids).copy()
-    is_item = np.isin(cells, [getattr(config, f"{kind}_token_id", None) or -1 for kind in KINDS])
-    cells[is_item] = np.repeat([numbered[media] for media in layout.media], layout.lengths)[is_item[layout.is_real]]
-    return torch.from_numpy(cells)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,7 @@ import torch
 from hfpad.arrays.ragged import Array, Ragged
 from hfpad.modeling.compiling import uncompiled
 from hfpad.modeling.memory import is_out_of_memory
+from hfpad.modeling.threads import lent, variable_set
 
 KINDS = ("image", "video", "audio")
 
@@ -51,6 +55,11 @@ class OnceTower:
     def of(cls, backbone: torch.nn.Module) -> list[OnceTower]:
         return [cls(backbone, kind) for kind in KINDS if hasattr(type(backbone), f"get_{kind}_features")]
 
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """`generate` reads from it which inputs are the tower's."""
+        return inspect.signature(MethodType(getattr(type(self._backbone), self._name), self._backbone))
+
     def install(self) -> None:
         vars(self._backbone).setdefault(self._name, self)
 
@@ -87,6 +96,22 @@ class OnceTower:
             output[name] = _repeated(output[name], numbers, tokens)
         log.sources[self._kind] = numbers.repeat(tokens[numbers])
         return output
+
+
+@contextlib.contextmanager
+def items_once(backbone: torch.nn.Module) -> Iterator[None]:
+    """For a while, equal items in this thread's calls go through their tower once."""
+
+    @contextlib.contextmanager
+    def installed() -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for tower in OnceTower.of(backbone):
+                tower.install()
+                undo.callback(tower.remove)
+            yield
+
+    with lent((backbone, "towers"), installed()), variable_set(tower_log, TowerLog(backbone)):
+        yield
 
 
 def _items_in(given: Mapping[Any, Any]) -> dict[Any, Sequence[torch.Tensor]] | None:

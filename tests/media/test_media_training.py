@@ -1,0 +1,111 @@
+"""The Trainer and `generate` with images and clips. Two ranks are in `tests/training/test_trainer.py`."""
+
+import pytest
+import torch
+import transformers
+
+import hfpad
+from hfpad import HfpadError, Padding, Policy, PolicyProcessor
+from tests.media.tiny import (
+    EXCHANGES,
+    WIDE,
+    alone,
+    conversation,
+    exchanges_of,
+    prepared,
+    proc,
+    stock_inputs,
+    stock_processor,
+    tiny_model,
+)
+from tests.support import assert_close
+from tests.training.jobs import arguments
+
+FREE = Policy(padding=Padding("free"))
+
+
+def all_weights(model):
+    return torch.cat([weight.detach().flatten() for weight in model.parameters()])
+
+
+@pytest.mark.parametrize(
+    ("family", "policy", "options"),
+    [
+        ("qwen2_vl", FREE, {"max_tokens": 130}),
+        ("gemma3", FREE, {"global_batch_size": 5}),
+        ("idefics3", None, {"global_batch_size": 5, "share_prefixes": True}),
+        ("llava", Policy(padding=Padding(side="left")), {}),
+        ("qwen2_audio", FREE, {}),
+        ("audioflamingo3", None, {}),
+    ],
+)
+def test_a_steps_gradient_is_that_of_the_examples_alone(tmp_path, family, policy, options):
+    model, rows = tiny_model(family), prepared(family)
+    before, args = all_weights(model), arguments(tmp_path, per_device_train_batch_size=2, gradient_accumulation_steps=9)
+    trainer = hfpad.Trainer(model, args, None, rows, rows, proc(family, policy), **options)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(trainer.train().training_loss, rel=1e-4)
+    assert_close(before - all_weights(model), alone(family)[1])
+
+
+def test_a_step_that_runs_out_of_memory_is_split_with_its_images(tmp_path):
+    model = tiny_model("qwen2_vl")
+    before = all_weights(model)
+
+    def limited(module, args):
+        if module.training and args[0].shape[:2].numel() > 100:
+            raise torch.OutOfMemoryError("out of memory")
+
+    model.get_decoder().layers[0].register_forward_pre_hook(limited)
+    hfpad.Trainer(model, arguments(tmp_path), None, prepared("qwen2_vl"), processing_class=proc("qwen2_vl")).train()
+    assert_close(before - all_weights(model), alone("qwen2_vl")[1])
+
+
+def test_a_stock_processor_serves_and_a_checkpoint_has_the_policy(tmp_path):
+    model, rows = tiny_model("llava"), prepared("llava")
+    before = all_weights(model)
+    hfpad.Trainer(model, arguments(tmp_path), None, rows, processing_class=stock_processor("llava")).train()
+    assert_close(before - all_weights(model), alone("llava")[1])
+    hfpad.Trainer(model, arguments(tmp_path), None, rows, processing_class=proc("llava", Policy(99))).save_model()
+    assert PolicyProcessor.from_pretrained(tmp_path).policy == Policy(99)
+
+
+def stock_ids(family, model, exchange, **options):
+    inputs = stock_inputs(stock_processor(family), exchange[:2], add_generation_prompt=True)
+    return model.generate(**inputs, max_new_tokens=5, **options)[0, inputs["input_ids"].shape[1] :].tolist()
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("qwen2_vl", {}), ("idefics3", {"num_beams": 2}), ("gemma3", {}), ("qwen2_audio", {"repetition_penalty": 1.5})],
+)
+def test_generate_gives_each_prompt_what_it_gets_alone(family, options):
+    model, exchanges = tiny_model(family), exchanges_of(family)
+    chats = [conversation(*exchange[:2], inline=True) for exchange in exchanges]
+    results = hfpad.generate(model, proc(family), chats, max_new_tokens=5, details=True, **options)
+    assert [result["ids"] for result in results] == [stock_ids(family, model, each, **options) for each in exchanges]
+
+
+def test_generate_takes_a_stock_processor_and_images_beside_the_chats():
+    model, options = tiny_model("llava"), {"max_new_tokens": 5, "details": True}
+    chats, images = [conversation(*each[:2]) for each in EXCHANGES], [each[0] for each in EXCHANGES]
+    expected, seen = [stock_ids("llava", model, each) for each in EXCHANGES], []
+    model.model.vision_tower.register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
+    results = hfpad.generate(model, stock_processor("llava"), chats, images=images, **options)
+    assert [result["ids"] for result in results] == expected
+    assert seen[-1] == 3
+    assert "get_image_features" not in vars(model.model)
+    assert hfpad.generate(model, proc("llava"), chats[0], images=WIDE, **options)["ids"] == expected[0]
+    with pytest.raises(HfpadError, match="images has 1 entries for 5 prompts"):
+        hfpad.generate(model, proc("llava"), chats, images=[WIDE])
+    with pytest.raises(HfpadError, match=r"Row 0 .* which score does not take"):
+        hfpad.score(model, proc("llava"), [conversation([WIDE], "what?", inline=True)], continuations=["a pear"])
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "idefics3"])
+def test_predict_with_generate_sees_the_images(tmp_path, family):
+    model = tiny_model(family)
+    args = arguments(tmp_path, transformers.Seq2SeqTrainingArguments, predict_with_generate=True)
+    trainer = hfpad.Seq2SeqTrainer(model, args, processing_class=proc(family))
+    predictions = trainer.predict(prepared(family), max_new_tokens=5).predictions
+    for row, exchange in zip(predictions.tolist(), EXCHANGES, strict=True):
+        assert row[: len(expected := stock_ids(family, model, exchange))] == expected
