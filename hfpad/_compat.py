@@ -442,6 +442,26 @@ def generating_through(trainer: Any, function: Callable[..., Any]) -> contextlib
     )
 
 
+def nothing_buffered() -> dict[str, Any]:
+    """The attributes under which it generates at its next micro-batch."""
+    return {"_buffered_inputs": None, "_step": 0}
+
+
+@contextlib.contextmanager
+def without_generating(trainer: Any, micro_batches: int) -> Iterator[None]:
+    """For a while, a Trainer that would generate takes its batches as they are, so many to a step.
+
+    GRPO and its like generate as they prepare a batch. GKD does so in a share `lmbda` of its steps, or under `seq_kd`.
+    """
+    with contextlib.ExitStack() as stack:
+        if has_rollouts(trainer):
+            stack.enter_context(preparing_through(trainer, lambda stock, batch: batch))
+            stack.enter_context(overriding(trainer.args, steps_per_generation=micro_batches))
+        elif hasattr(trainer, "lmbda") and hasattr(trainer, "seq_kd"):
+            stack.enter_context(overriding(trainer, lmbda=-1, seq_kd=False))
+        yield
+
+
 def buffered_rollouts(trainer: Any) -> tuple[list[Any], list[tuple[int, ...]]]:
     """Its own list of the micro-batches that it has just generated, and the optimizer steps that will use each."""
     batches, uses = trainer._buffered_inputs, getattr(trainer, "num_iterations", 1)

@@ -1,9 +1,8 @@
-"""`check`: find the padding and masking faults in anyone's training setup."""
+"""`check`: try anyone's training setup for the properties that every sound one has."""
 
 from __future__ import annotations
 
 import contextlib
-import logging
 from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
@@ -11,31 +10,48 @@ import torch
 import transformers
 
 from hfpad._compat import overriding
-from hfpad.checking import id_checks, notes, output_checks, target_checks, trainer_checks
+from hfpad.checking import (
+    id_checks,
+    label_checks,
+    leak_checks,
+    media_checks,
+    notes,
+    output_checks,
+    target_checks,
+    trainer_checks,
+)
 from hfpad.checking.drawing import draw, plain_loader
-from hfpad.checking.findings import FAILED, CheckResult, Finding, NotRun, Problem, describe
+from hfpad.checking.findings import CheckResult, Finding, NotApplicable, NotRun, Problem
+from hfpad.checking.passes import Passes, attempted
 from hfpad.checking.special_ids import SpecialIds, stock_tokenizer
 from hfpad.checking.subject import Subject
 from hfpad.errors import HfpadError, check_int, cite, count, warn
 from hfpad.loading.indexed import IndexedSource
 from hfpad.modeling.facts.model_facts import find_model
 from hfpad.modeling.pad_token import pad_id_in_config
-from hfpad.modeling.probes.probe import ModelProbe, is_out_of_memory
+from hfpad.modeling.probes.probe import ModelProbe
 from hfpad.training.restoring import state_kept
 
 Check = Callable[[Subject], Problem | None]
 
 # A finding's kind is the name of its check.
-_OF_IDS: tuple[Check, ...] = (id_checks.ids_outside_vocabulary, id_checks.label_names_disagree)
 _OF_ROWS: tuple[Check, ...] = (
+    id_checks.ids_outside_vocabulary,
+    id_checks.label_names_disagree,
     id_checks.double_bos,
     target_checks.no_targets,
     target_checks.stop_token_not_trained,
     target_checks.padding_is_trained,
     target_checks.labels_shifted_twice,
+    label_checks.labels_overwritten,
+    label_checks.wrong_turns_trained,
+    label_checks.pair_is_identical,
+    media_checks.placeholders_are_trained,
     trainer_checks.predictions_out_of_order,
 )
 _OF_OUTPUTS: tuple[Check, ...] = (
+    media_checks.image_is_lost,
+    leak_checks.model_sees_its_targets,
     output_checks.padding_changes_output,
     output_checks.examples_see_each_other,
     trainer_checks.loss_depends_on_accumulation,
@@ -46,7 +62,15 @@ _NOTES: tuple[Check, ...] = (
     notes.rows_at_the_limit,
     notes.prompt_is_trained,
 )
-_ALL = (*_OF_IDS, *_OF_ROWS, *_OF_OUTPUTS, *_NOTES)
+_ALL = (*_OF_ROWS, *_OF_OUTPUTS, *_NOTES)
+# A fault that others would cause too, and that is reported only once they are mended.
+_FOLLOWS_FROM: dict[Check, tuple[Check, ...]] = {
+    output_checks.padding_changes_output: (media_checks.image_is_lost,),
+    trainer_checks.loss_depends_on_accumulation: (
+        output_checks.padding_changes_output,
+        output_checks.examples_see_each_other,
+    ),
+}
 
 
 def check(
@@ -57,14 +81,15 @@ def check(
     tokenizer: Any = None,
     batch_size: int = 8,
 ) -> CheckResult:
-    """Find the padding and masking faults in a training setup, whether or not it uses hfpad.
+    """Find the faults in the batches, the labels and the loss of a training setup, whether or not it uses hfpad.
 
         print(hfpad.check(trainer))
         print(hfpad.check(model, dataset=rows, collator=collate, tokenizer=tokenizer))
 
-    It reads some hundred rows through the real collator, and runs a few examples in their batches and alone. It takes
-    no optimizer step, and leaves weights, gradients, random state and the order of the data as they were. Unless the
-    result is `ok`, it also warns.
+    It reads some hundred rows through the real collator, and experiments on the real model and loss: it runs examples
+    alone, changes a target and an image, and splits a step. It takes no optimizer step, and leaves weights, gradients,
+    random state and the order of the data as they were. The result is `ok` if every check that applies has run and
+    found no fault. Otherwise it also warns.
 
     Args:
         trainer_or_model: A Trainer of transformers, TRL or hfpad; or a model that is trained on `model(**batch).loss`.
@@ -124,7 +149,8 @@ def _subject(
     holders = (tokenizer, getattr(trainer, "processing_class", None), collator)
     tokenizer = next((found for holder in holders if (found := stock_tokenizer(holder)) is not None), None)
     special = SpecialIds.of(tokenizer, find_model(model), collator)
-    return Subject(model, trainer, loader, dataset, tokenizer, special, draw(loader, dataset))
+    passes = Passes(model, trainer)
+    return Subject(model, trainer, loader, dataset, tokenizer, special, draw(loader, dataset, passes), passes)
 
 
 def _pad_id_aligned(trainer: Any) -> contextlib.AbstractContextManager[Any]:
@@ -137,23 +163,24 @@ def _pad_id_aligned(trainer: Any) -> contextlib.AbstractContextManager[Any]:
 
 def _run(subject: Subject) -> CheckResult:
     found: dict[Check, Finding] = {}
-    passed, not_run = [], {}
+    passed, not_run, not_applicable = [], {}, {}
     for each in _ALL:
         try:
             if each in _OF_OUTPUTS and id_checks.ids_outside_vocabulary in found:
                 raise NotRun("The model cannot run on ids outside its vocabulary.")
-            if (problem := each(subject)) is None:
+            with attempted():
+                problem = each(subject)
+            if problem is None:
                 passed.append(each.__name__)
+            elif causes := [other.__name__ for other in _FOLLOWS_FROM.get(each, ()) if other in found]:
+                raise NotRun(f"Its result would follow from {causes[0]}. Mend that, and check again.")
             else:
                 found[each] = problem.finding(each.__name__)
+        except NotApplicable as reason:
+            not_applicable[each.__name__] = str(reason)
         except NotRun as reason:
             not_run[each.__name__] = str(reason)
-        except Exception as error:  # The user's model or loss raised it, or a batch is of a kind that is not foreseen.
-            if is_out_of_memory(error):
-                raise
-            logging.getLogger("hfpad").info("hfpad.check could not look for %s.", each.__name__, exc_info=True)
-            not_run[each.__name__] = FAILED + describe(error)
-    rows = sum(len(each.rows) or len(each.batch.get("input_ids", ())) for each in subject.drawn)
+    rows = sum(len(each.rows) or sum(len(side["input_ids"]) for side in each.sides) for each in subject.drawn)
     faults, noted = ([found[each] for each in found if (each in _NOTES) == is_note] for is_note in (False, True))
     batches = "1 batch" if len(subject.drawn) == 1 else f"{len(subject.drawn)} batches"
-    return CheckResult(faults, noted, passed, not_run, f"{count(rows, 'row')} ({batches})")
+    return CheckResult(faults, noted, passed, not_run, f"{count(rows, 'row')} ({batches})", not_applicable)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.text import Text
@@ -14,14 +15,15 @@ from rich.text import Text
 from hfpad.checking.display import html
 from hfpad.errors import count, visible
 
-FAILED = "It failed with "
-"""How the reason begins for a check that an error ended."""
-
 _WIDTH = 100
 
 
 class NotRun(Exception):
-    """Raised by a check that cannot run on a setup, with the reason."""
+    """Raised by a check that applies to a setup and cannot run on it, with the reason."""
+
+
+class NotApplicable(Exception):
+    """Raised by a check for a fault that a setup of this kind cannot have, with the reason."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Problem:
     evidence: str
     stock_fix: str
     hfpad_fix: str
-    quote: str = ""
+    quote: str
 
     def finding(self, kind: str) -> Finding:
         evidence = f"{self.evidence}\n{self.quote}".rstrip("\n")
@@ -61,8 +63,9 @@ class CheckResult:
         faults: What makes training or its results wrong.
         notes: What costs time, or may not be meant.
         passed: The kinds that were looked for and not found.
-        not_run: For each kind that could not be looked for, the reason.
+        not_run: For each kind that applies and could not be looked for, the reason.
         scope: How much was read.
+        not_applicable: For each kind that such a setup cannot have, the reason.
     """
 
     faults: Sequence[Finding]
@@ -70,10 +73,11 @@ class CheckResult:
     passed: Sequence[str]
     not_run: Mapping[str, str]
     scope: str
+    not_applicable: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
-        """Whether no fault was found. It is False too if no check could run, or if an error ended one."""
+        """Whether every check that applies has run, and none has found a fault."""
         return self.problem is None
 
     @property
@@ -81,10 +85,9 @@ class CheckResult:
         """Why the result is not `ok`, in a sentence."""
         if self.faults:
             return f"hfpad.check found {', '.join(each.kind for each in self.faults)}. Print its result for the fixes."
-        if not self.passed:
-            return f"hfpad.check could run none of its checks. {next(iter(self.not_run.values()))}"
-        failed = ((kind, reason) for kind, reason in self.not_run.items() if reason.startswith(FAILED))
-        return next((f"hfpad.check could not look for {kind}. {reason}" for kind, reason in failed), None)
+        for kinds, reason in _by_reason(self.not_run):
+            return f"hfpad.check could {f'not look for {kinds}' if self.passed else 'run none of its checks'}. {reason}"
+        return None
 
     def __repr__(self) -> str:
         return "\n".join(
@@ -104,9 +107,8 @@ class CheckResult:
         faults = count(len(self.faults), "fault") if self.faults else "no fault"
         notes = f" and {count(len(self.notes), 'note')}" if self.notes else ""
         found = f"found {faults}{notes} in {self.scope}" if self.faults or self.passed else "could run no check"
-        yield f"hfpad.check {found}.", "bold", 0
-        if self.passed and not self.faults and self.problem:
-            yield self.problem, "bold red", 0
+        missing = f", but could not run {count(len(self.not_run), 'check')}" * bool(self.not_run and self.passed)
+        yield f"hfpad.check {found}{missing}.", "bold", 0
         for title, colour, findings in (("FAULT", "red", self.faults), ("note", "orange3", self.notes)):
             for finding in findings:
                 evidence, *quotes = finding.evidence.split("\n")
@@ -116,11 +118,23 @@ class CheckResult:
         if any(re.search(r"\btok\b", finding.fix) for finding in [*self.faults, *self.notes]):
             yield "Here tok is hfpad.AutoTokenizer.from_pretrained(name).", "", 2
         yield "", "", 0
+        for kinds, reason in _by_reason(self.not_run):
+            yield f"NOT CHECKED: {kinds}. {reason}", "red", 0
         if self.passed:
             yield f"Passed: {', '.join(self.passed)}.", "green", 0
-        for reason in dict.fromkeys(self.not_run.values()):
-            kinds = ", ".join(kind for kind, each in self.not_run.items() if each == reason)
-            yield f"Not run: {kinds}. {reason}", "dim", 0
+        for kinds, reason in _by_reason(self.not_applicable):
+            yield f"Does not apply: {kinds}. {reason}", "dim", 0
+
+
+def _by_reason(reasons: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """The kinds that have one reason, as a list in words, and that reason."""
+    for reason in dict.fromkeys(reasons.values()):
+        yield ", ".join(kind for kind, each in reasons.items() if each == reason), reason
+
+
+def percent(size: float) -> str:
+    """Two digits of a share, however small: `0.031%`."""
+    return f"{np.format_float_positional(100 * size, 2, fractional=False, trim='-')}%"
 
 
 def share(part: int, whole: int, noun: str = "example") -> str:

@@ -100,9 +100,10 @@ def _line(row: Mapping[str, Any], has_decoder: bool) -> Line:
     labels = to_numpy(row[name]) if name else None
     if "shift_labels" in row:
         labels = np.append(IGNORE, to_numpy(row["shift_labels"])[:-1])
+    if masks := [to_numpy(row[name]) for name in TARGET_MASKS if name in row and (labels is None or not labels.ndim)]:
+        return replace(line, labels=np.where(np.all(masks, 0), ids, IGNORE))
     if labels is None:
-        masks = [to_numpy(row[name]) for name in TARGET_MASKS if name in row]
-        return replace(line, labels=np.where(np.all(masks, 0), ids, IGNORE)) if masks else line
+        return line
     if labels.ndim != 1 or labels.dtype.kind not in "iu":
         return replace(line, label=labels.tolist())
     if has_decoder or "decoder_input_ids" in row or labels.shape != ids.shape:

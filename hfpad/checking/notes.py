@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
+from collections.abc import Sequence
 
-import jinja2
 import numpy as np
 
-from hfpad.arrays.ragged import Ragged
-from hfpad.checking.findings import NotRun, Problem, describe, share
+from hfpad.arrays.ragged import Array, Ragged
+from hfpad.checking.drawing import media_in
+from hfpad.checking.findings import NotApplicable, Problem, share
+from hfpad.checking.label_checks import count_trained, read_chats
+from hfpad.checking.media_checks import media_of
 from hfpad.checking.subject import Example, Subject
 from hfpad.data.record import find_record
+from hfpad.errors import count
 from hfpad.modeling.facts.model_facts import find_model
 from hfpad.modeling.padding_free.flattening import is_padding_free, shares_prefixes
+from hfpad.modeling.padding_free.mixers import find_mixers
 from hfpad.planning.prefix_trees import count_computed
-from hfpad.schema import IGNORE
 
 _WORTH_SAVING = 0.15  # of a batch's tokens
 _CUT_ROWS = 0.02
-_PROMPT_COLUMNS = ("prompt", "question", "instruction")
-_DECODED = 32  # rows
 
 
 def padding_waste(subject: Subject) -> Problem | None:
     """The padding of the real batches, against that of the same rows sorted by length."""
+    if subject.is_generated:
+        raise NotApplicable("The targets are the model's own completions.")
     batches = [list({each.line for each in examples}) for examples in subject.by_batch.values()]
     if find_model(subject.model) and is_padding_free(subject.model) and not subject.is_causal:
         return None
@@ -33,6 +36,7 @@ def padding_waste(subject: Subject) -> Problem | None:
     grouped = sum(int(part[-1]) * len(part) for part in np.split(lengths, range(size, len(lengths), size)))
     if grouped > (1 - _WORTH_SAVING) * cells:
         return None
+    worst = max(subject.examples, key=lambda each: (~each.line.is_real).sum())
     is_fixed = len(batches) > 1 and len({len(line.ids) for lines in batches for line in lines}) == 1
     if getattr(getattr(subject.trainer, "args", None), "train_sampling_strategy", None) == "group_by_length":
         grouping = 'use smaller batches, or cut the longest rows: "group_by_length" sorts only parts of the data.'
@@ -41,32 +45,51 @@ def padding_waste(subject: Subject) -> Problem | None:
     return Problem(
         f"{1 - lengths.sum() / cells:.0%} of the tokens in these batches are padding. Grouped by length and padded to "
         f"the longest, it would be {1 - lengths.sum() / grouped:.0%}, "
-        f"which saves {1 - grouped / cells:.0%} of all tokens.",
+        f"which saves {1 - grouped / cells:.0%} of all tokens. The most is in {worst.name}:",
         'pad each batch to its longest row, not to "max_length"; and ' * is_fixed + grouping,
         'hfpad.Trainer(..., max_tokens="auto") or hfpad.make_loader groups by length; Padding("free") pads nothing.',
+        subject.quote(worst, whole_line=True),
     )
 
 
 def shared_prefixes(subject: Subject) -> Problem | None:
-    """Tokens that a batch computes more than once, because its examples begin alike."""
+    """Tokens that a batch computes more than once, because its examples begin alike, with the same images."""
     if not (subject.is_causal or subject.facts.is_decoder):
-        raise NotRun("The model is no causal language model.")
-    total, computed = sum(len(each.ids) for each in subject.examples), 0
-    for examples in subject.by_batch.values():
-        ids = [each.ids for each in examples]
-        computed += count_computed(Ragged.from_lengths(np.concatenate(ids), [len(each) for each in ids]))
-    if computed > (1 - _WORTH_SAVING) * total or shares_prefixes(subject.model):
+        raise NotApplicable("The model is no causal language model.")
+    inner, facts = find_model(subject.model), subject.facts
+    if inner is None or find_mixers(inner.get_decoder()) or facts.positions != "supplied" or facts.virtual_tokens:
+        raise NotApplicable("A model of this kind, such as a hybrid, cannot share prefixes.")
+    total, saved = sum(len(each.ids) for each in subject.examples), {}
+    for drawn, examples in subject.by_batch.items():
+        ids = [_with_media_told_apart(subject, each, examples) for each in examples]
+        rows = Ragged.from_lengths(np.concatenate(ids), [len(each) for each in ids])
+        saved[drawn] = len(rows.values) - count_computed(rows)
+    if (savings := sum(saved.values())) < _WORTH_SAVING * total or shares_prefixes(subject.model):
         return None
+    example = subject.by_batch[max(saved, key=saved.__getitem__)][0]
     return Problem(
-        f"Examples of one batch begin alike. Computing each beginning once would save {1 - computed / total:.0%} of "
-        f"the tokens: {total - computed:,} of {total:,}.",
+        f"Examples of one batch begin alike. Computing each beginning once would save {savings / total:.0%} "
+        f"of the tokens: {savings:,} of {total:,}. Such as {example.name}:",
         "shorten the prompt that they share; transformers computes it for every row.",
         "hfpad.padding_free(model, share_prefixes=True) computes it once, with the same gradient.",
+        subject.quote(example),
     )
+
+
+def _with_media_told_apart(subject: Subject, example: Example, batch: Sequence[Example]) -> Array:
+    """Its ids, with a placeholder that only examples which are known to have the same images share."""
+    if not media_in(example.drawn.batch):
+        return example.ids
+    own = media_of(example.source)
+    first = next(place for place, each in enumerate(batch) if each is example or (own and media_of(each.source) == own))
+    is_media = np.isin(example.ids, list(subject.special.placeholders))
+    return np.where(is_media if subject.special.placeholders else True, example.ids + (first + 1 << 24), example.ids)
 
 
 def rows_at_the_limit(subject: Subject) -> Problem | None:
     """More examples of exactly the greatest length than the lengths just below it explain."""
+    if subject.is_generated:
+        raise NotApplicable("The targets are the model's own completions.")
     examples, record = subject.examples, find_record(subject.dataset)
     if record and record.ledger and not record.ledger.rows_truncated:
         return None
@@ -89,54 +112,16 @@ def rows_at_the_limit(subject: Subject) -> Problem | None:
 
 
 def prompt_is_trained(subject: Subject) -> Problem | None:
-    """Targets in what a user would type: before a chat template's first reply, or in a column such as `prompt`."""
-    if not subject.is_causal:
-        raise NotRun("The model is no causal language model.")
-    if subject.tokenizer is None:
-        raise NotRun("There is no tokenizer. Pass tokenizer=.")
-    examples = [each for each in subject.examples[:_DECODED] if len(subject.targets(each))]
-    if not examples:
-        raise NotRun("There are no targets.")
-    if all((each.labels[1:3] == IGNORE).all() for each in examples):
+    """Targets in what a user would type, beside those in the replies."""
+    chats = read_chats(subject)
+    trained = {each: sum(count_trained(each, turn.prompt) for turn in turns) for each, turns in chats.items()}
+    if sum(trained.values()) <= sum(len(each.ids[turn.prompt]) for each in chats for turn in chats[each]) / 4:
         return None
-    opener = _reply_opener(subject)
-    prompts = {each: length for each in examples if (length := _prompt_length(subject, each, opener))}
-    if not prompts:
-        raise NotRun("The rows have no chat turns and no column of prompts.")
-    trained = sum(int((each.labels[1:length] != IGNORE).sum()) for each, length in prompts.items())
-    if trained <= sum(prompts.values()) / 2:
-        return None
-    total, example = sum(len(subject.targets(each)) for each in prompts), next(iter(prompts))
+    total, example = sum(len(subject.targets(each)) for each in chats), max(chats, key=lambda each: trained[each] > 0)
     return Problem(
-        f"In {len(prompts)} examples, {trained / total:.0%} of the targets come before the reply: "
-        f"{trained:,} of {total:,}. Such as {example.name}:",
+        f"In {count(len(chats), 'example')}, {sum(trained.values()) / total:.0%} of the targets are in the user's "
+        f"turns: {sum(trained.values()):,} of {total:,}. Such as {example.name}:",
         "set the prompt's labels to -100; in TRL, use prompt and completion columns, or assistant_only_loss=True.",
         "tasks.Completion and tasks.Chat train on the replies alone.",
         subject.quote(example),
     )
-
-
-def _reply_opener(subject: Subject) -> str:
-    """What the chat template writes before a reply; empty if there is none."""
-    if not getattr(subject.tokenizer, "chat_template", None):
-        return ""
-    try:
-        closed, opened = (
-            subject.tokenizer.apply_chat_template(
-                [{"role": "user", "content": "?"}], tokenize=False, add_generation_prompt=opens
-            )
-            for opens in (False, True)
-        )
-    except jinja2.TemplateError as error:
-        raise NotRun(f"The chat template refuses a lone user message: {describe(error)}") from error
-    return opened[len(os.path.commonprefix([closed, opened])) :].strip().partition("\n")[0]
-
-
-def _prompt_length(subject: Subject, example: Example, opener: str) -> int:
-    """About how many tokens come before the first reply; 0 if that cannot be told."""
-    text = subject.tokenizer.decode(example.ids.tolist(), clean_up_tokenization_spaces=False)
-    for end in (opener, *map(example.source.get, _PROMPT_COLUMNS)):
-        if isinstance(end, str) and end and end in text:
-            prompt = text[: text.index(end) + len(end)]
-            return len(subject.tokenizer(prompt, add_special_tokens=False, verbose=False)["input_ids"])
-    return 0

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from hfpad.checking.findings import NotRun, Problem, share
+from hfpad.checking.findings import NotApplicable, Problem, percent, share
 from hfpad.checking.reruns import Rerun, rerun
 from hfpad.checking.subject import Example, Subject
 from hfpad.errors import count
@@ -80,7 +80,7 @@ def examples_see_each_other(subject: Subject) -> Problem | None:
         )
     crossed = [each for each in later if subject.is_causal and _first_is_target(each)]
     if not crossed and not later and _are_blocks_of_texts(subject):
-        raise NotRun(
+        raise NotApplicable(
             "The rows are blocks of texts that were joined with no boundaries, so each text sees those before it. That "
             "is usual in pretraining; if they are separate examples, use hfpad.pack."
         )
@@ -122,5 +122,4 @@ def _size(worst: Rerun) -> str:
     if worst.error == math.inf:
         return "gives NaN or infinity, which it does not alone"
     flipped = f", and {worst.flipped:.0%} of its top predictions change" * (worst.flipped > 0)
-    percent = np.format_float_positional(100 * worst.error, 2, fractional=False, trim="-")
-    return f"gives outputs that differ by {percent}% from its outputs alone{flipped}"
+    return f"gives outputs that differ by {percent(worst.error)} from its outputs alone{flipped}"

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
-import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
 
 from hfpad.arrays.ragged import Array
 from hfpad.batches.layout import BOUNDARY_KEYS
-from hfpad.checking.drawing import Drawn
+from hfpad.checking.drawing import Drawn, collated, media_in
 from hfpad.checking.findings import NotRun
-from hfpad.checking.subject import Example, Subject, on_device
+from hfpad.checking.passes import Call
+from hfpad.checking.subject import Example, Subject
 from hfpad.modeling.facts.model_facts import find_model
+from hfpad.modeling.model_state import input_device, random_state_kept
 from hfpad.modeling.probes.probe import ModelProbe, answer_in
-from hfpad.modeling.threads import in_this_thread
 from hfpad.schema import IGNORE
-from hfpad.training.dry_run import step_losses
 
 _EXAMPLES = 4  # of each batch
 _FIRST, _LAST = 8, 56  # The tokens of an example that are compared. A leak moves the first ones most.
@@ -48,23 +46,23 @@ class Rerun:
 def rerun(subject: Subject, drawn: Drawn, *, is_shared: bool) -> list[Rerun]:
     """Those that differ, of the examples that are likeliest to: among those that share a row, or among the others."""
     probe, reruns = ModelProbe(subject.model), []
-    with subject.running():
-        inputs, examples = _model_inputs(subject, drawn.batch), subject.by_batch[drawn]
-        if not torch.equal(inputs["input_ids"].cpu(), torch.as_tensor(drawn.batch["input_ids"]).cpu()):
-            examples = subject.examples_in(drawn, inputs)
-        examples = [each for each in examples if (len(each.line.spans) > 1) == is_shared]
+    with subject.passes.running():
+        inputs = model_inputs(subject, drawn)
+        examples = [each for each in subject.at_model(drawn) if (len(each.line.spans) > 1) == is_shared]
+        if not examples:
+            return []
         examples.sort(key=lambda each: (is_shared and not each.span.start, len(each.ids)))
         examples = examples[: _EXAMPLES - 1] + examples[_EXAMPLES - 1 :][-1:]
         parts = [_target_span(subject, each, inputs) if subject.has_decoder else each.span for each in examples]
         columns = [_compared_columns(part) for part in parts]
 
         def alone(example: Example, part: slice, kept: Array) -> torch.Tensor:
-            return _outputs(subject, _alone(subject, inputs, example, part), [(0, kept - part.start)])[0]
+            return outputs_at(subject, _alone(subject, inputs, example, part), [(0, kept - part.start)])[0]
 
         with probe.borrowed():
             reference = probe.compare([partial(alone, *each) for each in zip(examples, parts, columns, strict=True)])
             places = [(each.place, kept) for each, kept in zip(examples, columns, strict=True)]
-            for row, (example, actual) in enumerate(zip(examples, _outputs(subject, inputs, places), strict=True)):
+            for row, (example, actual) in enumerate(zip(examples, outputs_at(subject, inputs, places), strict=True)):
                 error = reference.difference(actual, row)
                 if is_shared and actual.ndim > 1:
                     error = max(error, reference.difference(actual, row, _FIRST))
@@ -84,37 +82,39 @@ def _must_differ(subject: Subject, example: Example, is_unmasked: bool) -> bool:
     return (is_unmasked and (is_left or sees_ahead)) or (is_left and subject.facts.objection("left") is not None)
 
 
-class _Intercepted(BaseException):
-    """Ends a training step at the model's door, with its arguments. A loss's own `except Exception` lets it pass."""
+def model_inputs(subject: Subject, drawn: Drawn) -> dict[str, Any]:
+    """What the model is called with in training, less what only its loss needs."""
+    return _for_outputs(subject, subject.call_for(drawn))
 
 
-def _model_inputs(subject: Subject, batch: Mapping[str, Any]) -> dict[str, Any]:
-    """What the model is called with in training, less what only its loss needs. A loss may add or drop inputs."""
-    inner, inputs = find_model(subject.model), batch
-    if subject.trainer and subject.trainer.args.world_size == 1:
+def inputs_of_rows(subject: Subject, rows: Sequence[Any]) -> dict[str, Any]:
+    """`model_inputs` of a new batch of these rows. A collator that draws from the usual generators draws the same."""
+    with random_state_kept(input_device(subject.model)):
+        return _for_outputs(subject, subject.passes.call_for(collated(subject.loader, list(rows), [])))
 
-        def intercept(module: torch.nn.Module, args: Any, kwargs: Any) -> NoReturn:
-            names = inspect.signature((inner or module).forward).parameters
-            raise _Intercepted({**dict(zip(names, args, strict=False)), **kwargs})
 
-        with contextlib.ExitStack() as hooks:
-            for module in {subject.model} if inner is None else {subject.model, inner, inner.base_model}:
-                hooks.enter_context(module.register_forward_pre_hook(in_this_thread(intercept), with_kwargs=True))
-            try:
-                step_losses(subject.trainer, [batch], is_plain=True)
-            except _Intercepted as call:
-                [inputs] = call.args
+def _for_outputs(subject: Subject, call: Call) -> dict[str, Any]:
+    inner = find_model(subject.model)
     kept = {
         name: value
-        for name, value in on_device(inputs, subject.model).items()
-        if (torch.is_tensor(value) or name in (*BOUNDARY_KEYS, "use_cache"))
+        for name, value in call.inputs.items()
+        if (torch.is_tensor(value) or name in (*BOUNDARY_KEYS, "use_cache") or call.is_one_dict or _is_media(value))
         and (name not in _TARGETS or (name == "labels" and subject.has_decoder))
     }
     # Checkpointing turns the cache off, but only in training mode. With a cache, transformers looks for no boundaries.
     will_checkpoint = subject.trainer and subject.trainer.args.gradient_checkpointing
-    if subject.takes("use_cache") and (will_checkpoint or getattr(inner, "is_gradient_checkpointing", False)):
+    if (
+        subject.takes("use_cache")
+        and not call.is_one_dict
+        and (will_checkpoint or getattr(inner, "is_gradient_checkpointing", False))
+    ):
         kept["use_cache"] = False
     return kept
+
+
+def _is_media(value: Any) -> bool:
+    """Some processors give a list, with a tensor or a size for each image."""
+    return isinstance(value, list) and bool(value)
 
 
 def _alone(subject: Subject, inputs: Mapping[str, Any], example: Example, target: slice) -> dict[str, Any]:
@@ -143,7 +143,30 @@ def _alone(subject: Subject, inputs: Mapping[str, Any], example: Example, target
     if subject.has_decoder and target.start:
         alone.pop("decoder_input_ids", None)
     alone["input_ids"] = alone["input_ids"].as_subclass(torch.Tensor)
+    return _with_own_media(subject, inputs, example, alone) if media_in(inputs) else alone
+
+
+def _with_own_media(
+    subject: Subject, inputs: Mapping[str, Any], example: Example, alone: dict[str, Any]
+) -> dict[str, Any]:
+    """Only the processor knows which pixels are a row's, so they are taken from a batch of that row alone."""
+    drawn, shape, media = example.drawn, inputs["input_ids"].shape, media_in(inputs)
+    is_a_row = example.row is not None and len(drawn.given) == len(subject.at_model(drawn))
+    if is_a_row and _are_equal(media, media_in(inputs_of_rows(subject, drawn.given))):
+        own = inputs_of_rows(subject, [drawn.given[example.row or 0]])
+        beside = {name for name, value in inputs.items() if torch.is_tensor(value) and value.shape[:2] != shape}
+        beside = {*media, *beside, *filter(lambda name: _is_media(inputs[name]), inputs)}
+        beside -= {"position_ids", "attention_mask", *_DECODER, *BOUNDARY_KEYS}
+        return {
+            name: own[name] if name in beside else alone[name] for name in alone if name in own or name not in beside
+        }
+    if any(len(each) != shape[0] for each in media.values()):
+        raise NotRun("It is not known which of a batch's images are whose, so no example can run alone.")
     return alone
+
+
+def _are_equal(first: Mapping[str, torch.Tensor], second: Mapping[str, torch.Tensor]) -> bool:
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
 
 
 def _masks_text(subject: Subject, example: Example) -> bool:
@@ -166,14 +189,18 @@ def _compared_columns(span: slice) -> Array:
     return np.union1d(columns[:_FIRST], columns[-_LAST:])
 
 
-def _outputs(subject: Subject, inputs: dict[str, Any], places: Sequence[tuple[int, Array]]) -> list[torch.Tensor]:
+def outputs_at(subject: Subject, inputs: dict[str, Any], places: Sequence[tuple[int, Array]]) -> list[torch.Tensor]:
     """The model's outputs in these lines and columns. Where it can be told so, it computes no other logits."""
     ids = inputs["input_ids"]
     columns = np.arange(inputs.get("labels", inputs.get("decoder_input_ids", ids)).shape[-1])
     if subject.is_causal and subject.takes("logits_to_keep") and not subject.facts.virtual_tokens:
         columns = np.unique(np.concatenate([kept for _, kept in places]))
         inputs = {**inputs, "logits_to_keep": torch.as_tensor(columns, device=ids.device)}
-    outputs = answer_in(subject.model(**inputs))
+    if subject.call_for(subject.telling_batch).is_one_dict:
+        features = subject.model(dict(inputs))
+        outputs = features["sentence_embedding"] if "sentence_embedding" in features else features["scores"]
+    else:
+        outputs = answer_in(subject.model(**inputs))
     if ids.ndim == 3 or outputs.ndim == 1:  # A logit for each choice, or each row.
         outputs = outputs.reshape(-1, 1)
     if outputs.ndim < 3:

@@ -13,7 +13,7 @@ def stock_tokenizer(holder: Any) -> Any | None:
     for _ in range(3):
         if isinstance(holder, transformers.PreTrainedTokenizerBase):
             return holder
-        holder = getattr(holder, "tokenizer", None)
+        holder = getattr(holder, "tokenizer", None) or getattr(holder, "processor", None)
     return None
 
 
@@ -26,6 +26,7 @@ class SpecialIds:
         first: Those that begin a text: BOS and CLS.
         stops: Those that end generation.
         others: All the tokenizer's special tokens.
+        placeholders: Those that stand in for an image, a video or a clip.
     """
 
     pad: int | None
@@ -33,6 +34,7 @@ class SpecialIds:
     first: frozenset[int]
     stops: frozenset[int]
     others: frozenset[int]
+    placeholders: frozenset[int]
 
     @classmethod
     def of(cls, tokenizer: Any, model: transformers.PreTrainedModel | None = None, collator: Any = None) -> SpecialIds:
@@ -46,10 +48,11 @@ class SpecialIds:
         others = frozenset(number for number, token in added.items() if token.special)
         pad = pads[0] if pads else None
         is_text = pad in first | stops | _ids(own, "unk", "sep") or (tokenizer is not None and pad not in others)
-        return cls(pad, is_text, first, stops, others)
+        media = _ids(getattr(model, "config", None), "image", "video", "audio", suffixes=("id", "index"))
+        return cls(pad, is_text, first, stops, others, media - {pad})
 
 
-def _ids(holder: Any, *names: str) -> frozenset[int]:
-    values = [getattr(holder, f"{name}_token_id", None) for name in names]
+def _ids(holder: Any, *names: str, suffixes: tuple[str, ...] = ("id",)) -> frozenset[int]:
+    values = [getattr(holder, f"{name}_token_{suffix}", None) for name in names for suffix in suffixes]
     numbers = (each for value in values for each in (value if isinstance(value, list | tuple) else [value]))
     return frozenset(number for number in numbers if isinstance(number, int))

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,20 +15,21 @@ from hfpad import _compat
 from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array
 from hfpad.batches.layout import SEQ_LENGTHS
+from hfpad.checking.chat_turns import TurnFinder
 from hfpad.checking.display import plain
-from hfpad.checking.drawing import Drawn
-from hfpad.checking.findings import NotRun
+from hfpad.checking.drawing import Drawn, media_in
+from hfpad.checking.findings import NotApplicable, NotRun
 from hfpad.checking.lines import Line, read_lines, rows_of_batch
 from hfpad.checking.marking import LabelKind, Marker, target_line
+from hfpad.checking.passes import Call, Passes
 from hfpad.checking.special_ids import SpecialIds
 from hfpad.data.foreign_rows import schema_of_head
 from hfpad.modeling.facts.model_facts import ModelFacts, find_model
-from hfpad.modeling.model_state import input_device
 from hfpad.schema import IGNORE, Schema
-from hfpad.training.dry_run import step_losses
 from hfpad.training.restoring import LIBRARIES, package_of
 
 _QUOTED_TOKENS = 36
+_NEARLY_ALL = 0.9
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +73,7 @@ class Subject:
 
     Attributes:
         model: With the user's wrappers.
-        trainer: None for a loop, which is taken to train on `model(**batch).loss`.
+        trainer: None for a loop.
         loader: torch's own kind.
     """
 
@@ -84,6 +84,9 @@ class Subject:
     tokenizer: Any
     special: SpecialIds
     drawn: Sequence[Drawn]
+    passes: Passes
+    _calls: dict[Drawn, Call] = field(default_factory=dict)
+    _trained: dict[Drawn, list[Example] | None] = field(default_factory=dict)
 
     @cached_property
     def inner(self) -> PreTrainedModel:
@@ -100,9 +103,27 @@ class Subject:
     def head(self) -> Schema:
         return schema_of_head(self.facts)
 
-    @property
+    @cached_property
     def is_causal(self) -> bool:
-        return self.head.loss == "next_tokens"
+        """Whether it is trained on next tokens. For a model of the user's own, the labels tell."""
+        if find_model(self.model) is not None:
+            return self.head.loss == "next_tokens"
+        pairs = [
+            (each.ids, each.labels) for each in self.examples if each.line.labels is not None and len(each.ids) > 2
+        ]
+        fits = [((labels[:-1] == ids[:-1]) | (labels[:-1] == ids[1:]))[labels[:-1] != IGNORE] for ids, labels in pairs]
+        return bool(fits) and np.concatenate(fits).mean() > _NEARLY_ALL
+
+    @property
+    def predicts_next(self) -> bool:
+        """Whether a label is predicted from the column before it. After a learned prompt, even a row's first is."""
+        return self.is_causal or schema_of_head(replace(self.facts, virtual_columns=0)).loss == "next_tokens"
+
+    @cached_property
+    def turns(self) -> TurnFinder:
+        if self.tokenizer is None:
+            raise NotRun("There is no tokenizer. Pass tokenizer=.")
+        return TurnFinder(self.tokenizer)
 
     @property
     def has_decoder(self) -> bool:
@@ -126,14 +147,26 @@ class Subject:
 
     @property
     def has_own_loss(self) -> bool:
-        return not self.loss_authors <= LIBRARIES
+        """Whether the labels may be read otherwise than the model's own loss reads them."""
+        return not self.loss_authors <= LIBRARIES or getattr(self.trainer, "label_smoother", None) is not None
+
+    @property
+    def is_generated(self) -> bool:
+        """Whether the batches hold what the model has written, as GRPO's do."""
+        return _compat.has_rollouts(self.trainer)
+
+    @cached_property
+    def has_pairs(self) -> bool:
+        """Whether each row is a chosen and a rejected sequence."""
+        names = {name for drawn in self.drawn[:1] for row in drawn.rows[:1] if isinstance(row, Mapping) for name in row}
+        return all(any(side in str(name) for name in names) for side in ("chosen", "rejected"))
 
     @cached_property
     def examples(self) -> list[Example]:
         """Every sequence of every batch."""
-        if not all(getattr(each.batch.get("input_ids"), "ndim", 0) > 1 for each in self.drawn):
+        if not all(each.sides for each in self.drawn):
             raise NotRun("The batches have no tensor of input_ids.")
-        return [example for each in self.drawn for example in self.examples_in(each, each.batch)]
+        return [example for each in self.drawn for example in self._examples_in(each, each.sides)]
 
     @cached_property
     def by_batch(self) -> dict[Drawn, list[Example]]:
@@ -142,12 +175,85 @@ class Subject:
             batches.setdefault(example.drawn, []).append(example)
         return batches
 
-    def examples_in(self, drawn: Drawn, batch: Mapping[str, Any]) -> list[Example]:
-        rows = rows_of_batch(batch)
+    @cached_property
+    def telling_batch(self) -> Drawn:
+        """The smallest of the batches that have most of what goes wrong: targets, packs, images and padding."""
+
+        def rank(drawn: Drawn) -> tuple[int, ...]:
+            lines = {each.line for each in self.by_batch[drawn]}
+            has_targets = any((line.token_labels != IGNORE).any() for line in lines)
+            is_packed, is_padded = len(lines) < len(self.by_batch[drawn]), not all(x.is_real.all() for x in lines)
+            return has_targets, is_packed, bool(media_in(drawn.batch)), is_padded, -sum(len(x.ids) for x in lines)
+
+        return max(self.by_batch, key=rank)
+
+    def call_for(self, drawn: Drawn) -> Call:
+        """What a training step on this batch calls the model with."""
+        if drawn not in self._calls:
+            self._calls[drawn] = self.passes.call_for(drawn.batch)
+        return self._calls[drawn]
+
+    def at_model(self, drawn: Drawn) -> list[Example]:
+        """A batch's examples as the model gets them. They keep the batch's labels unless it gets others."""
+        inputs, examples = self.call_for(drawn).inputs, self.by_batch[drawn]
+        if "input_ids" not in inputs:
+            raise NotRun("The batch's input_ids go by other names, and it is not known how they reach the model.")
+        ids = [to_numpy(each["input_ids"]) for each in (inputs, *drawn.sides)]
+        if (
+            len(ids) == 2
+            and np.array_equal(ids[0], ids[1])
+            and not (self.has_own_loss and inputs.get("labels") is not None)
+        ):
+            return examples
+        labels = {each.ids.tobytes(): each.labels for each in examples if each.line.labels is not None}
+        examples = self._examples_in(drawn, [{name: value for name, value in inputs.items() if value is not None}])
+        found = {each.line: np.full_like(each.line.ids, IGNORE) for each in examples if each.line.labels is None}
+        for each in examples:
+            if each.line in found and each.ids.tobytes() in labels:
+                found[each.line][each.span] = labels[each.ids.tobytes()]
+        return _relabelled(examples, {line: replace(line, labels=own) for line, own in found.items() if labels})
+
+    def as_trained(self, drawn: Drawn) -> list[Example]:
+        """A batch's examples at the model, with the labels that the loss trains, aligned as the model's own takes them.
+
+        A loss of the user's own may shift, mask or ignore the labels, so it is asked. If it cannot tell, they stay.
+        """
+        return self.read_from_loss(drawn) or self.at_model(drawn)
+
+    def read_from_loss(self, drawn: Drawn) -> list[Example] | None:
+        """`as_trained`, or None if the loss is the model's own, or does not show what it trains."""
+        if not self.has_own_loss:
+            return None
+        if drawn not in self._trained:
+            self._trained[drawn] = self._read_from_loss(drawn)
+        return self._trained[drawn]
+
+    def _read_from_loss(self, drawn: Drawn) -> list[Example] | None:
+        inputs, examples = self.call_for(drawn).inputs, self.at_model(drawn)
+        names = ("decoder_input_ids", "labels") if self.has_decoder else ("input_ids",)
+        shape = next((inputs[name].shape for name in names if inputs.get(name) is not None), ())
+        has_tags = all(each.line.labels is not None for each in examples)
+        if len(shape) != 2 or not (self.predicts_words or has_tags):
+            return None
+        if (trained := self.passes.trained_logits(drawn.batch, shape)) is None:
+            return None
+        if self.predicts_next:
+            trained = np.pad(trained[:, :-1], ((0, 0), (1, 0)), constant_values=IGNORE)
+        lines = {}
+        for each in examples:
+            own = trained[each.place]
+            own = own if self.predicts_words else np.where(own == IGNORE, IGNORE, each.line.token_labels)
+            lines[each.line] = replace(each.line, target=own) if self.has_decoder else replace(each.line, labels=own)
+        return _relabelled(examples, lines)
+
+    def _examples_in(self, drawn: Drawn, sides: Sequence[Mapping[str, Any]]) -> list[Example]:
+        rows = [row for side in sides for row in rows_of_batch(side)]
         lines = read_lines(rows, self.special, has_decoder=self.has_decoder)
         lines = self._with_cuts_of_rows(lines, drawn.rows)
         places = [(place, span) for place, line in enumerate(lines) for span in line.spans]
         owners = _owners([place for place, _ in places], len(lines), len(rows), drawn.rows)
+        if self.has_pairs and len(places) == 2 * len(drawn.rows):  # also in one flat row
+            owners = [*range(len(drawn.rows))] * 2
         return [
             Example(drawn, lines[place], place, span, row) for (place, span), row in zip(places, owners, strict=True)
         ]
@@ -178,7 +284,7 @@ class Subject:
             ends_masked = span.stop < len(line.ids) and not line.is_real[span.stop]
             labels = line.labels[span.start + self.is_causal : span.stop + ends_masked]
         if labels is None:
-            raise NotRun("The batches have no labels for tokens.")
+            raise NotApplicable("The batches have no labels for tokens.")
         return labels[labels != IGNORE]
 
     def counted_labels(self, line: Line) -> Array:
@@ -205,33 +311,11 @@ class Subject:
     def predicts_words(self) -> bool:
         """Whether labels are token ids, and not classes."""
         inner = find_model(self.model)
-        return inner is not None and inner.get_output_embeddings() is not None
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """For a check that runs the model. In float32 where the weights are, so that rounding hides nothing."""
-        trainer = self.trainer
-        if trainer and (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
-            raise NotRun("The model is sharded. Run the check once without FSDP or DeepSpeed.")
-        needs_half = "flash" in str(_compat.attention_of(getattr(find_model(self.model), "config", None)))
-        device = input_device(self.model).type
-        is_single = needs_half and next(self.model.parameters()).dtype == torch.float32
-        with torch.autocast(device, torch.bfloat16) if is_single else contextlib.nullcontext():
-            yield
-
-    def losses(self, micro_batches: Sequence[Mapping[str, Any]]) -> list[float]:
-        """What each micro-batch adds to the loss of a step."""
-        if self.trainer and self.trainer.args.world_size > 1:
-            raise NotRun("A step's loss involves all ranks. Run the check once in a single process.")
-        with self.running():
-            if self.trainer:
-                return step_losses(self.trainer, micro_batches, is_plain=self.has_own_loss)
-            return [float(self.model(**on_device(batch, self.model)).loss) for batch in micro_batches]
+        return self.is_causal or (inner is not None and inner.get_output_embeddings() is not None)
 
 
-def on_device(batch: Mapping[str, Any], model: torch.nn.Module) -> dict[str, Any]:
-    device = input_device(model)
-    return {name: value.to(device) if torch.is_tensor(value) else value for name, value in batch.items()}
+def _relabelled(examples: Sequence[Example], lines: Mapping[Line, Line]) -> list[Example]:
+    return [replace(each, line=lines.get(each.line, each.line)) for each in examples]
 
 
 def _owners(places: list[int], lines: int, batch_rows: int, rows: Sequence[Any]) -> Sequence[int | None]:

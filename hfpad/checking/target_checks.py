@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from hfpad.arrays.convert import to_numpy
-from hfpad.checking.findings import NotRun, Problem, share
+from hfpad.checking.findings import NotApplicable, NotRun, Problem, share
 from hfpad.checking.lines import Line
 from hfpad.checking.subject import Example, Subject
 from hfpad.errors import cite, count
@@ -23,7 +21,7 @@ def padding_is_trained(subject: Subject) -> Problem | None:
     """Labels at padding, or a first token that is predicted from the padding before it."""
     examples = list({each.line: each for each in subject.examples}.values())
     if all(each.line.labels is None and each.line.target is None and each.line.answer is None for each in examples):
-        raise NotRun("The batches have no labels for tokens.")
+        raise NotApplicable("The batches have no labels for tokens.")
     counts = [_trained_padding(subject, each.line) for each in examples]
     worst = examples[int(np.argmax(counts))]
     if max(counts) and worst.line.answer:
@@ -31,8 +29,13 @@ def padding_is_trained(subject: Subject) -> Problem | None:
             f"In {share(sum(counts), len(examples), 'row')} the answer points at padding, such as {worst.name}.",
             'pad on the right, with tokenizer.padding_side = "right".',
             "data_collator=hfpad.Collator(tok) moves the positions along with the tokens.",
+            subject.quote(worst),
         )
-    if max(counts) and (not subject.has_own_loss or _loss_reads_padding(subject, worst)):
+    if max(counts) and subject.has_own_loss:  # It may leave padding out by itself.
+        examples = list({each.line: each for each in _as_the_loss_reads(subject, worst)}.values())
+        counts = [_trained_padding(subject, each.line) for each in examples]
+        worst = examples[int(np.argmax(counts))]
+    if max(counts):
         labelled = sum(len(subject.counted_labels(each.line)) for each in examples)
         return Problem(
             f"{sum(counts) / labelled:.0%} of the labels that the loss counts are at padding: "
@@ -44,11 +47,15 @@ def padding_is_trained(subject: Subject) -> Problem | None:
             else "tok.prepare(dataset, task) makes rows with no padding, and each batch is then padded with -100.",
             subject.quote(worst),
         )
-    follow = [each for each in subject.examples if subject.is_causal and _is_predicted_from_padding(each)]
-    if not follow or subject.has_own_loss:
+    examples = subject.examples
+    follow = [each for each in examples if subject.is_causal and _is_predicted_from_padding(each)]
+    if follow and subject.has_own_loss:
+        examples = _as_the_loss_reads(subject, follow[0])
+        follow = [*filter(_is_predicted_from_padding, examples)]
+    if not follow:
         return None
     return Problem(
-        f"In {share(len(follow), len(subject.examples))} the first token is a target that is predicted from the "
+        f"In {share(len(follow), len(examples))} the first token is a target that is predicted from the "
         f"padding before it, so the loss depends on the batch. Such as {follow[0].name}:",
         'train with tokenizer.padding_side = "right", and keep the left for generation.',
         "data_collator=hfpad.Collator(tok) leaves that label out, on either side.",
@@ -72,31 +79,28 @@ def _is_predicted_from_padding(example: Example) -> bool:
     return line.labels is not None and start > 0 and not line.is_real[start - 1] and line.labels[start] != IGNORE
 
 
-def _loss_reads_padding(subject: Subject, example: Example) -> bool:
-    """A loss of the user's own may leave padding out by itself. If so, other logits there change nothing."""
-    line = example.line
-    is_padding = ~line.is_real if line.labels is not None else line.token_labels == subject.special.pad
-    columns = np.flatnonzero(is_padding & np.append(False, is_padding[:-1]) & np.append(is_padding[1:], True))
-
-    def disturb(module: torch.nn.Module, args: Any, output: Any) -> None:
-        logits = output["logits"][example.place, -len(is_padding) :]
-        logits[columns] = 10 * torch.randn_like(logits[columns])
-
-    with subject.inner.register_forward_hook(disturb):
-        disturbed = subject.losses([example.drawn.batch])
-    return disturbed != subject.losses([example.drawn.batch])
+def _as_the_loss_reads(subject: Subject, example: Example) -> list[Example]:
+    """The examples of a batch whose labels look wrong for the model's own loss, as the user's loss trains them."""
+    examples = subject.read_from_loss(example.drawn)
+    if examples is None and subject.call_for(example.drawn).inputs.get("labels") is None:
+        raise NotRun("The labels would be wrong for the model's own loss, and yours does not show how it reads them.")
+    return examples or subject.at_model(example.drawn)
 
 
 def no_targets(subject: Subject) -> Problem | None:
     """Examples that teach nothing. A masked or tagged row may be one by chance, so there it takes nearly all."""
     examples = subject.examples
+    if subject.is_generated:
+        return _no_completion_counts(subject)
     if all(_has_no_labels(each.line) for each in examples):
         if not (subject.trainer and subject.head.loss and subject.loss_authors <= {"transformers", "peft", "hfpad"}):
-            raise NotRun("The batches have no labels.")
+            raise NotApplicable("The batches have no labels.")
         return Problem(
-            f"The batches have no labels, only {cite(list(subject.drawn[0].batch))}, so the model gives no loss.",
+            f"The batches have no labels, only {cite(list(subject.drawn[0].batch))}, so the model gives no loss. "
+            f"Here is {examples[0].name}:",
             'name the column "labels"; for a language model, use DataCollatorForLanguageModeling.',
             "tok.prepare(dataset, task) makes the labels.",
+            subject.quote(examples[0]),
         )
     if all(_points_at_no_answer(each) for each in examples):
         return Problem(
@@ -123,6 +127,19 @@ def no_targets(subject: Subject) -> Problem | None:
     )
 
 
+def _no_completion_counts(subject: Subject) -> Problem | None:
+    """A Trainer that generates may mask some completions on purpose."""
+    if any(len(subject.targets(each)) for each in subject.examples):
+        return None
+    return Problem(
+        f"All {count(len(subject.examples), 'completion')} are masked, as those are that reach max_completion_length "
+        f"under mask_truncated_completions. Such as that of {subject.examples[0].name}:",
+        "raise max_completion_length, or set mask_truncated_completions=False.",
+        "hfpad.generate(..., details=True) shows how long the model's completions are.",
+        subject.quote(subject.examples[0]),
+    )
+
+
 def _has_no_labels(line: Line) -> bool:
     return all(part is None for part in (line.labels, line.target, line.label, line.answer))
 
@@ -138,16 +155,17 @@ def _is_untrained(subject: Subject, example: Example) -> bool:
 def labels_shifted_twice(subject: Subject) -> Problem | None:
     """Labels that hold the next token already, for a loss that shifts them itself."""
     if not subject.is_causal:
-        raise NotRun("The model is no causal language model.")
+        raise NotApplicable("The model is no causal language model.")
     examples = [each for each in subject.examples if len(subject.targets(each))]
     if not examples:
-        raise NotRun("There are no targets.")
-    ahead = total = 0
-    for example in examples:
-        ids, labels = example.ids, example.labels
-        tells = (labels[:-1] != IGNORE) & (ids[:-1] != ids[1:])
-        ahead, total = ahead + int((labels[:-1] == ids[1:])[tells].sum()), total + int(tells.sum())
-    if ahead <= _NEARLY_ALL * total or (subject.has_own_loss and not _loss_shifts(subject, examples[0].drawn.batch)):
+        raise NotApplicable("There are no targets.")
+    ahead, total = _labels_ahead(examples)
+    if subject.has_own_loss:
+        is_ahead = ahead > _NEARLY_ALL * total
+        trained = _as_the_loss_reads(subject, examples[0]) if is_ahead else subject.as_trained(subject.telling_batch)
+        examples = [each for each in trained if each.line.labels is not None]
+        ahead, total = _labels_ahead(examples)
+    if ahead <= _NEARLY_ALL * total:
         return None
     return Problem(
         f"{share(ahead, total, 'label')} are the id of the next token. The loss shifts them again, so the model learns "
@@ -158,23 +176,27 @@ def labels_shifted_twice(subject: Subject) -> Problem | None:
     )
 
 
-def _loss_shifts(subject: Subject, batch: Mapping[str, Any]) -> bool:
-    """A loss that shifts never reads the first column of labels."""
-    losses = []
-    for number in batch["input_ids"].min(), batch["input_ids"].max():
-        labels = batch["labels"].clone()
-        labels[:, 0] = number
-        losses.append(subject.losses([{**batch, "labels": labels}]))
-    return losses[0] == losses[1]
+def _labels_ahead(examples: Sequence[Example]) -> tuple[int, int]:
+    """How many labels are the id of the next token, and of how many that could be told."""
+    ahead = total = 0
+    for example in examples:
+        ids, labels = example.ids, example.labels
+        tells = (labels[:-1] != IGNORE) & (ids[:-1] != ids[1:])
+        ahead, total = ahead + int((labels[:-1] == ids[1:])[tells].sum()), total + int(tells.sum())
+    return ahead, total
 
 
 def stop_token_not_trained(subject: Subject) -> Problem | None:
     """Texts that end with no stop token among their targets, so that the model never learns to end one."""
     if not (subject.is_causal or subject.has_decoder):
-        raise NotRun("The model does not generate.")
+        raise NotApplicable("The model does not generate.")
+    if subject.is_generated:
+        raise NotApplicable("The targets are the model's own completions.")
     special, examples = subject.special, [each for each in subject.examples if len(subject.targets(each))]
+    if examples and not special.stops and subject.tokenizer is None:
+        raise NotRun("There is no tokenizer. Pass tokenizer=.")
     if not special.stops or not examples:
-        raise NotRun("There are no targets." if special.stops else "The tokenizer and the model name no stop token.")
+        raise NotApplicable("There are no targets." if special.stops else "The model has no stop token.")
     endless = [each for each in examples if not _trains_stop(subject, each)]
     masked = {each: number for each in endless if (number := _masked_stop(subject, each)) is not None}
     if len(masked) > len(examples) - len(endless):
@@ -197,7 +219,7 @@ def stop_token_not_trained(subject: Subject) -> Problem | None:
     lengths = np.array([len(each.ids) for each in examples])
     has_prompts = any(len(subject.targets(each)) < len(each.ids) - 1 for each in examples)
     if subject.is_causal and not has_prompts and (lengths < lengths.max()).mean() < _WHOLE_TEXTS:
-        raise NotRun("The rows are of one length, like blocks of running text, so it is not known where a text ends.")
+        raise NotApplicable("The rows are of one length, like blocks of running text, which need not end.")
     example, stop = examples[int(lengths.argmin())], getattr(subject.tokenizer, "eos_token_id", None)
     return Problem(
         f"None of {count(len(examples), 'example')} has {subject.token(min(special.stops) if stop is None else stop)} "

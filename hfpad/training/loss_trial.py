@@ -71,13 +71,12 @@ class LossTrial:
         self, loss: Callable[[Inputs], torch.Tensor], targets: Targets, weights: Sequence[torch.Tensor]
     ) -> None:
         self._loss, self._targets = loss, targets
-        last = [each for each in weights if each.is_floating_point()][-_WEIGHTS:]
-        self._weights = [each for each in last if each.numel() <= _LARGEST_WEIGHT] or last[-1:]
+        self._weights = last_weights(weights)
         self.counts: list[Count] = []
 
     def run(self, rows: Sequence[Any], collate: Collate, splitting: Splitting) -> Verdict:
         """Try the loss on some of these rows. Any error of the whole batch is raised."""
-        with _shaken(self._weights):
+        with shaken(self._weights):
             try:
                 return self._judge(*_uneven_batch(rows, collate, splitting, self._targets, 3))
             except Exception as error:
@@ -225,8 +224,14 @@ def _reweighted(batch: Batch, factor: float, *, every: bool = False) -> Batch:
     return other
 
 
+def last_weights(weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """A few of a model's trained weights whose gradient is cheap: small ones, near the loss."""
+    last = [each for each in weights if each.is_floating_point()][-_WEIGHTS:]
+    return [each for each in last if each.numel() <= _LARGEST_WEIGHT] or last[-1:]
+
+
 @contextlib.contextmanager
-def _shaken(weights: Sequence[torch.Tensor]) -> Iterator[None]:
+def shaken(weights: Sequence[torch.Tensor]) -> Iterator[None]:
     """Move some weights for a while. A head of zeros, or a policy that equals its reference, hides what a loss does."""
     kept, generator = [each.detach().clone() for each in weights], torch.Generator().manual_seed(0)
     try:

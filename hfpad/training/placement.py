@@ -16,15 +16,17 @@ from hfpad.encoding.configuring import as_run, probe_tokens
 from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
 from hfpad.errors import HfpadError, warn
 from hfpad.modeling.facts.batch_watch import padding_problem
-from hfpad.modeling.facts.model_facts import ModelFacts, find_model
+from hfpad.modeling.facts.model_facts import ModelFacts, find_model, unwrap
+from hfpad.modeling.facts.structure import is_decoder
 from hfpad.modeling.last_token import read_last_token
 from hfpad.modeling.pad_token import own_pad_id, set_pad_token
 from hfpad.modeling.padding_free.flattening import flat_forward_of, padding_free_for_training, shares_prefixes
+from hfpad.modeling.probes.causality import looks_ahead
 from hfpad.modeling.probes.padded_rows import probed_facts
 from hfpad.policies import Policy
 from hfpad.tokenizer import as_hfpad_tokenizer
 from hfpad.training.collators import collators_tokenizer, foreign_policy, is_tokenizer
-from hfpad.training.objective import has_own_loss
+from hfpad.training.objective import has_own_loss, head_of
 from hfpad.training.other_trainers import share_prefixes_beside
 from hfpad.training.ranks import is_sharded
 
@@ -123,6 +125,7 @@ class Placement:
         circumstances, tok, facts = _circumstances(model), collators_tokenizer(trainer), None
         collator, is_free, share = trainer.data_collator, runs_flat(trainer), trainer.share_prefixes
         with trainer.accelerator.autocast():
+            _check_causal(trainer, model)
             if tok is not None:
                 tok.configure(model)
                 facts = collator.setup.facts
@@ -139,6 +142,20 @@ class Placement:
         sides = ("left", "right") if tok is None else (collator.setup.side,)
         self._disturbed = facts if facts and any(map(facts.minds_padding, sides)) and not is_free else None
         self._tried = {circumstances, *(self._tried or ())}
+
+
+def _check_causal(trainer: transformers.Trainer, model: torch.nn.Module) -> None:
+    """Refuse a model that would be trained on next tokens which it sees. Only one whose config hints so is tried."""
+    config = unwrap(model).config
+    is_encoder = getattr(config, "is_decoder", None) is False and not is_decoder(config)
+    if not (is_encoder or getattr(config, "is_causal", None) is False) or has_own_loss(trainer):
+        return
+    if head_of(model).loss == "next_tokens" and looks_ahead(model):
+        raise HfpadError(
+            f"This {type(unwrap(model)).__name__} sees the tokens that it is to predict, so it would learn to copy "
+            f"them. Load it with {'is_decoder' if is_encoder else 'is_causal'}=True; or train a masked language model, "
+            "with AutoModelForMaskedLM and tasks.MaskedLM."
+        )
 
 
 class TokenAligner(transformers.TrainerCallback):

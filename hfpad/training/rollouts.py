@@ -31,7 +31,7 @@ def sharing_prompts(trainer: transformers.Trainer, meter: Meter) -> contextlib.A
     def prepare(stock: Callable[[Any], Any], prompts: Any) -> Any:
         with _regrouping(trainer) as regrouped:
             rollouts = regrouped(stock(prompts))
-        tokens = torch.tensor(tokens_of(trainer, _as_rows(rollouts)))
+        tokens = torch.tensor(tokens_of(trainer, as_rows(rollouts)))
         if trainer.args.world_size > 1:
             tokens = trainer.accelerator.reduce(tokens.to(trainer.args.device), "sum")
         meter.add(tokens.tolist())
@@ -40,7 +40,7 @@ def sharing_prompts(trainer: transformers.Trainer, meter: Meter) -> contextlib.A
     return _compat.preparing_through(trainer, prepare)
 
 
-def _as_rows(rollouts: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+def as_rows(rollouts: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """A micro-batch of prompts and completions, as the model gets it."""
     keys = {"input_ids": "ids", "attention_mask": "mask"}
     return {
@@ -71,14 +71,28 @@ def _regrouping(trainer: transformers.Trainer) -> Iterator[Callable[[Any], Any]]
         for numbers in by_step.values():
             places = torch.cat([batches[number][_PLACE] for number in numbers]).sort().values
             for number, rows in zip(numbers, places.chunk(len(numbers)), strict=True):
-                batches[number] = {name: _taken(values, rows) for name, values in generated.items()}
+                batches[number] = {name: taken(values, rows) for name, values in generated.items()}
         return batches[now]
 
     with _compat.generating_through(trainer, numbered):
         yield regrouped
 
 
-def _taken(values: Any, rows: torch.Tensor) -> Any:
+def generated_batches(trainer: transformers.Trainer, prompts: Any) -> list[tuple[dict[str, Any], list[int]]]:
+    """The micro-batches that a Trainer in training mode makes of these prompts, each with its rows' places in them."""
+
+    def numbered(generate: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
+        rollouts = generate(*args)
+        return {**rollouts, _PLACE: torch.arange(len(rollouts["prompt_ids"]))}
+
+    with _compat.generating_through(trainer, numbered), _compat.overriding(trainer, **_compat.nothing_buffered()):
+        _compat.prepared_inputs(trainer, prompts)
+        batches, _ = _compat.buffered_rollouts(trainer)
+    return [(batch, batch.pop(_PLACE).tolist()) for batch in batches]
+
+
+def taken(values: Any, rows: torch.Tensor) -> Any:
+    """These rows of one of the values that were generated."""
     if isinstance(values, list):
         return [values[row] for row in rows.tolist()]
     return values[rows.to(values.device)] if torch.is_tensor(values) and values.ndim else values

@@ -50,7 +50,7 @@ _DROPOUT = {
     "bert": {"hidden_dropout_prob": 0.1},
     "t5": {"dropout_rate": 0.1},
 }
-FAULTY, SOUND = {}, {}
+FAULTY, SOUND, SLOW = {}, {}, set()
 
 
 def faulty(*kinds):
@@ -62,10 +62,17 @@ def sound(setup):
     return SOUND.setdefault(setup.__name__, setup)
 
 
+def slow(setup):
+    """Leave a setup to `make sweep-check`."""
+    SLOW.add(setup.__name__)
+    return setup
+
+
 @cache
 def _tiny(kind, head, **settings):
-    sizes = {**support._TINY[kind][1], "vocab_size": len(support.stock(TOKENIZERS[kind])), **_DROPOUT[kind]}
-    ids = {f"{name}_token_id": getattr(support.stock(TOKENIZERS[kind]), f"{name}_token_id") for name in ("bos", "eos")}
+    tokenizer = support.stock(support._TINY[kind][0])
+    sizes = {**support._TINY[kind][1], "vocab_size": len(tokenizer), **_DROPOUT.get(kind, {})}
+    ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos")}
     config = transformers.AutoConfig.for_model(kind, **{**sizes, **ids, "initializer_range": 0.3, **settings})
     with torch.random.fork_rng():
         torch.manual_seed(0)
@@ -79,6 +86,10 @@ class Parts:
     dtype: torch.dtype = torch.float32
 
     def model(self, kind, head="ForCausalLM", **settings):
+        return self.tiny(kind, head, **settings)
+
+    def tiny(self, kind, head, **settings):
+        """Also in the sweep, which has no pretrained model of this kind."""
         return copy.deepcopy(_tiny(kind, head, **settings)).to(self.dtype).train()
 
     def tokenizer(self, kind, side="right"):
@@ -174,10 +185,10 @@ def lora(model):
     return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1, init_lora_weights=False))
 
 
-def own_loss(loss):
+def own_loss(loss, base=transformers.Trainer):
     """A Trainer whose `compute_loss` is `loss(logits, labels, inputs, num_items_in_batch)`."""
 
-    class Own(transformers.Trainer):
+    class Own(base):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
             labels = inputs.pop("labels")
             return loss(model(**inputs).logits.float(), labels, inputs, num_items_in_batch)

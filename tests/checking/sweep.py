@@ -9,6 +9,7 @@ import datasets
 import torch
 import transformers
 
+from tests.checking import twins  # noqa: F401
 from tests.checking.setups import FAULTY, SOUND, Parts, checked
 from tests.support import NAMES
 
@@ -36,6 +37,7 @@ def main(*names):
         for dtype in (torch.float32, torch.bfloat16) if name in names or not names else ():
             result = checked(setup(Pretrained(dtype)))
             is_right = {fault.kind for fault in result.faults} == kinds and "It failed" not in str(result.not_run)
+            is_right &= result.ok == (not kinds)
             print(
                 f"{'right' if is_right else 'WRONG'} {name}, {dtype}", *[result] * (not is_right), sep="\n", flush=True
             )

@@ -13,8 +13,8 @@ from transformers import DataCollatorForSeq2Seq, DataCollatorWithFlattening
 
 import hfpad
 from hfpad import HfpadError, HfpadWarning
-from tests.checking import setups
-from tests.checking.setups import FAULTY, SOUND, TEXTS, Parts, checked, table
+from tests.checking import setups, twins
+from tests.checking.setups import FAULTY, SLOW, SOUND, TEXTS, Parts, checked, table
 from tests.support import IS_LOWEST, NAMES
 
 pytestmark = pytest.mark.filterwarnings("ignore:hfpad.check (found|could)")
@@ -23,7 +23,15 @@ NOTES = {"padding_waste", "shared_prefixes", "rows_at_the_limit", "prompt_is_tra
 KINDS = NOTES.union(*(kinds for _, kinds in FAULTY.values()))
 # TRL's losses are slow even on tiny models. `make sweep-check` runs every setup in both precisions.
 OF_TRL = {name for name in SOUND if re.match("sft|dpo", name)}
-IN_OTHER_TESTS = {"sft", "sft_on_replies", "dpo_with_lora"}
+ELSEWHERE = {"sft", "sft_on_replies", "dpo_with_lora", *SLOW}
+IN_16_BITS = {"decoder_fed_its_labels", "bert_without_is_decoder", "class_weights_under_accumulation"}
+IN_16_BITS |= {"block_mask_that_is_causal", "class_weights_in_hfpads_trainer"}
+IN_16_BITS |= {name for name in SOUND if not hasattr(twins, name) and name not in OF_TRL}
+IN_16_BITS |= {
+    name
+    for name, (_, found) in FAULTY.items()
+    if not hasattr(twins, name) and re.search("output|other|acc", str(found))
+}
 
 
 def kinds(findings):
@@ -35,33 +43,37 @@ def evidence(result, kind):
 
 
 def assert_complete(result):
-    """Each kind is found, passed or not run, and no check has crashed."""
-    assert sorted([*kinds(result.faults), *kinds(result.notes), *result.passed, *result.not_run]) == sorted(KINDS)
+    """Each kind is accounted for once, no check has crashed, and each finding shows a row and says what mends it."""
+    findings = [*result.faults, *result.notes]
+    assert sorted([*kinds(findings), *result.passed, *result.not_run, *result.not_applicable]) == sorted(KINDS)
+    for finding in findings:
+        assert re.fullmatch(r"(?i).*\brow.*\n.+", finding.evidence)
+        assert re.fullmatch(r"In stock code: .+\.\nWith hfpad: .+\.", finding.fix)
     assert not [reason for reason in result.not_run.values() if reason.startswith("It failed")]
 
 
 def test_the_setups_cover_every_kind():
-    assert len(KINDS) == 15
+    assert len(KINDS) == 21
 
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [(name, torch.float32) for name in FAULTY]
-    + [(name, torch.bfloat16) for name, (_, found) in FAULTY.items() if re.search("output|other|accum", str(found))],
+    [(name, torch.float32) for name in FAULTY if name not in ELSEWHERE]
+    + [(name, torch.bfloat16) for name in FAULTY if name in IN_16_BITS],
+    ids=str,
 )
 def test_a_faulty_setup_gives_exactly_its_faults(name, dtype):
     setup, expected = FAULTY[name]
     result = checked(setup(Parts(dtype)))
     assert kinds(result.faults) == expected
     assert not result.ok
-    assert all(re.fullmatch(r"In stock code: .+\.\nWith hfpad: .+\.", fault.fix) for fault in result.faults)
     assert_complete(result)
 
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [(name, torch.float32) for name in SOUND if name not in IN_OTHER_TESTS]
-    + [(name, torch.bfloat16) for name in SOUND if name not in OF_TRL],
+    [(name, torch.float32) for name in SOUND if name not in ELSEWHERE]
+    + [(name, torch.bfloat16) for name in SOUND if name in IN_16_BITS],
     ids=str,
 )
 def test_a_sound_setup_gives_no_fault(name, dtype):
@@ -123,7 +135,8 @@ def random_transform(parts):
     [
         *(setups.masked_lm_under_accumulation, setups.stock_masked_stream, setups.hfpad_masked_stream, torch_stream),
         *(setups.stock_lora_under_accumulation, setups.tag_recipe, setups.hfpad_with_labels_in_another_order),
-        *(random_transform, setups.sft, setups.dpo_with_lora),
+        *(random_transform, setups.sft, setups.dpo_with_lora, twins.class_weights_in_hfpads_trainer),
+        twins.grpo_as_it_comes,
     ],
 )
 def test_training_afterwards_is_the_same(setup):
@@ -139,7 +152,10 @@ def test_training_afterwards_is_the_same(setup):
             assert result.ok == (setup.__name__ not in FAULTY)
             assert randomness() == before
         trainer.train()
-        logs = [{key: value for key, value in log.items() if "second" not in key} for log in trainer.state.log_history]
+        logs = [
+            {key: value for key, value in log.items() if not re.search("second|time", key)}
+            for log in trainer.state.log_history
+        ]
         runs.append((trainer.model.state_dict(), logs[:-1]))
     torch.testing.assert_close(runs[0][0], runs[1][0], rtol=0, atol=0)
     assert runs[0][1] == runs[1][1] != []
@@ -327,10 +343,14 @@ def test_what_cannot_run_is_never_passed():
         result = hfpad.check(model, **options)
     assert "It failed with ValueError" in result.not_run["padding_changes_output"]
     assert not result.ok
-    assert "your own loop" in result.not_run["loss_depends_on_accumulation"]
+    assert "your own loop" in result.not_applicable["loss_depends_on_accumulation"]
 
     result = hfpad.check(PARTS.model("bert", "ForSequenceClassification"), dataset=[{"input_ids": [101, 101, 102]}])
     assert "no tokenizer" in result.not_run["double_bos"]
+    assert not result.ok
+    assert re.match(
+        r"hfpad.check found no fault in 1 row \(1 batch\), but could not run 1 check.\n\nNOT CH", str(result)
+    )
 
     result = hfpad.check(model, dataset=[{"input_values": [0.5, 0.1]}] * 4)
     assert (result.passed, result.not_run["double_bos"]) == ([], "The batches have no tensor of input_ids.")
@@ -339,7 +359,7 @@ def test_what_cannot_run_is_never_passed():
 def test_the_time_series_recipe_has_no_tokens_to_check():
     rows = datasets.Dataset.from_dict({"frames": [[[0.5, 0.1]] * steps for steps in (1, 4, 2)], "label": [0, 1, 0]})
     result = hfpad.check(torch.nn.GRU(2, 4), dataset=hfpad.make_loader(rows, hfpad.Policy(), batch_size=2))
-    assert (result.faults, result.not_run.keys()) == ([], KINDS)
+    assert (result.ok, result.faults, result.passed) == (False, [], [])
     assert_complete(result)
 
 
@@ -365,7 +385,7 @@ def test_the_result_shows_itself_and_text_stays_text():
     for text in (str(result), console.file.getvalue()):
         assert re.match(r"hfpad.check found 1 fault .*\n\nFAULT stop_token_not_trained\n", text)
         assert r"<⟦img src=x> [red]\x1b[2J⟧<|endoftext|>" in text
-        assert "Not run: label_names_disagree. The model is no classifier." in text
+        assert "Does not apply: label_names_disagree. The model is no classifier." in text
     assert "&lt;⟦img src=x&gt;" in result._repr_html_()
 
 
