@@ -149,6 +149,15 @@ def ddp_running(model: torch.nn.Module, function: Callable[[], Any]) -> contextl
     return overriding(model, _run_ddp_forward=function)
 
 
+def reshard_fsdp1(module: Any) -> None:
+    """FSDP 1 has no public way to free one module's gathered weights."""
+    from torch.distributed.fsdp._runtime_utils import _reshard
+
+    has_run = module._is_root is not None
+    if has_run and (handle := module._handle) and handle.uses_sharded_strategy and not handle.needs_unshard():
+        _reshard(module, handle, True)
+
+
 def varlen_attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -269,6 +278,20 @@ def switch_to_targets(tokenizer: Any) -> None:
 def attention_of(config: Any) -> Any:
     """The name of a config's attention implementation, which has a public setter only."""
     return getattr(config, "_attn_implementation", None)
+
+
+class SdpaAlias(str):
+    """Another name in the registry of attention functions, which still says yes to `name == "sdpa"`.
+
+    Other code asks that to learn which kernel runs: TRL before it rounds widths for cuDNN, and Gemma 4 before it drops
+    queries. The hash and `!=` stay those of the text. So the registry finds this entry, `set_attn_implementation` can
+    still set "sdpa", and context parallelism, which would replace the attention, still refuses it.
+    """
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return other in ("sdpa", str(self))
 
 
 def force_attention(config: Any, name: str | None) -> None:

@@ -21,6 +21,7 @@ from hfpad.modeling.head.at_targets import head_input
 from hfpad.modeling.head.output_layer import Head, chunks_of, is_hooked
 from hfpad.modeling.head.reading import read_head
 from hfpad.modeling.model_state import input_device, state_of_model
+from hfpad.modeling.pad_token import embedding_rows
 from hfpad.modeling.padding_free.flattening import shares_prefixes
 from hfpad.modeling.padding_free.prefix_sharing import sharing_prefixes
 from hfpad.modeling.probes.probe import ModelProbe
@@ -31,6 +32,7 @@ from hfpad.schema import STANDARD
 from hfpad.tasks.base import Rows
 
 CPU_SHARED_TOKENS = 4096  # A shared prefix is computed again in each batch, so these are larger than padded ones.
+MOST_LOGITS = 2**28  # 1 GB in float32
 # Each trial runs the model a few times, and pays only from about so many tokens: in all, and saved by sharing.
 TOKENS_TO_TRY_HEAD = 256
 TOKENS_TO_TRY_SHARING = 768
@@ -75,6 +77,8 @@ class LogProbs(contextlib.ExitStack):
         """
         ids = rows.input_ids
         head = self._head if len(ids.values) >= TOKENS_TO_TRY_HEAD else None
+        if head is None:  # The model then makes logits for every token of a batch.
+            self._runner.most_tokens = MOST_LOGITS // (embedding_rows(self._model) or 1)
         batches = self._shared_batches(rows) if head and self._should_share(ids) else self._runner.batches(rows)
 
         def run(chosen: Array, layout: BatchLayout, inputs: Inputs) -> None:

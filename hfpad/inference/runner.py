@@ -60,6 +60,9 @@ class Runner:
     Args:
         setup: The tokenizer's setup for this model, from `setup_for`.
         progress: Show a progress bar if the call takes more than a second.
+
+    Attributes:
+        most_tokens: A limit on the default budget, for a call whose outputs are large.
     """
 
     def __init__(
@@ -76,6 +79,7 @@ class Runner:
         self._progress = progress
         self._bar: Any = None
         self._switches: Any = None
+        self.most_tokens = ACCELERATOR_TOKENS
         self._fitting = math.inf  # the most tokens in a batch, once one has run out of memory
         if setup.pad_id >= (embedding_rows(model) or setup.pad_id + 1):
             raise HfpadError(
@@ -118,7 +122,8 @@ class Runner:
         )
         if self._budget is None:
             usual = CPU_TOKENS if self._device.type == "cpu" and not new_tokens else ACCELERATOR_TOKENS
-            budget = replace(budget, max_tokens=max(usual, budget.row_cost(int(lengths.max())) + new_tokens))
+            longest = budget.row_cost(int(lengths.max())) + new_tokens
+            budget = replace(budget, max_tokens=max(min(usual, self.most_tokens), longest))
 
         def plan() -> Ragged:
             batches, schedule = BatchPlanner(lengths, replace(budget, extra_width=new_tokens)).plan()

@@ -42,6 +42,6 @@ class PlannedShapes:
 
     def running(self, shape: Hashable) -> contextlib.AbstractContextManager[None]:
         """Around a batch's forward and backward passes. Gradient checkpointing must find the same kernel in both."""
-        if len(self._shapes) < self._most:
+        if len(self._shapes) < self._most and torch.backends.cuda.cudnn_sdp_enabled():  # as it is not in a trial
             self._shapes.add(shape)
         return contextlib.nullcontext() if shape in self._shapes else without_cudnn()

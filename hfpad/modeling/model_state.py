@@ -16,6 +16,7 @@ import torch
 from hfpad import _compat
 from hfpad.modeling.cudnn import without_cudnn
 from hfpad.modeling.facts.model_facts import unwrap
+from hfpad.modeling.sharding import reshard
 from hfpad.modeling.stand_in import lasting_forward
 from hfpad.modeling.threads import books, lent, turn
 
@@ -139,6 +140,7 @@ def on_trial(model: torch.nn.Module) -> Iterator[Switches]:
             yield switches
         finally:
             model.eval()  # for the calls that are waiting
+            reshard(model)
 
 
 @contextlib.contextmanager

@@ -88,7 +88,8 @@ class StandIn:
         raise NotImplementedError
 
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        return {**dict(zip(self.defaults, args, strict=False)), **kwargs}
+        names = list(self.defaults)  # torch 2.6 cannot compile `zip(..., strict=False)`.
+        return {**{names[place]: args[place] for place in range(min(len(names), len(args)))}, **kwargs}
 
     def _replicate(self) -> Any:
         """`DataParallel` copies a module's attributes, so a replica's `forward` would run the original's weights."""

@@ -42,6 +42,7 @@ from hfpad.training.own_loss import TRIAL_ROWS
 from hfpad.training.ranks import ranks_per_batch
 from hfpad.training.restoring import LIBRARIES, package_of
 from hfpad.training.speech_batches import Speech
+from hfpad.training.split_sequences import collator_for_split
 from hfpad.training.trainer_loss import TrainerLoss
 from hfpad.training.weight_columns import collate_as_weights, collate_with_weights
 
@@ -87,6 +88,7 @@ class Loaders:
         extractor = extractor_for(trainer.model, trainer.processing_class)
         collate = self.speech.collator(collate, extractor) if self.speech else collate
         collate = self.labels.relabel(dataset, collate, is_training=is_training)
+        collate = collator_for_split(trainer, collate, is_training=is_training)
 
         by_length = bool(trainer.max_tokens) or args.train_sampling_strategy == "group_by_length"
         is_stream = not isinstance(dataset, Sized) or isinstance(dataset, torch.utils.data.IterableDataset)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, MutableMapping, Sized
+from collections.abc import Mapping, MutableMapping, Sized
 from typing import Any
 
 import torch
 import transformers
 
 from hfpad._compat import align_special_tokens, overriding
+from hfpad.batches.layout import layout_of
 from hfpad.chat.stopping import add_stop_tokens
 from hfpad.collating.collator import Collator
 from hfpad.encoding.configuring import as_run, probe_tokens
@@ -23,12 +24,14 @@ from hfpad.modeling.pad_token import own_pad_id, set_pad_token
 from hfpad.modeling.padding_free.flattening import flat_forward_of, padding_free_for_training, shares_prefixes
 from hfpad.modeling.probes.causality import looks_ahead
 from hfpad.modeling.probes.padded_rows import probed_facts
+from hfpad.modeling.probes.training_mask import sees_left_padding
 from hfpad.policies import Policy
 from hfpad.tokenizer import as_hfpad_tokenizer
 from hfpad.training.collators import collators_tokenizer, foreign_policy, is_tokenizer
 from hfpad.training.objective import has_own_loss, head_of
 from hfpad.training.other_trainers import share_prefixes_beside
 from hfpad.training.ranks import is_sharded
+from hfpad.training.split_sequences import refuse_flat_rows
 
 
 def runs_flat(trainer: transformers.Trainer) -> bool:
@@ -51,10 +54,11 @@ class Placement:
     """
 
     def __init__(self) -> None:
-        self._tried: set[tuple[torch.device, torch.dtype]] | None = None  # None if the model is not from transformers
+        self._tried: set[tuple[torch.device, torch.dtype]] | None = None  # None if the model is not to be tried
         self._was_renumbered = False
         self._disturbed: ModelFacts | None = None  # The model's facts, if some padding changes its answers.
         self._fixed_width: int | None = None
+        self._sees_left_padding = False  # in training only
 
     @property
     def keeps_width(self) -> bool:
@@ -63,8 +67,11 @@ class Placement:
 
     def adopt(self, trainer: transformers.Trainer, model: torch.nn.Module) -> None:
         """Take a new transformers model."""
-        self._tried = set()
-        is_final = trainer.model_init is None and not is_sharded(trainer)
+        if runs_flat(trainer) or flat_forward_of(model):
+            refuse_flat_rows(trainer)
+        # Ulysses joins the ranks' rows into one, so a trial's rows would not be alone.
+        self._tried = set() if trainer.get_sp_size() == 1 else None
+        is_final = self._tried is not None and trainer.model_init is None and not is_sharded(trainer)
         if is_final and (trainer.place_model_on_device or trainer.is_model_parallel):
             self._try(trainer, model)
         elif (tok := collators_tokenizer(trainer)) is not None:
@@ -87,6 +94,11 @@ class Placement:
 
     def _check_padding(self, trainer: transformers.Trainer, batch: Any) -> None:
         """Refuse a batch whose padding changes an answer. Even hfpad's collator may have made it before the probe."""
+        if self._sees_left_padding and trainer.is_in_train and layout_of(batch).is_real.argmax(1).any():
+            raise HfpadError(
+                "In training this model ignores its attention mask, as those that Unsloth patches do, so tokens would "
+                "attend to the padding before them. Use Padding(side='right'), or set padding_side='right'."
+            )
         if self._disturbed is None or getattr(mask := batch.get("attention_mask"), "ndim", None) != 2:
             return
         is_harmful = padding_problem(self._disturbed, mask, is_fixed=False)
@@ -133,12 +145,13 @@ class Placement:
                 facts = self._probe_for_foreign_collator(trainer, model)
             if is_free or (share is False and shares_prefixes(model)):
                 neftune = bool(trainer.args.neftune_noise_alpha)
-                with root_gathered(model):
-                    padding_free_for_training(model, share, neftune=neftune, own_loss=has_own_loss(trainer))
+                padding_free_for_training(model, share, neftune=neftune, own_loss=has_own_loss(trainer))
                 if share:
                     share_prefixes_beside(trainer)
                 if tok is not None and facts and facts != as_run(facts, model):
                     tok.configure(model)
+            elif facts and facts.is_decoder and facts.is_exact("left") and _may_pad_left(trainer):
+                self._sees_left_padding = sees_left_padding(model)
         sides = ("left", "right") if tok is None else (collator.setup.side,)
         self._disturbed = facts if facts and any(map(facts.minds_padding, sides)) and not is_free else None
         self._tried = {circumstances, *(self._tried or ())}
@@ -179,21 +192,12 @@ class TokenAligner(transformers.TrainerCallback):
             add_stop_tokens(model, stock)
 
 
-@contextlib.contextmanager
-def root_gathered(model: transformers.PreTrainedModel) -> Iterator[None]:
-    """FSDP gathers the embedding and the head in the outermost `forward`. This is for calls that go around it."""
-    if hasattr(type(model), "summon_full_params"):
-        with model.summon_full_params(model, recurse=False, writeback=False):
-            yield
-    elif hasattr(type(model), "unshard"):  # FSDP2
-        with torch.no_grad():
-            model.unshard()
-        try:
-            yield
-        finally:
-            model.reshard()
-    else:
-        yield
+def _may_pad_left(trainer: transformers.Trainer) -> bool:
+    collator = trainer.data_collator
+    if isinstance(collator, Collator):
+        return collator.setup.side == "left"
+    holders = (collator, getattr(collator, "tokenizer", None), trainer.processing_class)
+    return any(getattr(holder, "padding_side", None) == "left" for holder in holders)
 
 
 def _pads_to_longest(collator: Any, dataset: Any) -> bool:

@@ -13,8 +13,8 @@ from hfpad.encoding.configuring import probe_tokens
 from hfpad.modeling.facts.model_facts import unwrap
 from hfpad.modeling.generation.arguments import GenerationOptions
 from hfpad.modeling.generation.continuations import Continuations, MoreInputs
+from hfpad.modeling.sharding import root_gathered
 from hfpad.schema import IGNORE, TOKEN_INPUTS, WEIGHT_COLUMNS
-from hfpad.training.placement import root_gathered
 
 
 def continue_prompts(

@@ -18,6 +18,7 @@ from tests.modeling.families import END, START, WORDS, word_tokenizer
 
 DEVICE = torch.device(os.environ.get("HFPAD_TEST_DEVICE") or ("cuda" if torch.cuda.is_available() else "cpu"))
 LAYERS, WINDOW = 2, 24
+FLOOR = 1e-4 if DEVICE.type == "cpu" else 3e-3  # the error of float32. A GPU convolves it in TF32.
 FREE = hfpad.Policy(padding=hfpad.Padding("free"))
 
 needs_gpu = pytest.mark.skipif(DEVICE.type == "cpu", reason="it means nothing on a CPU")
@@ -69,6 +70,16 @@ def build(kind, precision="float32", **settings):
     for weight in model.parameters() if precision == "bfloat16" else ():  # As in `from_pretrained`, buffers stay.
         weight.data = weight.data.bfloat16()
     return model
+
+
+@cache
+def _tried(kind, precision):
+    return hfpad.padding_free(build(kind, precision), share_prefixes=True)
+
+
+def flat_model(kind, precision="float32"):
+    """A model that went through `padding_free`, and shares prefixes if it can."""
+    return copy.deepcopy(_tried(kind, precision))
 
 
 def autocast(precision):
@@ -138,7 +149,7 @@ def distance(actual, expected):
     return float((actual - expected).norm() / expected.norm())
 
 
-def assert_rounding(actual, exact, rounded, floor=1e-4):
+def assert_rounding(actual, exact, rounded, floor=FLOOR):
     """An answer is no more than three times as far from the `exact` one, in float32, as stock's in its precision."""
     assert distance(actual, exact) <= 3 * distance(rounded, exact) + floor
 
@@ -149,7 +160,7 @@ def assert_as_alone(result, kind, rows, precision="float32", **settings):
         assert_rounding(result.logits, exact.logits, rounded.logits)
     assert_rounding(result.gradient, exact.gradient, rounded.gradient)
     # One number may come out right by luck, and a model may round its own to 16 bits.
-    assert_rounding(result.loss, exact.loss, rounded.loss, 1e-4 if precision == "float32" else 1e-2)
+    assert_rounding(result.loss, exact.loss, rounded.loss, FLOOR if precision == "float32" else 1e-2)
 
 
 class _Gradient(transformers.TrainerCallback):

@@ -21,6 +21,7 @@ from tests.gpu.support import (
     collated,
     distance,
     either_dtype,
+    flat_model,
     labelled,
     needs_kernel,
     run,
@@ -55,8 +56,7 @@ def test_a_padded_batch(side, precision):
 @pytest.mark.parametrize("rows", [ROWS, TREE], ids=["flat", "shared"])
 @pytest.mark.parametrize(("kind", "window"), [("llama", (-1, 0)), ("mistral", (WINDOW - 1, 0))])
 def test_a_decoder(kind, window, rows, precision):
-    model = padding_free(build(kind, precision), share_prefixes=rows is TREE)
-    result, kernels = watched(model, collated(rows))
+    result, kernels = watched(flat_model(kind, precision), collated(rows))
     assert_as_alone(result, kind, rows, precision)
     assert not kernels.plans
     if precision == "float32":
@@ -79,7 +79,7 @@ def test_an_encoder(kind, window, precision):
 
 @either_dtype
 def test_a_hybrid(precision):
-    result, kernels = watched(padding_free(build("lfm2", precision)), collated(ROWS))
+    result, kernels = watched(flat_model("lfm2", precision), collated(ROWS))
     assert_as_alone(result, "lfm2", ROWS, precision)
     assert kernels.names.count(VARLEN) == (precision == "bfloat16")
 
@@ -101,16 +101,15 @@ def test_these_comparisons_would_notice_a_leak_in_bfloat16():
 @needs_kernel
 @pytest.mark.parametrize("precision", ["autocast bfloat16", "autocast float16"])
 def test_autocast_reaches_the_kernel(precision):
-    result, kernels = watched(padding_free(build("llama"), share_prefixes=True), collated(TREE), precision)
+    result, kernels = watched(flat_model("llama"), collated(TREE), precision)
     assert_as_alone(result, "llama", TREE, precision)
     assert kernels.names == [VARLEN] * LAYERS
 
 
 @needs_kernel
-@pytest.mark.parametrize("switch", ["output_router_logits", "output_hidden_states"])
-def test_a_switch_that_attention_ignores_does_not_cost_the_kernel(switch):
+def test_switches_that_attention_ignores_do_not_cost_the_kernel():
     model = padding_free(build("mixtral", "bfloat16", router_aux_loss_coef=0.0))
-    result, kernels = watched(model, collated(ROWS), **{switch: True})
+    result, kernels = watched(model, collated(ROWS), output_router_logits=True, output_hidden_states=True)
     assert_as_alone(result, "mixtral", ROWS, "bfloat16", router_aux_loss_coef=0.0)
     assert kernels.names == [VARLEN] * LAYERS
 
@@ -118,7 +117,9 @@ def test_a_switch_that_attention_ignores_does_not_cost_the_kernel(switch):
 @needs_kernel
 @pytest.mark.parametrize("is_reentrant", [False, True])
 def test_dropout_is_the_kernels_own_and_checkpointing_repeats_it(is_reentrant):
-    model, batch = padding_free(build("llama", "bfloat16", attention_dropout=0.5)).train(), collated(ROWS)
+    model, batch = flat_model("llama", "bfloat16").train(), collated(ROWS)
+    for layer in model.model.layers:
+        layer.self_attn.attention_dropout = 0.5
     torch.manual_seed(0)
     plain, kernels = watched(model, batch)
     assert [(call.name, call.arguments[7]) for call in kernels.calls] == [(VARLEN, 0.5)] * LAYERS
@@ -137,7 +138,7 @@ def test_a_kernel_that_ignores_windows_is_not_given_one(monkeypatch):
         _compat, "varlen_attention", lambda *args, window, **rest: kernel(*args, window=(-1, 0), **rest)
     )
     monkeypatch.setattr(attention, "slides_rightly", varlen.slides_rightly.__wrapped__)
-    result, kernels = watched(padding_free(build("mistral", "bfloat16")), collated(ROWS))
+    result, kernels = watched(flat_model("mistral", "bfloat16"), collated(ROWS))
     assert_as_alone(result, "mistral", ROWS, "bfloat16")
     assert all(len(call.arguments[0]) < 8 for call in kernels.calls if call.name == VARLEN)
 
@@ -153,7 +154,7 @@ def test_attention_in_chunks_is_not_taken_for_a_window(monkeypatch):
 
 @needs_kernel
 def test_a_users_choice_of_kernels_holds():
-    model = padding_free(build("llama", "bfloat16"))
+    model = flat_model("llama", "bfloat16")
     with sdpa_kernel(SDPBackend.MATH):
         result, kernels = watched(model, collated(ROWS))
     assert_as_alone(result, "llama", ROWS, "bfloat16")

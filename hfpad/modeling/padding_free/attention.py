@@ -25,10 +25,9 @@ from hfpad.modeling.model_state import ATTENTION_PREFIX
 from hfpad.modeling.padding_free.segments import Segments, running
 from hfpad.modeling.padding_free.varlen import UNLIMITED, Window, attend_fused, can_replace, has_kernel, slides_rightly
 
-__all__ = ["BASES", "SegmentMasks", "has_kernel"]
-
 BASES = ("sdpa", "eager")
 
+_REGISTRY = transformers.AttentionInterface()  # torch 2.6 cannot compile the making of one.
 _WHOLE_ROW = ("position_ids", "cache_position")  # which models pass along, and only FlashAttention reads
 _NO_SKIP = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}  # To skip, it would read the padding.
 
@@ -83,7 +82,8 @@ class SegmentMasks:
             request |= {"attention_mask": upload(real_cells(lengths, width), device), **_NO_SKIP}
         if not shared[0]:  # The model made its rule for a batch of one row.
             return self._make(**{**request, "mask_function": lambda row, *rest: allows(row * 0, *rest)})
-        firsts, lasts = (upload(each, torch.device(request.get("device", device))) for each in (shared, lengths - 1))
+        device = torch.device(self._request.get("device", device))
+        firsts, lasts = upload(shared, device), upload(lengths - 1, device)
 
         def allows_after_prefix(row: Any, head: Any, query: Any, key: Any) -> Any:
             return allows(row * 0, head, torch.minimum(firsts[row] + query, lasts[row]), key)
@@ -109,7 +109,7 @@ def _attention(
     **options: Any,
 ) -> tuple[torch.Tensor, Any]:
     kind: type = module.__class__
-    attend = _eager_of(kind) if base == "eager" else transformers.AttentionInterface()[base]
+    attend = _eager_of(kind) if base == "eager" else _REGISTRY[base]
     if not isinstance(attention_mask, SegmentMasks):
         return attend(module, query, key, value, attention_mask, *args, **options)
     return _attend_apart(attend, module, (query, key, value), attention_mask, args, options), None

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from hfpad.arrays.convert import to_numpy, upload
 from hfpad.modeling.compiling import passed_over, uncompiled
+from hfpad.modeling.facts.thresholds import Threshold
 from hfpad.modeling.padding_free.segments import Segments, running
 from hfpad.modeling.stand_in import StandIn
 from hfpad.modeling.threads import attribute_set, in_this_thread, lent
@@ -17,6 +19,12 @@ from hfpad.modeling.threads import attribute_set, in_this_thread, lent
 
 class FlatRotary(StandIn):
     """Stands in for a rotary embedding that rescales, so that one long sequence does not rescale its neighbours."""
+
+    _threshold: Threshold | None = None
+
+    def __init__(self, module: torch.nn.Module, threshold: Threshold | None) -> None:
+        super().__init__(module)
+        self._threshold = threshold
 
     @passed_over
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -27,15 +35,24 @@ class FlatRotary(StandIn):
         segments = running.get()
         if segments is None or not segments.rescales:
             return self.original(**given)
-        lengths = segments.tree.lengths
-        positions = given["position_ids"].split(lengths.tolist(), -1)
+        positions, lengths = given["position_ids"], segments.tree.lengths
+        ends = (
+            np.maximum.reduceat(to_numpy(positions).reshape(-1, lengths.sum()).max(0), lengths.cumsum() - lengths) + 1
+        )
+        # Each call waits for the device, so all sequences that are too short to rescale share one.
+        scales = np.where(ends < (self._threshold.tokens if self._threshold else 0), 0, ends).repeat(lengths)
+        order = np.argsort(scales, kind="stable")
+        sizes = np.unique(scales, return_counts=True)[1].tolist()
+        groups = positions.index_select(-1, upload(order, positions.device)).split(sizes, -1)
         # Dynamic NTK keeps the frequencies of its longest input, until a short one comes.
-        self.original(**{**given, "position_ids": torch.zeros_like(positions[0])})
-        parts = {row: self.original(**{**given, "position_ids": positions[row]}) for row in np.argsort(lengths)}
-        outputs = [parts[row] for row in sorted(parts)]
-        if torch.is_tensor(outputs[0]):  # complex numbers, in place of cosines and sines
-            return torch.cat(outputs, 1)
-        return tuple(torch.cat(part, 1) for part in zip(*outputs, strict=True))
+        self.original(**{**given, "position_ids": torch.zeros_like(groups[0])})
+        outputs = [self.original(**{**given, "position_ids": group}) for group in groups]
+
+        def joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+            return torch.cat(list(parts), 1).index_select(1, upload(np.argsort(order), parts[0].device))
+
+        # It gives cosines and sines, or else complex numbers.
+        return joined(outputs) if torch.is_tensor(outputs[0]) else tuple(map(joined, zip(*outputs, strict=True)))
 
 
 @uncompiled

@@ -22,6 +22,7 @@ from hfpad.modeling.facts.structure import forward_parameters, pools, virtual_to
 from hfpad.modeling.model_state import ATTENTION_PREFIX, rescales
 from hfpad.modeling.padding_free.attention import BASES
 from hfpad.modeling.padding_free.embeddings import FlatRotary, noise_by_sequence
+from hfpad.modeling.padding_free.flash import flash_inputs
 from hfpad.modeling.padding_free.flat_ids import FlatIds
 from hfpad.modeling.padding_free.inner_forward import InnerForward, NestedCall, as_padded, nested
 from hfpad.modeling.padding_free.mixers import FlatMixer
@@ -90,8 +91,8 @@ class FlatForward(StandIn):
             self.inner, self._towers = InnerForward(decoder), OnceTower.of(backbone)
         layers = {type(module): module for module in backbone.modules()}.values()
         self._inner_inputs = {name for layer in layers for name in forward_parameters(layer)}
-        self._rotaries = [FlatRotary(module) for module in backbone.modules() if rescales(module)]
         self._facts = ModelFacts.of(model)
+        self._rotaries = [FlatRotary(each, self._facts.threshold) for each in backbone.modules() if rescales(each)]
         self._hooks: list[Any] = []
 
     def attach(self, wrapper: torch.nn.Module) -> None:
@@ -285,9 +286,7 @@ class FlatForward(StandIn):
                 1, len(segments.tree.computed), dtype=torch.long, device=segments.device
             )
         if self.attention not in BASES:  # FlashAttention's calls are the model's own, and take the stock keys.
-            stock = BatchLayout.flat(segments.tree.lengths).model_inputs()
-            for name in stock.keys() & BOUNDARY_KEYS:
-                inputs[name] = stock[name] if isinstance(stock[name], int) else segments.bounds
+            inputs |= flash_inputs(self.attention, segments)
         return inputs
 
     def _positions(self, inputs: Mapping[str, torch.Tensor], tree: PrefixTree) -> torch.Tensor:

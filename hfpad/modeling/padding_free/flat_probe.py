@@ -17,6 +17,7 @@ from hfpad.modeling.padding_free.flat_forward import FlatForward
 from hfpad.modeling.padding_free.flat_ids import FlatIds
 from hfpad.modeling.padding_free.mixers import find_mixers
 from hfpad.modeling.probes.probe import BatchFails, ModelProbe, answer_in
+from hfpad.modeling.sharding import has_shards
 from hfpad.modeling.threads import attribute_set, in_this_thread
 
 T = TypeVar("T")
@@ -137,6 +138,7 @@ class FlatTrial:
 
         NaN cannot test a kernel, which may read a whole tile and multiply what it should not see by zero. A gradient
         can: that of a sequence whose output is not used must be exactly zero, in any precision.
+        A sharded model has only its outputs compared: FSDP and ZeRO-3 would take a backward pass for a step's.
         """
         rows = [*self._rows, self._long_row]
         used, lengths = [*rows[:_SUSPECT], *rows[_SUSPECT + 1 :]], [len(row) for row in rows]
@@ -144,8 +146,11 @@ class FlatTrial:
         def run_flat() -> torch.Tensor:
             return torch.cat([output for number, output in enumerate(self._flat(rows)) if number != _SUSPECT])
 
+        alone = [partial(self._single, row) for row in used]
+        if has_shards(self._probe.model):
+            return self._equal(run_flat().split([len(row) for row in used]), alone)
         outputs, gradient = self._with_gradient(run_flat)
-        gradients, alone = list(gradient.split(lengths)), [partial(self._single, row) for row in used]
+        gradients = list(gradient.split(lengths))
         return (
             not gradients.pop(_SUSPECT).any()
             and self._equal(outputs.split([len(row) for row in used]), alone)

@@ -17,10 +17,12 @@ from hfpad.modeling.facts.backbone import module_under_head
 from hfpad.modeling.facts.model_facts import ModelFacts, unwrap
 from hfpad.modeling.facts.structure import has_activated_lora, virtual_tokens
 from hfpad.modeling.model_state import ATTENTION_PREFIX, input_device, is_half_precision, own_attention, unnoticed
-from hfpad.modeling.padding_free.attention import BASES, has_kernel
+from hfpad.modeling.padding_free.attention import BASES
 from hfpad.modeling.padding_free.flat_forward import FlatForward
 from hfpad.modeling.padding_free.flat_probe import FlatTrial
+from hfpad.modeling.padding_free.varlen import has_kernel
 from hfpad.modeling.probes.probe import BatchFails, ModelProbe
+from hfpad.modeling.sharding import root_gathered
 from hfpad.modeling.threads import turn
 
 M = TypeVar("M", bound=torch.nn.Module)
@@ -49,7 +51,7 @@ def padding_free(model: M, *, enabled: bool = True, share_prefixes: bool = False
     Raises:
         HfpadError: If its answers would change, or if it could not be tried. The model is then as it was.
     """
-    with turn(inner := unwrap(model), alone=True):
+    with turn(inner := unwrap(model), alone=True), root_gathered(model):
         restore = restorer_of(model)
         _undo(inner)
         try:
@@ -141,8 +143,7 @@ def _install(wrapper: torch.nn.Module, share_prefixes: bool) -> str | None:
             fault = f"a flat batch fails in it ({failure})"
         forward.takes_token_types = not fault and trial.allows(trial.can_take_token_types)
         if share_prefixes and not fault:
-            # A mixer's state cannot be gathered as keys are, and FlashAttention's calls are the model's own.
-            may_share = forward.attention in BASES and not forward.mixers and not virtual_tokens(wrapper)
+            may_share = not forward.mixers and not virtual_tokens(wrapper)  # A mixer's state cannot be gathered.
             forward.shares_prefixes = may_share and trial.allows(trial.can_share)
             forward.keeps_padding, forward.shares_items = False, True
         if forward.inner and not fault:
@@ -207,7 +208,8 @@ def _try_mixers(model: PreTrainedModel, forward: FlatForward, trial: FlatTrial, 
 def attach(forward: FlatForward, wrapper: torch.nn.Module) -> None:
     forward.attach(wrapper)
     if forward.attention in BASES:
-        _set_attention(unwrap(wrapper), ATTENTION_PREFIX + forward.attention)
+        name = ATTENTION_PREFIX + forward.attention
+        _set_attention(unwrap(wrapper), _compat.SdpaAlias(name) if forward.attention == "sdpa" else name)
 
 
 def _undo(model: PreTrainedModel) -> None:

@@ -12,7 +12,7 @@ from hfpad import _compat
 from hfpad.batches.layout import BOUNDARY_KEYS, layout_of
 from hfpad.modeling.compiling import passed_over, uncompiled
 from hfpad.modeling.padding_free.attention import SegmentMasks
-from hfpad.modeling.padding_free.segments import Rectangles, Segments
+from hfpad.modeling.padding_free.segments import Rectangles, Segments, running
 from hfpad.modeling.stand_in import StandIn
 
 
@@ -66,12 +66,17 @@ def _may_be_marked(mask: Any) -> bool:
 
 @uncompiled
 def _segments_in(mask: Any) -> Segments | None:
-    """The Segments of a marked mask. They are kept on the tensor, so only the first layer waits for the device."""
+    """The Segments of a marked mask. They are kept on the tensor, for when a checkpointed layer runs again."""
     if "segments" not in vars(mask):
-        begins = _compat.marked_starts(mask).cpu()
-        layout = layout_of({"input_ids": begins, "seq_idx": begins.cumsum(1)})
-        mask.segments = Segments(layout.tree, mask.device) if layout.is_flat else None
+        mask.segments = running.get() or _read_segments(mask)
     return mask.segments
+
+
+def _read_segments(mask: torch.Tensor) -> Segments | None:
+    """From the marks themselves, which waits for the device. Reentrant checkpointing hands a layer a copy."""
+    begins = _compat.marked_starts(mask).cpu()
+    layout = layout_of({"input_ids": begins, "seq_idx": begins.cumsum(1)})
+    return Segments(layout.tree, mask.device) if layout.is_flat else None
 
 
 def _split(value: Any, rectangles: Rectangles, size: int) -> Sequence[Any]:

@@ -19,7 +19,6 @@ from hfpad.modeling.facts.backbone import module_under_head
 from hfpad.modeling.facts.model_facts import unwrap
 from hfpad.modeling.facts.structure import virtual_tokens
 from hfpad.modeling.model_state import state_of_model
-from hfpad.modeling.padding_free.attention import BASES
 from hfpad.modeling.padding_free.flat_forward import FlatForward, asked_to_share
 from hfpad.modeling.padding_free.flat_probe import FlatTrial
 from hfpad.modeling.padding_free.flattening import attach, flat_forward_of, padding_free, restorer_of
@@ -61,7 +60,7 @@ def _sharing_forward(probe: ModelProbe, model: transformers.PreTrainedModel) -> 
                 return own
             with probe.trial():
                 trial = FlatTrial(probe, model, backbone)
-                return own if own.attention in BASES and not own.mixers and trial.allows(trial.can_share) else None
+                return own if not own.mixers and trial.allows(trial.can_share) else None
         restore = restorer_of(model)
         try:
             with variable_set(asked_to_share, backbone):

@@ -62,12 +62,12 @@ def slides_rightly(device: torch.device) -> bool:
     """
     values = torch.eye(8, dtype=torch.float16, device=device)[:, None]
     keys, columns = torch.zeros_like(values), torch.arange(8, device=device)
-    bounds = [torch.tensor([0, size], dtype=torch.int32, device=device) for size in (5, 8)]
+    query_bounds, key_bounds = (torch.tensor([0, size], dtype=torch.int32, device=device) for size in (5, 8))
     distances = columns[3:, None] - columns
 
     def keeps_to(left: int, right: int) -> bool:
-        seen = _compat.varlen_attention(keys[3:], keys, values, *bounds, 5, 8, window=(left, right))[:, 0] > 0
-        return torch.equal(seen, (-right <= distances) & (distances <= left))
+        means = _compat.varlen_attention(keys[3:], keys, values, query_bounds, key_bounds, 5, 8, window=(left, right))
+        return torch.equal(means[:, 0] > 0, (-right <= distances) & (distances <= left))
 
     try:
         return keeps_to(2, 0) and keeps_to(2, 2)

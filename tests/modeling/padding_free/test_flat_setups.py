@@ -40,14 +40,14 @@ def test_a_pooler_reads_the_first_token_of_each_row(kind, head):
     assert_close(padding_free(model)(**inputs(ROWS))[name], expected)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="compiling a padding-free model raises in torch 2.6")
 @pytest.mark.parametrize(("kind", "head", "dynamic"), [("lfm2", "CausalLM", None), ("bert", "", True)])
 def test_the_number_of_compiled_graphs_stops_growing(kind, head, dynamic):
     layers = {"layer_types": ["conv", "full_attention"]} if head else {}
     torch.compiler.reset()
     model, graphs, counts = padding_free(build(kind, head, num_hidden_layers=2, **layers)), [], []
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward, dynamic=dynamic)
-    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+    strict = "fail_on_cache_limit_hit" if torch.__version__ < "2.7" else "fail_on_recompile_limit_hit"
+    with torch._dynamo.config.patch(strict, True):
         for step in range(8):
             rows = examples([5 + 7 * step, *range(3, 6 + step)], WORDS)
             batch = flat(rows) if head else inputs(rows)
