@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -44,11 +44,17 @@ def refuse_options(trainer: transformers.Trainer, reason: str, **options: Any) -
             )
 
 
-def share_prefixes_beside(trainer: transformers.Trainer) -> None:
-    """Make the reference and teacher models share prefixes too. One that cannot runs as it did."""
+def side_models(trainer: transformers.Trainer) -> Iterator[torch.nn.Module]:
+    """Its reference and teacher models, unless they are sharded."""
     for name in () if is_sharded(trainer) else _SIDE_MODELS:
         held = getattr(trainer, name, None)
         for model in held.values() if isinstance(held, Mapping | torch.nn.ModuleDict) else [held]:
             if model is not None and find_model(model) is not None:
-                with contextlib.suppress(HfpadError), trainer.accelerator.autocast():
-                    padding_free(model, share_prefixes=True)
+                yield model
+
+
+def share_prefixes_beside(trainer: transformers.Trainer) -> None:
+    """Make the reference and teacher models share prefixes too. One that cannot runs as it did."""
+    for model in side_models(trainer):
+        with contextlib.suppress(HfpadError), trainer.accelerator.autocast():
+            padding_free(model, share_prefixes=True)

@@ -19,14 +19,18 @@ import transformers
 from hfpad import _compat
 from hfpad.errors import warn
 from hfpad.training.meter import Meter, is_sharing, tokens_of
+from hfpad.training.other_trainers import side_models
+from hfpad.training.trl_head import skipping_prompts
 
 _PLACE = "hfpad_place"
 
 
-def sharing_prompts(trainer: transformers.Trainer, meter: Meter) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def sharing_prompts(trainer: transformers.Trainer, meter: Meter) -> Iterator[None]:
     """Around a `training_step`, if the Trainer generates completions and its model shares prefixes."""
     if not _compat.has_rollouts(trainer) or not is_sharing(trainer):
-        return contextlib.nullcontext()
+        yield
+        return
 
     def prepare(stock: Callable[[Any], Any], prompts: Any) -> Any:
         with _regrouping(trainer) as regrouped:
@@ -37,7 +41,10 @@ def sharing_prompts(trainer: transformers.Trainer, meter: Meter) -> contextlib.A
         meter.add(tokens.tolist())
         return rollouts
 
-    return _compat.preparing_through(trainer, prepare)
+    with contextlib.ExitStack() as stack, _compat.preparing_through(trainer, prepare):
+        for model in (trainer.model, *side_models(trainer)):
+            stack.enter_context(skipping_prompts(model))
+        yield
 
 
 def as_rows(rollouts: Mapping[str, Any]) -> dict[str, torch.Tensor]:
