@@ -49,7 +49,7 @@ def callers(*names: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def undoer(holder: Any) -> Callable[[], Any] | None:
-    """What puts a random generator, a container or a small tensor back as it is now. None for anything else.
+    """What puts a random generator, a container, or a small tensor or array, back as it is now. None for anything else.
 
     This writes into the objects of users and of other libraries. Working on copies would be safer, but a Trainer cannot
     be copied, and a copy of a closure or a function still shares its generator. Only what has changed is written.
@@ -61,6 +61,8 @@ def undoer(holder: Any) -> Callable[[], Any] | None:
         return partial(holder.set_state, holder.get_state())
     if type(holder) is torch.Tensor and not holder.requires_grad and holder.numel() <= 2**24 and not holder.is_meta:
         return partial(_refill_tensor, holder, holder.clone(), None if holder.is_inference() else holder._version)
+    if type(holder) is np.ndarray and holder.flags.writeable and holder.size <= 2**24 and holder.dtype.kind in "biuf":
+        return partial(np.copyto, holder, holder.copy())
     if isinstance(holder, np.random.RandomState):
         return partial(holder.set_state, holder.get_state())
     if isinstance(holder, np.random.Generator):

@@ -6,7 +6,8 @@ gradient is that of the parts, each times its share of those terms:
     targets   9 | 2 2      a mean over targets:  whole = 9/13 first + 4/13 second
     rows      1 | 1 1      a mean over rows:     whole =  1/3 first +  2/3 second
 
-Gradients are compared, and not only losses, since an untrained model has nearly the same loss on every row.
+Gradients are compared, and not only losses, since an untrained model has nearly the same loss on every row. Eight rows
+then do the same, with the extremes of each column on opposite sides: a rare weight, or a label that most rows lack.
 """
 
 from __future__ import annotations
@@ -23,6 +24,8 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from hfpad.arrays.convert import to_numpy
+from hfpad.arrays.ragged import Array
 from hfpad.batches.batch import Batch
 from hfpad.loading.indexed import Collate
 from hfpad.modeling.memory import is_out_of_memory, release_memory
@@ -35,6 +38,7 @@ _FLOOR, _MARGIN = 1e-3, 3  # A fit is exact within the floor, or within so many 
 _NEAR = 0.05  # A loss that is this close, as with a small auxiliary term, is still better weighted than not.
 _WEIGHTS, _LARGEST_WEIGHT = 16, 2**22  # Of the model's last so many weights, the gradient of those up to this size
 _POOL = 32  # examples to choose the rows from
+_SIDES = (3, 5)  # the examples in the parts of the larger batch
 _NOT_WEIGHTS = ("labels", "shift_labels", "position_ids")
 
 
@@ -47,12 +51,14 @@ class Verdict:
         choice: Which of the trial's `counts` it is a mean over.
         is_exact: False if it only comes close to that, or if the trial could not tell.
         reads_weights: False if it is the same whatever the batch's `loss_weight`.
+        divides_itself: See `Objective`.
     """
 
     reduction: Literal["mean", "sum"] | None
     choice: int = 0
     is_exact: bool = True
     reads_weights: bool = True
+    divides_itself: bool = False
 
 
 class LossTrial:
@@ -76,52 +82,58 @@ class LossTrial:
 
     def run(self, rows: Sequence[Any], collate: Collate, splitting: Splitting) -> Verdict:
         """Try the loss on some of these rows. Any error of the whole batch is raised."""
+        larger = _diverse_batch(rows, collate, splitting)
         with shaken(self._weights):
-            try:
-                return self._judge(*_uneven_batch(rows, collate, splitting, self._targets, 3))
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-            release_memory()
-            return self._judge(*_uneven_batch(rows, collate, splitting, self._targets, 2))
+            for second in (larger, None):
+                try:
+                    return self._judge(*_uneven_batch(rows, collate, splitting, self._targets, 3), second)
+                except Exception as error:
+                    if not is_out_of_memory(error):
+                        raise
+                release_memory()
+            return self._judge(*_uneven_batch(rows, collate, splitting, self._targets, 2), None)
 
-    def _judge(self, batch: Batch, parts: Sequence[Batch]) -> Verdict:
+    def _judge(self, batch: Batch, parts: Sequence[Batch], larger: tuple[Batch, list[Batch]] | None) -> Verdict:
         with _Watcher() as watcher:
             whole = self._measure(batch)
+        if larger is not None and not whole.isfinite().all():  # These rows may have none of the loss's terms.
+            return self._judge(*larger, None)
         self.counts = _counts(batch, self._targets, watcher.class_weights)
         with RandomRounding():
             again = self._measure(batch)
         reads_weights = LOSS_WEIGHT not in batch or not torch.equal(whole, self._measure(_reweighted(batch, 3)))
         try:
             split = torch.stack([self._measure(part) for part in parts])
+            errors = self._errors(whole, parts, split)
+            if larger is not None:
+                measured = torch.stack([self._measure(part) for part in larger[1]])
+                errors = np.maximum(errors, self._errors(self._measure(larger[0]), larger[1], measured))
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             return Verdict(None, is_exact=False, reads_weights=reads_weights)  # It needs the other rows.
 
-        # The loss, which comes first, counts as much as all of the gradient.
-        scale = torch.full_like(whole, float(whole[1:].norm()))
-        scale[0] = split[:, 0].abs().nan_to_num().max()
-
-        def distance(other: torch.Tensor) -> float:
-            return float(((other - whole) / scale.clamp(min=1e-30)).norm().nan_to_num(np.inf))
-
-        def fit(count: Count) -> float:
-            sizes = torch.tensor([count(part) for part in parts], dtype=torch.float64)
-            return distance(sizes[sizes > 0] / sizes.sum() @ split[sizes > 0]) if sizes.min() >= 0 else np.inf
-
-        errors = [*map(fit, self.counts), distance(split.sum(0))]
-        choice = next(place for place, error in enumerate(errors) if error <= 1.02 * min(errors) + _FLOOR / 10)
-        tolerance = max(_FLOOR, _MARGIN * distance(again))
+        choice = int(np.argmax(errors <= 1.02 * errors.min() + _FLOOR / 10))
+        tolerance = max(_FLOOR, _MARGIN * _distance(again, whole, split))
         is_guess = choice < len(self.counts) and getattr(self.counts[choice], "func", None) is column_sum
         if errors[choice] > max(tolerance, 0 if is_guess else _NEAR):  # Of many columns, one comes close by chance.
             return Verdict(None, is_exact=False, reads_weights=reads_weights)
-        verdict = Verdict("mean", choice, errors[choice] <= tolerance, reads_weights)
+        verdict = Verdict("mean", choice, bool(errors[choice] <= tolerance), reads_weights)
         if choice == len(self.counts):
             return replace(verdict, reduction="sum", choice=0)
         if self.counts[choice] is count_rows and self._skips_unlabelled(batch, parts, [whole[0], split[1, 0]]):
             return replace(verdict, choice=choice + 1)
         return verdict
+
+    def _errors(self, whole: torch.Tensor, parts: Sequence[Batch], split: torch.Tensor) -> Array:
+        """How far the whole is from the parts' mean under each of the `counts`, and last from their sum."""
+
+        def fit(count: Count) -> float:
+            sizes = torch.tensor([count(part) for part in parts], dtype=torch.float64)
+            mean = sizes[sizes > 0] / sizes.sum() @ split[sizes > 0]
+            return _distance(mean, whole, split) if sizes.min() >= 0 else np.inf
+
+        return np.array([*map(fit, self.counts), _distance(split.sum(0), whole, split)])
 
     def _measure(self, batch: Inputs) -> torch.Tensor:
         """The loss and then its gradient, as one vector."""
@@ -139,6 +151,13 @@ class LossTrial:
         blank["labels"][parts[0].indices] = IGNORE
         loss, (whole, rest) = self._measure(blank)[0], losses
         return bool(loss != whole and abs(loss - rest) < abs(rest) / 10)
+
+
+def _distance(other: torch.Tensor, whole: torch.Tensor, split: torch.Tensor) -> float:
+    """The relative difference of two measurements. The loss, which comes first, counts as much as the gradient."""
+    scale = torch.full_like(whole, float(whole[1:].norm()))
+    scale[0] = split[:, 0].abs().nan_to_num().max()
+    return float(((other - whole) / scale.clamp(min=1e-30)).norm().nan_to_num(np.inf))
 
 
 def _has_token_labels(batch: Inputs) -> bool:
@@ -177,11 +196,35 @@ def _uneven_batch(
         whole, *parts = (_as_batch(collate(some), len(some)) for some in (rows[:size], rows[:1], rows[1:size]))
         return whole, parts
     first, *others = _unlike(pool, replace(targets, column=None, class_weights=None), size)
-    chosen = sorted([first, *others])
+    return _whole_and_parts(pool, [[first], others])
+
+
+def _diverse_batch(rows: Sequence[Any], collate: Collate, splitting: Splitting) -> tuple[Batch, list[Batch]] | None:
+    """A larger batch and its two parts: one has each column's least value, and the other its greatest."""
+    pool = splitting.examples_of(_as_batch(collate(rows), len(rows)))
+    if pool is None or len(pool) <= _SIDES[0]:
+        return None
+    order = np.argsort(pool.lengths, kind="stable")
+    columns = (each for each in pool.batch.values() if torch.is_tensor(each) and each.shape == (len(pool),))
+    wishes = [
+        (side, int(order[find(to_numpy(values.double())[order])]))
+        for values in columns
+        for side, find in enumerate((np.argmin, np.argmax))
+        if values.min() != values.max()
+    ]
+    sides: list[list[int]] = [[], []]
+    for side, example in wishes + [(side, int(example)) for example in order for side in (1, 0)]:
+        if len(sides[side]) < min(_SIDES[side], len(pool) - 1) and example not in sides[0] + sides[1]:
+            sides[side].append(example)
+    return _whole_and_parts(pool, sides)
+
+
+def _whole_and_parts(pool: Examples, groups: Sequence[Sequence[int]]) -> tuple[Batch, list[Batch]]:
+    chosen = sorted(example for group in groups for example in group)
     whole = _as_batch(_reweighted(pool.split([chosen])[0], 2, every=True), len(chosen))
-    examples = splitting.examples_of(whole)
+    examples = pool.splitting.examples_of(whole)
     assert examples is not None
-    return whole, examples.split([[chosen.index(first)], [*map(chosen.index, others)]])
+    return whole, examples.split([[*map(chosen.index, group)] for group in groups])
 
 
 def _unlike(pool: Examples, targets: Targets, size: int) -> list[int]:
@@ -218,9 +261,10 @@ def _reweighted(batch: Batch, factor: float, *, every: bool = False) -> Batch:
     other = batch.copy()
     for name, values in batch.items():
         is_float = torch.is_tensor(values) and values.is_floating_point() and values.ndim in (1, 2)
-        if name == LOSS_WEIGHT or (every and is_float and "weight" in name):
+        is_weight = name == LOSS_WEIGHT or (every and is_float and "weight" in name)
+        if is_weight or (every and is_float and values.ndim == 1 and name != "labels"):
             ramp = torch.linspace(1, factor, values.numel(), device=values.device).view(values.shape) ** 2
-            other[name] = (values + (values.sum() == 0)) * ramp
+            other[name] = (values + (values == 0)) / ramp  # A probability stays one.
     return other
 
 

@@ -57,6 +57,7 @@ class Objective:
         is_left_to_stock: Whether the Trainer's own count and scaling apply. They must where ranks split a sequence, or
             share the batch of a counted loss.
         needs_count: Whether a mean must be given its own batch's `num_items_in_batch`, and not None.
+        divides_itself: Whether the loss divides by `gradient_accumulation_steps`, which it must then be told is 1.
         caution: Why the loss may depend on the split after all. Its batches are then never split further.
     """
 
@@ -66,6 +67,7 @@ class Objective:
     counts_all_ranks: bool = True
     is_left_to_stock: bool = False
     needs_count: bool = False
+    divides_itself: bool = False
     caution: str = ""
 
     @classmethod

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,23 +16,26 @@ from hfpad.modeling.padding_free.flattening import padding_free
 from hfpad.training.objective import has_own_loss, is_overridden
 from hfpad.training.ranks import is_sharded
 
-# What a `training_step` calls if the batch's loss is still `compute_loss`'s.
-_USUAL_CALLS = {"super", "training_step", "compute_loss"}
 _SIDE_MODELS = ("ref_model", "teacher_model", "teacher_models")
 
 
 def why_left_alone(trainer: transformers.Trainer, bases: Sequence[type]) -> str | None:
     """Why a Trainer's own loader and weighting must stay, if they must. `bases` come after the mixin."""
-    if is_overridden(bases, "get_train_dataloader") and has_own_loss(trainer):
-        return "makes its own batches, and its loss depends on which rows are in one"
-    steps = (vars(kind)["training_step"] for kind in bases if is_overridden([kind], "training_step"))
-    if any(_USUAL_CALLS.isdisjoint(step.__code__.co_names) for step in steps if hasattr(step, "__code__")):
+    if _is_replaced(bases, "get_train_dataloader") and has_own_loss(trainer):
+        return "makes its own batches, on which its loss may depend"
+    if _is_replaced(bases, "training_step", "compute_loss"):
         return "computes its loss inside its own training_step"
     if getattr(trainer, "calculate_KL", False):  # TRL's KTO
         return "estimates its KL term from the neighbours that each row has in fixed batches, so it needs its order"
     if getattr(trainer, "generate_during_eval", False):
         return "reads its dataset through the stock loader under generate_during_eval"
     return None
+
+
+def _is_replaced(bases: Sequence[type], method: str, *calls: str) -> bool:
+    """Whether a class overrides a method with one that calls neither its parent's nor any of these."""
+    overrides = (inspect.unwrap(vars(kind)[method]) for kind in bases if is_overridden([kind], method))
+    return any({method, *calls}.isdisjoint(each.__code__.co_names) for each in overrides if hasattr(each, "__code__"))
 
 
 def refuse_options(trainer: transformers.Trainer, reason: str, **options: Any) -> None:

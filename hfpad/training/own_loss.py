@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any, Literal
 
@@ -16,6 +18,7 @@ from accelerate.utils import extract_model_from_parallel, gather_object, is_peft
 
 from hfpad import _compat
 from hfpad.errors import HfpadError
+from hfpad.loading.gather import is_stored
 from hfpad.loading.indexed import Collate
 from hfpad.loading.loader import Loader
 from hfpad.modeling.facts.model_facts import find_model
@@ -24,7 +27,7 @@ from hfpad.schema import LOSS_WEIGHT, Schema
 from hfpad.training.loss_trial import LossTrial, Verdict
 from hfpad.training.objective import Objective, has_own_loss
 from hfpad.training.ranks import is_sharded, ranks_per_batch
-from hfpad.training.restoring import keeper_of
+from hfpad.training.restoring import undoing_writes
 from hfpad.training.split_examples import Splitting
 from hfpad.training.terms import Count, Inputs, count_examples, count_one, count_rows
 from hfpad.training.weighted_loss import UnusableWeights, WeightedLoss
@@ -96,6 +99,7 @@ class OwnLoss:
         if isinstance(verdict, str):
             caution = f"hfpad could not try what this loss is a mean over ({verdict}), and takes it to be the targets."
             return replace(declared, caution=f"{caution} Say which it is with loss_unit='token', 'row' or 'example'.")
+        declared = replace(declared, divides_itself=verdict.divides_itself)
         caution = "" if verdict.is_exact else _NEARLY if verdict.reduction else _INEXACT
         if declared.reduction == "counted" and verdict.reduction != "mean":
             return replace(declared, caution=caution)
@@ -107,6 +111,7 @@ class OwnLoss:
 
     def _verdict(self, rows: Sequence[Any], collate: Collate, needs_count: bool) -> tuple[Verdict, list[Count]]:
         trainer, is_weighted = self.trainer, False
+        tried: list[Inputs] = []
         is_whole = not is_sharded(trainer) and ranks_per_batch(trainer) == 1
         weights = [each for each in trainer.model.parameters() if each.requires_grad and is_whole]
         count = torch.tensor(100.0, device=trainer.args.device) if needs_count else None
@@ -114,14 +119,15 @@ class OwnLoss:
         def loss(batch: Inputs) -> torch.Tensor:
             nonlocal is_weighted
             calls = self.weighted.calls
-            try:
-                return self.compute(batch, count)
-            finally:
+            with writes_undone(), _second_passes_differing(trainer.model):
+                result = self.compute(batch, count)
                 is_weighted |= self.weighted.calls > calls
-                restore()
+            tried.append(batch)
+            return result
 
-        with _untraced(trainer) as restore:
+        with _untraced(trainer) as writes_undone:
             verdict = (trial := LossTrial(loss, self.weighted.targets, weights)).run(rows, collate, self.splitting)
+            verdict = replace(verdict, divides_itself=_divides_itself(trainer, partial(loss, tried[0])))
         has_classes = self.weighted.targets.class_weights is not None
         if not verdict.reads_weights or (has_classes and not is_weighted):
             name = "class_weights" if verdict.reads_weights else f"the column {LOSS_WEIGHT!r}"
@@ -132,13 +138,42 @@ class OwnLoss:
         return verdict, trial.counts
 
 
+@torch.no_grad()
+def _divides_itself(trainer: transformers.Trainer, loss: Callable[[], torch.Tensor]) -> bool:
+    """Whether a loss divides by `gradient_accumulation_steps`, as scripts do where the stock Trainer does not."""
+    if (steps := trainer.args.gradient_accumulation_steps) == 1:
+        return False
+    divided = float(loss().mean())
+    with _compat.overriding(trainer.args, gradient_accumulation_steps=1):
+        return divided != 0 and math.isclose(divided * steps, float(loss().mean()), rel_tol=0.1)
+
+
+@contextlib.contextmanager
+def _second_passes_differing(model: torch.nn.Module) -> Iterator[None]:
+    """Stand in for dropout where ids run twice, as under R-Drop, whose term for the difference would be 0.
+
+    Every token's embedding is scaled alike, so the difference does not depend on the split.
+    """
+    seen: list[torch.Tensor] = []
+
+    def disturb(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
+        repeats = sum(torch.equal(each, ids) for ids in inputs[:1] for each in seen)
+        seen.extend(inputs[:1])
+        return output * torch.linspace(0.7, 1.3, output.shape[-1]).to(output) ** repeats
+
+    with contextlib.ExitStack() as hooks:
+        if (inner := find_model(model)) is not None and inner.main_input_name == "input_ids":
+            hooks.enter_context(inner.get_input_embeddings().register_forward_hook(disturb))
+        yield
+
+
 def _takes_count(objective: Objective) -> bool:
     return objective.reduction == "counted" or objective.needs_count
 
 
 @contextlib.contextmanager
-def _untraced(trainer: transformers.Trainer) -> Iterator[Callable[[], None]]:
-    """The model in training mode but without dropout, and no logs. Yields what puts the Trainer's state back."""
+def _untraced(trainer: transformers.Trainer) -> Iterator[Callable[[], contextlib.AbstractContextManager[None]]]:
+    """The model in training mode but without dropout, and no logs. Yields what undoes the writes of one call."""
     model = trainer.model
     tops = {model, find_model(model) or model}
     functions = [vars(kind).get("compute_loss") for kind in type(trainer).__mro__]
@@ -150,7 +185,7 @@ def _untraced(trainer: transformers.Trainer) -> Iterator[Callable[[], None]]:
                 module.training = True
             for each, _ in gradients:  # A loss may call `backward` itself.
                 each.grad = None
-            yield keeper_of(trainer, *functions)
+            yield undoing_writes(trainer, *functions)
         finally:
             for each, gradient in gradients:
                 each.grad = gradient
@@ -167,4 +202,13 @@ def _sample_of(loader: Any) -> tuple[Sequence[Any], Collate]:
     if not hasattr(dataset, "__len__") or isinstance(dataset, torch.utils.data.IterableDataset):
         raise HfpadError("its stream may not be read twice")
     places = np.random.default_rng(0).choice(len(dataset), min(len(dataset), TRIAL_ROWS), replace=False)
-    return [dataset[place] for place in sorted(places.tolist())], collate
+    return [dataset[place] for place in sorted({*places.tolist(), *_extremes(dataset)})], collate
+
+
+def _extremes(dataset: Any) -> Iterator[int]:
+    """The rows with the least and the greatest value of each column of numbers, such as a rare weight or label."""
+    for name in dataset.column_names if is_stored(dataset) else ():
+        dtype = getattr(dataset.features[name], "dtype", "")
+        if dtype.startswith(("int", "uint", "float", "bool")) and name not in ("length", "example_index"):
+            values = dataset.with_format("numpy")[name][:]
+            yield from (int(values.argmin()), int(values.argmax()))

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 import datasets
+import numpy as np
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 
 from hfpad import _compat
 from hfpad.encoding.vocabulary import Vocabulary
@@ -21,6 +24,7 @@ from hfpad.ledger import Tally
 LIBRARIES = frozenset({"accelerate", "datasets", "hfpad", "peft", "torch", "transformers", "trl"})
 """Code from any other package is taken to be the user's."""
 
+_IN_PLACE = re.compile(r".*[^_]_|__(setitem|i(add|sub|mul|truediv|mod))__")
 _DEPTH, _BREADTH = 10, 300  # The items of a longer container are data, and are not looked into.
 _LEFT_ALONE = (
     *(type, types.ModuleType, torch.nn.Module, torch.Tensor, torch.optim.Optimizer),
@@ -37,6 +41,78 @@ def keeper_of(*roots: Any) -> Callable[[], None]:
             undo()
 
     return restore
+
+
+def undoing_writes(*roots: Any) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """What makes a context that does what `keeper_of` describes, and also puts back the modules that these hold.
+
+    A loss may update a teacher, a queue or a counter. Their tensors can be large, so only those it writes are copied.
+    """
+    tops = [each for each in reachable(*roots) if isinstance(each, torch.nn.Module)]
+    modules = {module for top in tops for module in top.modules()}
+    own = [module for module in modules if module in tops or package_of(type(module)) not in LIBRARIES]
+    restorers = [keeper_of(*roots), *map(_keeper_of_settings, own)]
+    tensors = [each for module in modules for each in (*module.parameters(False), *module.buffers(False))]
+    held = [(each, each.data) for each in tensors if _is_plain(each)]
+
+    @contextlib.contextmanager
+    def undone() -> Iterator[None]:
+        try:
+            with (writes := _CopyOnWrite([data for _, data in held])):
+                yield
+        finally:
+            writes.undo()
+            for each, data in held:
+                if each.data_ptr() != data.data_ptr() and each.device == data.device and each.shape == data.shape:
+                    each.data = data
+            for restore in restorers:
+                restore()
+
+    return undone
+
+
+def _keeper_of_settings(module: torch.nn.Module) -> Callable[[], None]:
+    """What puts back a module's buffers, and its public attributes that are numbers, arrays or lists."""
+
+    def settings() -> dict[str, Any]:
+        kinds = (int, float, list, np.ndarray, torch.Tensor)
+        return {name: each for name, each in vars(module).items() if isinstance(each, kinds) and name[0] != "_"}
+
+    kept = settings()
+    undoers = [undo for each in (*kept.values(), _compat.buffers(module)) if (undo := _compat.undoer(each))]
+
+    def restore() -> None:
+        for name in settings().keys() - kept.keys():
+            del vars(module)[name]
+        vars(module).update(kept)
+        for undo in undoers:
+            undo()
+
+    return restore
+
+
+def _is_plain(tensor: Any) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
+
+
+class _CopyOnWrite(TorchFunctionMode):
+    """Copies any of these tensors to the host before the first operation that changes it in place."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self._watched = {each.untyped_storage().data_ptr(): each for each in tensors if each.numel()}
+        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and _IN_PLACE.fullmatch(getattr(function, "__name__", "")):
+            for target in filter(_is_plain, _compat.tree_leaves(args[0])):
+                if (tensor := self._watched.pop(target.untyped_storage().data_ptr(), None)) is not None:
+                    self._copies.append((tensor, tensor.to("cpu", copy=True)))
+        return function(*args, **kwargs or {})
+
+    def undo(self) -> None:
+        for tensor, values in self._copies:
+            tensor.copy_(values)
 
 
 @contextlib.contextmanager

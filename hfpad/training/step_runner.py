@@ -150,16 +150,18 @@ class StepRunner:
         self, stock: Callable[..., torch.Tensor], model: torch.nn.Module, objective: Objective, count: Any, part: Any
     ) -> torch.Tensor:
         trainer, compute_loss, weight = self._trainer, self._trainer.compute_loss, objective.weight(part)
-        flags = _compat.not_dividing() if objective.applies_shares else {}
-        if objective.needs_count:
-            count, flags = objective.count_alone(weight, trainer.args.device), flags | _compat.accumulating(1)
+        flags = _compat.not_dividing() | _compat.accumulating(1) if objective.applies_shares else {}
+        count = objective.count_alone(weight, trainer.args.device) if objective.needs_count else count
+        settings = {"gradient_accumulation_steps": 1} if objective.divides_itself else {}
 
         def weighted_loss(*args: Any, **kwargs: Any) -> torch.Tensor:
-            loss = objective.of_replicas(compute_loss(*args, **kwargs), part, trainer.args.n_gpu)
+            with overriding(trainer.args, **settings):
+                loss = objective.of_replicas(compute_loss(*args, **kwargs), part, trainer.args.n_gpu)
             return objective.for_backward(loss, weight, self._total)
 
         running = self._running(part, has_own_count=objective.needs_count, is_loss_only=True, is_training=True)
-        with running, overriding(trainer, compute_loss=weighted_loss, **flags):
+        is_void = not weight and not objective.is_left_to_stock
+        with running, overriding(trainer, compute_loss=weighted_loss, **flags), _adding_zeros(model, is_void):
             return stock(model, part, _for_replicas(count, trainer))
 
     @contextlib.contextmanager
@@ -232,6 +234,16 @@ class StepRunner:
                 stack.enter_context(overriding(trainer.args, average_tokens_across_devices=False))
             with uneven_gathering(trainer.accelerator):
                 yield
+
+
+@contextlib.contextmanager
+def _adding_zeros(model: torch.nn.Module, is_void: bool) -> Iterator[None]:
+    """A part with no terms runs so that no rank waits for it. Its mean may be 0 / 0, whose gradient must not count."""
+    with contextlib.ExitStack() as hooks:
+        for each in model.parameters() if is_void else ():
+            if each.requires_grad:
+                hooks.enter_context(each.register_hook(torch.zeros_like))
+        yield
 
 
 def _for_replicas(count: Any, trainer: transformers.Trainer) -> Any:

@@ -188,8 +188,7 @@ class TrainerMixin(_Trainer):
         is_latest = resume_from_checkpoint is True
         self._resumed_from = get_last_checkpoint(self.args.output_dir) if is_latest else resume_from_checkpoint or None
         self._meter = Meter()
-        if not self._left_alone:
-            self._steps.begin_run(is_nested=False)
+        self._begin_run(is_nested=False)
         is_kept = self.model_init is None  # Otherwise the model is replaced, and between Optuna's trials it is None.
         if self.args.world_size > 1 and is_kept and self.model_wrapped is self.model and not is_sharded(self):
             # Evaluating marks a model as prepared. It would not be wrapped in DDP, and ranks would share no gradients.
@@ -234,6 +233,18 @@ class TrainerMixin(_Trainer):
     def _track_num_input_tokens(self, inputs: Any) -> None:
         super()._track_num_input_tokens(countable(inputs, self.args.include_num_input_tokens_seen))
 
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        self._begin_run(is_nested=self.is_in_train)
+        return super().evaluate(*args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        self._begin_run(is_nested=self.is_in_train)
+        return super().predict(*args, **kwargs)
+
+    def _begin_run(self, *, is_nested: bool) -> None:
+        if not self._left_alone:
+            self._steps.begin_run(is_nested=is_nested)
+
     def evaluation_loop(
         self,
         dataloader: Any,
@@ -247,7 +258,6 @@ class TrainerMixin(_Trainer):
         if self._left_alone:
             with self._meter.paused():
                 return loop()
-        self._steps.begin_run(is_nested=self.is_in_train)
         step = partial(self._steps.predict, dataloader, self.prediction_step)
         with by_example(self, dataloader, description), overriding(self, prediction_step=step), self._meter.paused():
             return self._in_order(loop, dataloader, metric_key_prefix) if isinstance(dataloader, Loader) else loop()

@@ -245,8 +245,21 @@ def test_sentence_transformers_keeps_its_sampler_and_its_gradient(tmp_path):
     assert all(len(batch["anchor_input_ids"].unique(dim=0)) == 4 for batch in ours.get_train_dataloader())
     assert_close(change(ours), change(theirs))
     assert_close(ours.evaluate()["eval_loss"], theirs.evaluate()["eval_loss"])
-    with pytest.raises(HfpadError, match=r"max_tokens cannot be used.*which rows are in one"):
+    with pytest.raises(HfpadError, match=r"max_tokens cannot be used.*its own batches"):
         trainer_of(mixed(library.SentenceTransformerTrainer), max_tokens=64)
+
+
+@needs_trl
+def test_a_loader_that_only_hands_on_its_parents_is_not_its_own(tmp_path):
+    def passing_on(kind):
+        class Logged(kind):
+            def get_train_dataloader(self):
+                return super().get_train_dataloader()
+
+        return mixed(Logged)
+
+    expected = change(trl_trainer("GKD", tmp_path, settings=WHOLE))
+    assert_close(change(trl_trainer("GKD", tmp_path, passing_on, global_batch_size=6)), expected)
 
 
 def test_a_base_class_keeps_its_own_loader(tmp_path):

@@ -1,5 +1,8 @@
 """A loss of the user's gives the gradient of the whole step, however that is split."""
 
+import operator
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -153,6 +156,94 @@ def test_the_trial_leaves_no_trace(tmp_path):
     assert torch.equal(results[0][0], results[1][0])
     assert results[0][1:] == results[1][1:]
     assert results[0][1] == 4
+
+
+def test_the_trial_puts_back_the_modules_and_arrays_that_a_loss_updates(tmp_path):
+    class Stateful(hfpad.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            for mean, weight in zip(self.teacher.parameters(), model.parameters(), strict=True):
+                mean.data.mul_(0.5).add_(weight.data)
+            self.teacher.classifier.bias.data = self.teacher.classifier.bias.data + 1
+            self.queue.running_mean += 1
+            self.counts += 1
+            model.calls = getattr(model, "calls", 0) + 1
+            return model(**inputs).loss
+
+    states = []
+    for unit in (None, "token"):
+        model, tokenizer, data = job("tagging")
+        trainer = Stateful(model, arguments(tmp_path), None, data, processing_class=tokenizer, loss_unit=unit)
+        trainer.teacher, trainer.queue, trainer.counts = job("tagging")[0], torch.nn.BatchNorm1d(1), np.zeros(1)
+        trainer.train()
+        assert (trainer.queue.running_mean.item(), trainer.counts.item(), model.calls) == (2, 2, 2)
+        states.append(weights(trainer.teacher))
+    assert torch.equal(*states)
+
+
+def classifying(formula, folder, column=None, values=None, **overrides):
+    """A Trainer whose loss is `formula(trainer, model, inputs, each row's loss, the column)`, for one step in parts."""
+
+    class Own(hfpad.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            labels, extra = inputs.pop("labels"), inputs.pop(column, None)
+            return formula(
+                self, model, inputs, F.cross_entropy(model(**inputs).logits, labels, reduction="none"), extra
+            )
+
+    model, tokenizer, data = job("classification", 40, **overrides)
+    args = arguments(folder, gradient_accumulation_steps=20, per_device_train_batch_size=2, remove_unused_columns=False)
+    return Own(model, args, None, data.add_column(column, values) if column else data, processing_class=tokenizer)
+
+
+def after_weighting(values):
+    model, _, data = job("classification", 40)
+    losses = [model(torch.tensor([row["input_ids"]]), labels=torch.tensor([row["labels"]])).loss for row in data]
+    loss = sum(each * weight for each, weight in zip(losses, values, strict=True)) / sum(values)
+    return weights(model) - torch.cat([each.flatten() for each in torch.autograd.grad(loss, model.parameters())])
+
+
+@pytest.mark.parametrize("column", ["w", "loss_weight"])
+@pytest.mark.parametrize(
+    "values", [[1] * 29 + [9] + [1] * 10, [1.0] * 7 + [9.0] + [1.0] * 32, [0.0, 0.0, 0.0, 2.0, 0.0, 0.0, 0.0, 1.0] * 5]
+)
+def test_weights_that_are_nearly_all_equal_or_zero(column, values, tmp_path):
+    trainer = classifying(lambda t, m, i, losses, w: (losses * w).sum() / w.sum(), tmp_path, column, values)
+    trainer.train()
+    assert_close(weights(trainer.model), after_weighting(values))
+
+
+@pytest.mark.parametrize("name", ["args.gradient_accumulation_steps", "current_gradient_accumulation_steps"])
+def test_a_loss_that_divides_by_the_accumulation_itself(name, tmp_path):
+    trainer = classifying(lambda trainer, m, i, losses, _: losses.mean() / operator.attrgetter(name)(trainer), tmp_path)
+    trainer.train()
+    assert_close(weights(trainer.model), after_weighting([1] * 40))
+
+
+def second_task(trainer, model, inputs, losses, others):
+    return losses.mean() + losses[others != -100].square().sum() / (others != -100).sum().clamp(min=1)
+
+
+def hardest(trainer, model, inputs, losses, _):
+    return losses.topk(min(4, len(losses))).values.mean()
+
+
+def r_drop(trainer, model, inputs, losses, _):
+    first, second = (model(**inputs).logits for _ in range(2))
+    return losses.mean() + (first - second).square().sum()
+
+
+@pytest.mark.parametrize(
+    ("formula", "values"),
+    [
+        (second_task, [-100] * 38 + [1, 1]),
+        (second_task, [1] * 38 + [-100] * 2),
+        (hardest, [0] * 40),
+        (r_drop, [0] * 40),
+    ],
+)
+def test_a_dependence_on_the_split_that_three_rows_need_not_show(formula, values, tmp_path):
+    with pytest.warns(HfpadWarning, match="depends on the batch size"):
+        classifying(formula, tmp_path, "others", values, hidden_dropout_prob=0.1).train()
 
 
 def test_loss_unit_says_it_outright(tmp_path):
