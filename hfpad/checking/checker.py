@@ -43,7 +43,6 @@ _OF_ROWS: tuple[Check, ...] = (
     target_checks.stop_token_not_trained,
     target_checks.padding_is_trained,
     target_checks.labels_shifted_twice,
-    label_checks.labels_overwritten,
     label_checks.wrong_turns_trained,
     label_checks.pair_is_identical,
     media_checks.placeholders_are_trained,
@@ -52,6 +51,7 @@ _OF_ROWS: tuple[Check, ...] = (
 _OF_OUTPUTS: tuple[Check, ...] = (
     media_checks.image_is_lost,
     leak_checks.model_sees_its_targets,
+    label_checks.labels_overwritten,
     output_checks.padding_changes_output,
     output_checks.examples_see_each_other,
     trainer_checks.loss_depends_on_accumulation,
@@ -65,6 +65,7 @@ _NOTES: tuple[Check, ...] = (
 _ALL = (*_OF_ROWS, *_OF_OUTPUTS, *_NOTES)
 # A fault that others would cause too, and that is reported only once they are mended.
 _FOLLOWS_FROM: dict[Check, tuple[Check, ...]] = {
+    label_checks.labels_overwritten: (target_checks.labels_shifted_twice, leak_checks.model_sees_its_targets),
     output_checks.padding_changes_output: (media_checks.image_is_lost,),
     trainer_checks.loss_depends_on_accumulation: (
         output_checks.padding_changes_output,

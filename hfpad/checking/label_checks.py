@@ -119,9 +119,6 @@ def _find(whole: Array, part: Array, likely: int) -> int | None:
 
 
 def _has_other_words(subject: Subject, example: Example, own: Array) -> bool:
-    """A loss of the user's own may train on soft targets, so there only what is trained at all counts."""
-    if subject.has_own_loss:
-        return False
     if not subject.has_decoder:
         return bool(((own != example.labels) & (own != IGNORE) & (example.labels != IGNORE))[1:].any())
     first, second = (each[(each != IGNORE) & (each != subject.special.pad)] for each in (own, subject.targets(example)))

@@ -78,6 +78,20 @@ def read_lines(rows: Sequence[Mapping[str, Any]], special: SpecialIds, *, has_de
     return lines if special.pad is None else _with_unmasked_padding(lines, special.pad, special.pad_is_text)
 
 
+def with_padding_of_rows(lines: list[Line], rows: Sequence[Any]) -> list[Line]:
+    """What fills the dataset's rows up to one length is padding too, whatever its ids, though no mask hides it."""
+    if len(lines) != len(rows) or not all(line.is_real.all() and not line.cuts for line in lines):
+        return lines
+    stored: list[Any] = [row.get("input_ids", ()) if isinstance(row, Mapping) else () for row in rows]
+    if not all(len(ids) and not is_sequence(ids[0]) for ids in stored) or len({*map(len, stored)}) < 2:
+        return lines
+    if not all(np.array_equal(line.ids[: len(ids)], to_numpy(ids)) for line, ids in zip(lines, stored, strict=True)):
+        return lines
+    added = len(lines[0].ids) - max(map(len, stored)) == 1  # to every row, as an EOS is
+    columns = np.arange(len(lines[0].ids))
+    return [replace(line, is_real=columns < len(ids) + added) for line, ids in zip(lines, stored, strict=True)]
+
+
 def _choices(row: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     ids = row["input_ids"]
     if not len(ids) or not is_sequence(ids[0]):
@@ -130,4 +144,4 @@ def _with_unmasked_padding(lines: list[Line], pad_id: int, pad_is_text: bool) ->
             is_real[span.stop - max(after - kept, 0) : span.stop] = False
             longest = max(longest, before, after)
         marked.append(replace(line, is_real=is_real))
-    return marked if longest > 2 * pad_is_text else lines
+    return marked if longest > 2 * pad_is_text and any(line.spans for line in marked) else lines

@@ -68,7 +68,8 @@ def image_is_lost(subject: Subject) -> Problem | None:
     if example.row is not None and rows and _images_in(rows[example.row]):
         inputs, other = inputs_of_rows(subject, drawn.given), inputs_of_rows(subject, rows)
     else:
-        other = inputs | {name: 1 - each for name, each in media_in(inputs).items() if each.is_floating_point()}
+        # Zeros stay, since a model may know padding by them.
+        other = inputs | {name: -each for name, each in media_in(inputs).items() if each.is_floating_point()}
     labels = example.line.token_labels
     columns = np.flatnonzero(labels != IGNORE) if len(labels) else np.arange(len(example.line.ids))
     if not subject.has_decoder:
@@ -81,7 +82,7 @@ def image_is_lost(subject: Subject) -> Problem | None:
             return None
     return Problem(
         f"When the image or clip of {example.name} is changed, the predictions of its targets stay as they are. It "
-        "reaches another row or none, its placeholders are missing or masked, or it comes after the targets:",
+        "reaches another row or none, comes after the targets, has no placeholders, or meets weights of zero:",
         "give the processor each row's own images in the rows' order, with a placeholder for each before the reply, "
         "and do not cut or mask those.",
         f"{_PROCESSOR} keep each image with its row.",

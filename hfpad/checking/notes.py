@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hfpad.arrays.ragged import Array, Ragged
+from hfpad.arrays.ragged import Ragged
 from hfpad.checking.drawing import media_in
 from hfpad.checking.findings import NotApplicable, Problem, share
 from hfpad.checking.label_checks import count_trained, read_chats
@@ -18,7 +18,7 @@ from hfpad.errors import count
 from hfpad.modeling.facts.model_facts import find_model
 from hfpad.modeling.padding_free.flattening import is_padding_free, shares_prefixes
 from hfpad.modeling.padding_free.mixers import find_mixers
-from hfpad.planning.prefix_trees import count_computed
+from hfpad.planning.prefix_trees import count_computed, with_items_apart
 
 _WORTH_SAVING = 0.15  # of a batch's tokens
 _CUT_ROWS = 0.02
@@ -61,8 +61,7 @@ def shared_prefixes(subject: Subject) -> Problem | None:
         raise NotApplicable("A model of this kind, such as a hybrid, cannot share prefixes.")
     total, saved = sum(len(each.ids) for each in subject.examples), {}
     for drawn, examples in subject.by_batch.items():
-        ids = [_with_media_told_apart(subject, each, examples) for each in examples]
-        rows = Ragged.from_lengths(np.concatenate(ids), [len(each) for each in ids])
+        rows = _with_media_apart(subject, examples)
         saved[drawn] = len(rows.values) - count_computed(rows)
     if (savings := sum(saved.values())) < _WORTH_SAVING * total or shares_prefixes(subject.model):
         return None
@@ -76,14 +75,14 @@ def shared_prefixes(subject: Subject) -> Problem | None:
     )
 
 
-def _with_media_told_apart(subject: Subject, example: Example, batch: Sequence[Example]) -> Array:
-    """Its ids, with a placeholder that only examples which are known to have the same images share."""
-    if not media_in(example.drawn.batch):
-        return example.ids
-    own = media_of(example.source)
-    first = next(place for place, each in enumerate(batch) if each is example or (own and media_of(each.source) == own))
-    is_media = np.isin(example.ids, list(subject.special.placeholders))
-    return np.where(is_media if subject.special.placeholders else True, example.ids + (first + 1 << 24), example.ids)
+def _with_media_apart(subject: Subject, examples: Sequence[Example]) -> Ragged:
+    """A batch's ids, with placeholders that are equal only in examples which are known to have the same images."""
+    rows = Ragged.from_lengths(np.concatenate([each.ids for each in examples]), [len(each.ids) for each in examples])
+    if not media_in(examples[0].drawn.batch):
+        return rows
+    media = [media_of(each.source) or each for each in examples]
+    placeholders = sorted(subject.special.placeholders) or np.unique(rows.values).tolist()
+    return with_items_apart(rows, [*map(media.index, media)], placeholders)
 
 
 def rows_at_the_limit(subject: Subject) -> Problem | None:

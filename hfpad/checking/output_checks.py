@@ -57,8 +57,8 @@ def _cause(subject: Subject, worst: Rerun) -> tuple[str, str, str]:
         cause = "Padding on the left shifts its positions, and no position ids undo that."
         fix = f"{right}; or pass position_ids = (attention_mask.cumsum(-1) - 1).clamp(min=0)."
         return cause, fix, f"{_COLLATOR} adds the position ids."
-    cause = "The mask is right, so either the position ids are wrong, or the model lets padding through."
-    fix = "leave position_ids to the model; if that is not it, use batches of one row, or of equal lengths."
+    cause = "The mask is right, so the position ids are wrong, or a layer lets padding or the other rows through."
+    fix = "leave position_ids to the model, and check the axes in any layer of your own; else use batches of one row."
     return cause, fix, "tok.configure(model) measures both sides, and says which is exact."
 
 

@@ -25,6 +25,9 @@ from hfpad.training.dry_run import Step, cloned, dry_step
 
 Inputs = Mapping[str, Any]
 
+SOFT = -1
+"""In place of a target, where a position is trained towards a whole distribution."""
+
 _FAINT = 1e-4  # of the strongest gradient. A position with less is not trained.
 
 
@@ -112,8 +115,8 @@ class Passes:
         """For each position, the logit that the loss pulls hardest at, and -100 where it pulls at none.
 
         The head's output is replaced by zeros. A cross-entropy's gradient is then `1/V` less a one at the target, so it
-        names each position's target, however the loss has shifted or masked the labels. None if the loss does not
-        depend on logits of this shape, rows by width.
+        names each position's target, however the loss has shifted or masked the labels. Where it names no single one,
+        as in distillation, that is `SOFT`. None if the loss does not depend on logits of this shape, rows by width.
         """
         head, logits = _head_of(self.model), []
         pulls: list[torch.Tensor] = []
@@ -137,6 +140,9 @@ class Passes:
         (low, lowest), (high, highest) = pulls[0].min(-1), pulls[0].max(-1)
         size = to_numpy((high - low if pulls[0].shape[-1] > 1 else high.abs()).float())
         tokens = to_numpy(torch.where(high > -1.5 * low, highest, lowest))  # A rejected reply is pushed away.
+        middle = pulls[0][..., :3].median(-1).values  # the gradient of all logits but the target
+        is_soft = to_numpy(torch.minimum(high - middle, middle - low).float()) > _FAINT**2 * size
+        tokens = np.where(is_soft, SOFT, tokens)
         return np.where(size > _FAINT * size.max(), tokens, IGNORE) if size.max() > 0 else None
 
     @contextlib.contextmanager

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import torch
@@ -19,7 +20,9 @@ from hfpad.checking.findings import NotRun
 from hfpad.checking.passes import Inputs
 from hfpad.checking.subject import Example, Subject
 from hfpad.errors import name_rows
+from hfpad.loading.loader import Loader
 from hfpad.schema import IGNORE
+from hfpad.training.own_loss import TRIAL_ROWS
 from hfpad.training.rollouts import taken
 from hfpad.training.split_examples import Splitting
 
@@ -33,7 +36,7 @@ class SplitStep:
 
     Attributes:
         names: Their rows, in words.
-        example: One of the first part.
+        example: One to show, of the first part where that can be told.
     """
 
     whole: Inputs
@@ -128,9 +131,12 @@ def _is_same(first: Inputs, second: Inputs) -> bool:
 
 
 def _of_a_batch(subject: Subject) -> SplitStep:
-    """Where a stream is collated out of sight: the shorter and the longer half of the batch with most examples."""
+    """Where a stream is collated out of sight: the shortest and the longest examples of one batch."""
     drawn = max(subject.by_batch, key=lambda each: len(subject.by_batch[each]))
-    pool = _splitting(subject).examples_of(drawn.batch)
+    source, batch = subject.loader.dataset, drawn.batch
+    if isinstance(subject.loader, Loader) and subject.loader.batch_sampler is None:  # Its batches may be single rows.
+        batch = source.collate(list(islice(source.stream, TRIAL_ROWS)))
+    pool = _splitting(subject).examples_of(batch)
     if pool is None or len(pool) < 2:
         raise NotRun("The batches come ready-made, and cannot be split. Pass a list of some rows as dataset=.")
     order, half = np.argsort(pool.lengths, kind="stable").tolist(), min(len(pool) // 2, _ROWS)

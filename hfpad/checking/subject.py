@@ -19,9 +19,9 @@ from hfpad.checking.chat_turns import TurnFinder
 from hfpad.checking.display import plain
 from hfpad.checking.drawing import Drawn, media_in
 from hfpad.checking.findings import NotApplicable, NotRun
-from hfpad.checking.lines import Line, read_lines, rows_of_batch
+from hfpad.checking.lines import Line, read_lines, rows_of_batch, with_padding_of_rows
 from hfpad.checking.marking import LabelKind, Marker, target_line
-from hfpad.checking.passes import Call, Passes
+from hfpad.checking.passes import SOFT, Call, Passes
 from hfpad.checking.special_ids import SpecialIds
 from hfpad.data.foreign_rows import schema_of_head
 from hfpad.modeling.facts.model_facts import ModelFacts, find_model
@@ -166,7 +166,9 @@ class Subject:
         """Every sequence of every batch."""
         if not all(each.sides for each in self.drawn):
             raise NotRun("The batches have no tensor of input_ids.")
-        return [example for each in self.drawn for example in self._examples_in(each, each.sides)]
+        if not (examples := [example for each in self.drawn for example in self._examples_in(each, each.sides)]):
+            raise NotRun("The batches' attention masks hide every token.")
+        return examples
 
     @cached_property
     def by_batch(self) -> dict[Drawn, list[Example]]:
@@ -242,14 +244,17 @@ class Subject:
         lines = {}
         for each in examples:
             own = trained[each.place]
-            own = own if self.predicts_words else np.where(own == IGNORE, IGNORE, each.line.token_labels)
+            usual = each.line.ids if self.predicts_next else each.line.token_labels
+            if len(usual) != len(own):
+                usual = to_numpy(inputs["decoder_input_ids"][each.place].roll(-1))
+            own = np.where((own == SOFT) | ((own != IGNORE) & (not self.predicts_words)), usual, own)
             lines[each.line] = replace(each.line, target=own) if self.has_decoder else replace(each.line, labels=own)
         return _relabelled(examples, lines)
 
     def _examples_in(self, drawn: Drawn, sides: Sequence[Mapping[str, Any]]) -> list[Example]:
         rows = [row for side in sides for row in rows_of_batch(side)]
         lines = read_lines(rows, self.special, has_decoder=self.has_decoder)
-        lines = self._with_cuts_of_rows(lines, drawn.rows)
+        lines = with_padding_of_rows(self._with_cuts_of_rows(lines, drawn.rows), drawn.rows)
         places = [(place, span) for place, line in enumerate(lines) for span in line.spans]
         owners = _owners([place for place, _ in places], len(lines), len(rows), drawn.rows)
         if self.has_pairs and len(places) == 2 * len(drawn.rows):  # also in one flat row

@@ -31,6 +31,14 @@ def padding_is_trained(subject: Subject) -> Problem | None:
             "data_collator=hfpad.Collator(tok) moves the positions along with the tokens.",
             subject.quote(worst),
         )
+    if max(counts) and all((each.line.ids[each.line.is_attended] == subject.special.pad).all() for each in examples):
+        return Problem(
+            f"The attention mask is 0 at the text and 1 at the padding, so no label is at a token that the model sees. "
+            f"Here is {worst.name}:",
+            "invert it: in transformers, unlike in torch's key_padding_mask, 1 marks the tokens to attend to.",
+            "data_collator=hfpad.Collator(tok) makes the mask.",
+            subject.quote(worst, whole_line=True),
+        )
     if max(counts) and subject.has_own_loss:  # It may leave padding out by itself.
         examples = list({each.line: each for each in _as_the_loss_reads(subject, worst)}.values())
         counts = [_trained_padding(subject, each.line) for each in examples]
@@ -197,6 +205,10 @@ def stop_token_not_trained(subject: Subject) -> Problem | None:
         raise NotRun("There is no tokenizer. Pass tokenizer=.")
     if not special.stops or not examples:
         raise NotApplicable("There are no targets." if special.stops else "The model has no stop token.")
+    if subject.has_own_loss and subject.is_causal:  # It may ignore the stop token's id as the pad id.
+        trained = [each for each in subject.read_from_loss(subject.telling_batch) or () if len(subject.targets(each))]
+        is_masked = [not _trains_stop(subject, each) and _masked_stop(subject, each) is not None for each in trained]
+        examples = trained if sum(is_masked) > len(trained) / 2 else examples
     endless = [each for each in examples if not _trains_stop(subject, each)]
     masked = {each: number for each in endless if (number := _masked_stop(subject, each)) is not None}
     if len(masked) > len(examples) - len(endless):
@@ -207,6 +219,7 @@ def stop_token_not_trained(subject: Subject) -> Problem | None:
             f"{share(len(masked), len(examples))} end with {subject.token(number)}, but its label is -100, so the "
             f"model does not learn to stop.{cause} Such as {example.name}:",
             "give the rows labels of their own, and pad them with DataCollatorForSeq2Seq; or use another pad token."
+            + " In your loss, ignore -100 and not the pad id." * subject.has_own_loss
             if is_pad
             else "keep the label of the token that ends each reply.",
             'data_collator=hfpad.Collator(tok, task="causal_lm") masks by length, not by id.'

@@ -84,7 +84,7 @@ def loss_depends_on_accumulation(subject: Subject) -> Problem | None:
     return Problem(
         f"As two micro-batches, {step.names} give a gradient that differs by {percent(error)} from theirs as one "
         f"batch, and a loss of {float(parts[:, 0].sum()):.4g} in place of {float(whole[0]):.4g}. {cause} "
-        f"The first holds {step.example.name}:",
+        f"Here is {step.example.name}:",
         stock_fix,
         hfpad_fix,
         subject.quote(step.example),

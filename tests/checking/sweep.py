@@ -9,7 +9,7 @@ import datasets
 import torch
 import transformers
 
-from tests.checking import twins  # noqa: F401
+from tests.checking import twins, unforeseen  # noqa: F401
 from tests.checking.setups import FAULTY, SOUND, Parts, checked
 from tests.support import NAMES
 

@@ -13,7 +13,7 @@ from transformers import DataCollatorForSeq2Seq, DataCollatorWithFlattening
 
 import hfpad
 from hfpad import HfpadError, HfpadWarning
-from tests.checking import setups, twins
+from tests.checking import setups, twins, unforeseen  # noqa: F401
 from tests.checking.setups import FAULTY, SLOW, SOUND, TEXTS, Parts, checked, table
 from tests.support import IS_LOWEST, NAMES
 
@@ -26,11 +26,9 @@ OF_TRL = {name for name in SOUND if re.match("sft|dpo", name)}
 ELSEWHERE = {"sft", "sft_on_replies", "dpo_with_lora", *SLOW}
 IN_16_BITS = {"decoder_fed_its_labels", "bert_without_is_decoder", "class_weights_under_accumulation"}
 IN_16_BITS |= {"block_mask_that_is_causal", "class_weights_in_hfpads_trainer"}
-IN_16_BITS |= {name for name in SOUND if not hasattr(twins, name) and name not in OF_TRL}
+IN_16_BITS |= {name for name in SOUND if name in vars(setups) and name not in OF_TRL}
 IN_16_BITS |= {
-    name
-    for name, (_, found) in FAULTY.items()
-    if not hasattr(twins, name) and re.search("output|other|acc", str(found))
+    name for name, (_, found) in FAULTY.items() if name in vars(setups) and re.search("output|other|acc", str(found))
 }
 
 

@@ -13,10 +13,11 @@ from hfpad import HfpadError, HfpadWarning
 from hfpad._compat import overriding
 from hfpad.checking.chat_turns import TurnFinder
 from hfpad.checking.passes import Passes
+from hfpad.modeling.padding_free.flattening import shares_prefixes
 from tests.checking import setups, twins
 from tests.checking.setups import Parts, checked, cross_entropy, own_loss
 from tests.checking.test_check import evidence, kinds
-from tests.support import stock
+from tests.support import IS_LOWEST, stock
 
 pytestmark = pytest.mark.filterwarnings("ignore:hfpad.check (found|could)")
 PARTS = Parts()
@@ -26,6 +27,9 @@ def test_hfpads_trainer_refuses_a_model_that_sees_its_targets():
     with pytest.raises(HfpadError, match=r"BertLMHeadModel sees the tokens that it is to predict.*is_decoder=True"):
         twins.bert_on_next_tokens(PARTS, hfpad.Trainer)
     assert hfpad.check(twins.bert_on_next_tokens(PARTS, hfpad.Trainer, is_decoder=True)).ok
+    if not IS_LOWEST:
+        with pytest.raises(HfpadError, match="is_causal=True"):
+            setups.language_model(PARTS, "llama", model=PARTS.model("llama", is_causal=False), kind=hfpad.Trainer)
     twins.bert_on_next_tokens(PARTS, own_loss(cross_entropy, hfpad.Trainer))  # It may want both directions.
 
 
@@ -117,7 +121,7 @@ def test_prefixes_are_shared_only_where_they_can_be():
         model = PARTS.tiny(family, "ForCausalLM", vocab_size=64)
         result = hfpad.check(model, dataset=rows)
         assert ("shared_prefixes" in kinds(result.notes)) == is_noted
-        assert hfpad.modeling.padding_free.flattening.shares_prefixes(sharing(model)) == is_noted
+        assert shares_prefixes(sharing(model)) == is_noted
 
 
 def sharing(model):

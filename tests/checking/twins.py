@@ -17,6 +17,7 @@ import transformers
 from transformers import DataCollatorForLanguageModeling, DataCollatorForSeq2Seq, DataCollatorWithPadding
 
 import hfpad
+from hfpad import Padding, Policy
 from tests import support
 from tests.checking.setups import (
     CHATS,
@@ -190,6 +191,15 @@ def own_loss_that_trains_on_the_ids(parts):
     return with_hidden_prompts(parts, DataCollatorForSeq2Seq, kind=own_loss(loss))
 
 
+@sound
+def own_loss_that_distils(parts):
+    def loss(logits, labels, *_):
+        teacher = torch.arange(logits.shape[-1]).float().sin().softmax(-1).expand_as(logits)[:, 1:]
+        return -(teacher * logits[:, :-1].log_softmax(-1)).sum(-1)[labels[:, 1:] != -100].mean()
+
+    return with_hidden_prompts(parts, DataCollatorForSeq2Seq, kind=own_loss(loss))
+
+
 @slow
 @sound
 def label_smoothing(parts):
@@ -295,6 +305,13 @@ def mean_over_rows_in_hfpads_trainer(parts):
     return tagger(parts, kind=own_loss(mean_over_rows, hfpad.Trainer), gradient_accumulation_steps=2)
 
 
+@sound
+def stream_in_batches_of_one_row(parts):
+    tok, settings = parts.tok("llama"), {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
+    rows = tok.prepare(datasets.Dataset.from_dict({"text": TEXTS}).to_iterable_dataset(), hfpad.tasks.CausalLM())
+    return parts.trainer(parts.model("llama"), rows, tokenizer=tok, kind=hfpad.Trainer, max_steps=2, **settings)
+
+
 @slow
 @sound
 def own_loss_that_divides_by_the_configured_steps(parts):
@@ -378,6 +395,34 @@ def image_tokens_among_the_labels(parts):
 @sound
 def images_through_a_stock_processor(parts):
     return with_images(parts, gradient_accumulation_steps=2)
+
+
+def in_hfpads_trainer(parts, family, policy=None):
+    media = pytest.importorskip("tests.media.tiny")
+    model, arguments = media.tiny_model(family).to(parts.dtype), parts.arguments(gradient_accumulation_steps=2)
+    return hfpad.Trainer(model, arguments, None, media.prepared(family), processing_class=media.proc(family, policy))
+
+
+@sound
+def tiled_images_in_hfpads_trainer(parts):
+    return in_hfpads_trainer(parts, "idefics3")
+
+
+@sound
+def images_without_padding(parts):
+    return in_hfpads_trainer(parts, "qwen2_vl", Policy(padding=Padding("free")))
+
+
+@slow
+@sound
+def images_that_attend_both_ways(parts):
+    return in_hfpads_trainer(parts, "gemma3")
+
+
+@slow
+@sound
+def clips_in_hfpads_trainer(parts):
+    return in_hfpads_trainer(parts, "qwen2_audio")
 
 
 # Pairs
