@@ -41,11 +41,14 @@ def training_options(
     return parser
 
 
+def policy(args: argparse.Namespace) -> hfpad.Policy:
+    stored = hfpad.Policy.from_file(args.config)
+    is_free = getattr(args, "padding_free", False)
+    return dataclasses.replace(stored, padding=hfpad.Padding("free")) if is_free else stored
+
+
 def tokenizer(args: argparse.Namespace) -> hfpad.PolicyTokenizer:
-    policy = hfpad.Policy.from_file(args.config)
-    if getattr(args, "padding_free", False):
-        policy = dataclasses.replace(policy, padding=hfpad.Padding("free"))
-    return hfpad.PolicyTokenizer.from_pretrained(args.model, policy)
+    return hfpad.PolicyTokenizer.from_pretrained(args.model, policy(args))
 
 
 def training_arguments(args: argparse.Namespace, **more: object) -> transformers.TrainingArguments:

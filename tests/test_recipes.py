@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from hfpad import PolicyTokenizer
 from hfpad.cli import app
+from tests.media.tiny import TALL, WIDE, conversation, proc, tiny_model
 from tests.support import ROOT, TEXTS, tiny
 
 
@@ -21,7 +22,7 @@ def run(tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "recipes")
 
     def run(recipe, model, *arguments):
-        for part in tiny(*model):
+        for part in model if isinstance(model, tuple) else tiny(*model):
             part.save_pretrained("model")
         monkeypatch.setattr(sys, "argv", [recipe, *arguments, "--model", "model"])
         runpy.run_path(str(ROOT / "recipes" / recipe), run_name="__main__")
@@ -101,6 +102,19 @@ def test_spans_from_a_doccano_export_to_the_entities_of_a_long_text(run, tmp_pat
     scores, *entities = run("spans.py", ["bert"], "export.jsonl", *options)
     assert scores["f1"] == 1
     assert [(each["word"], each["start"]) for each in entities] == [("Ida", start) for start in range(6, 100, 20)]
+
+
+def test_images_from_files_beside_the_data_to_answers_of_the_saved_model(run, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    for name, image in (("a", WIDE), ("b", TALL)):
+        image.save(folder / f"{name}.png")
+    rows = [{"messages": conversation([WIDE], "what?", name), "images": [f"{name}.png"]} for name in "ab" * 10]
+    (folder / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "short.yaml").write_text("{max_length: 99, padding: {strategy: free}}")
+    options = ["--config", "short.yaml", "--image-size", "16", "--max-steps", "30", "--learning-rate", "0.02"]
+    _, *answers = run("images.py", (tiny_model("idefics3"), proc("idefics3")), "data/chats.jsonl", *options)
+    assert [each["answer"] for each in answers] == [each["expected"][0]["text"] for each in answers]
+    assert len(answers) == 2
 
 
 def test_answer(run, tmp_path):
