@@ -70,6 +70,7 @@ def media_keys(
         warn(REPLY_APART)
     if not layout.is_flat:
         arrays.pop("position_ids", None)
+    setup.facts.check_takes(schema.names_per("media_item"))
     if len(items) > 1:
         setup.facts.check_media(is_padded=made.is_padded, is_shifted=not layout.is_real[:, 0].all())
     sizes = {**layout.sizes, **made.sizes, MEDIA_ITEMS: np.array([*map(len, items)])}

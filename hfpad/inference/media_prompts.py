@@ -79,4 +79,5 @@ class MediaPrompts:
         ids = Ragged.from_lengths(to_numpy(inputs["input_ids"])[layout.is_real], layout.lengths)
         with numbered_by(to_numpy(rows)):
             made = self._processing.inputs(ids, [self._items[chosen[row]] for row in rows], layout)
+        self._setup.facts.check_takes([name for name, column in made.columns.items() if column.per == "media_item"])
         return on_device_of(self._model, made.values)

@@ -30,7 +30,8 @@ from hfpad.media.stand_ins import Media, Replay, call, strings_in
 from hfpad.modeling.probes.probe import is_out_of_memory, summary
 from hfpad.schema import Column
 
-_PREPARE_AGAIN = "Prepare the rows with this processor, keep their column 'media_items', and cut no row afterwards."
+_PREPARE_AGAIN = "Prepare the rows with this processor, and cut no row afterwards."
+_KEEP_THE_COLUMN = "Keep the prepared column 'media_items'. In the stock Trainer, set remove_unused_columns=False."
 
 
 class InputMaker:
@@ -91,7 +92,7 @@ class InputMaker:
         kinds = {kind for kind, _ in media}
         for kind, number in self._item_ids.items():
             if kind not in kinds and number in ids:
-                raise HfpadError(f"has the tokens of {kind}, and no {NOUNS[kind]} for them. {_PREPARE_AGAIN}")
+                raise HfpadError(f"has the tokens of {kind}, and no {NOUNS[kind]} for them. {_KEEP_THE_COLUMN}")
         if not media and not self.merging(None).rules:
             return {}
         return self._with_ids([ids], [media], replay.player())

@@ -7,6 +7,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import hfpad
 from hfpad import Collator, HfpadError, HfpadWarning, Padding, Policy, PolicyProcessor, padding_free, tasks
@@ -20,6 +21,7 @@ from tests.media.tiny import (
     WITH_AUDIO,
     WITH_IMAGES,
     alone,
+    conversation,
     dataset,
     exchanges_of,
     gradient_of,
@@ -239,6 +241,16 @@ def test_rows_that_lost_their_images_or_their_processor_are_refused():
     other.image_processor.size.longest_edge = 256
     with pytest.raises(HfpadError, match=r"Row 0 .* Prepare the rows with this processor"):
         Collator(PolicyProcessor(other))(rows.to_list())
+
+
+def test_a_model_of_text_alone_is_refused_and_a_towers_positions_are_no_limit():
+    model = tiny_model("llava")
+    assert PolicyProcessor(stock_processor("llava"), Policy(2000), model=model.config).max_length == 2000
+    text_model = transformers.AutoModelForCausalLM.from_config(model.config.text_config)
+    with pytest.raises(HfpadError, match=r"takes none of \['pixel_values'\]"):
+        Collator(PolicyProcessor(stock_processor("llava"), model=text_model))(prepared("llava").to_list())
+    with pytest.raises(HfpadError, match=r"takes none of \['pixel_values'\]"):
+        hfpad.generate(text_model, proc("llava"), conversation([WIDE], "what?", inline=True))
 
 
 def test_cross_attention_to_a_blank_image_is_refused():

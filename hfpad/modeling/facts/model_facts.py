@@ -9,7 +9,7 @@ import contextlib
 import copy
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -104,7 +104,7 @@ class ModelFacts(Settings):
         import torch
 
         inputs = {name for layer in _layers_around(outer, model) for name in structure.forward_parameters(layer)}
-        tables = [module for name, module in model.named_modules() if _POSITION_TABLE.search(name)]
+        tables = [module for name, module in _text_part(model).named_modules() if _POSITION_TABLE.search(name)]
         skipped = [table.padding_idx for table in tables if getattr(table, "padding_idx", None) is not None]
         learned = any(isinstance(table, torch.nn.Embedding) for table in tables)
         max_length = _positions_in(model.config)
@@ -169,6 +169,14 @@ class ModelFacts(Settings):
             return
         also = " hfpad.generate does not need the left side." if self.is_decoder and side == "left" else ""
         raise HfpadError(f"{self.name} {problem}. Use Padding(side={other!r}).{also}")
+
+    def check_takes(self, media_keys: Collection[str]) -> None:
+        """Refuse a model that names none of the keys of a batch's images or clips. It would ignore them."""
+        if self.inputs and media_keys and set(self.inputs).isdisjoint(media_keys):
+            raise HfpadError(
+                f"{self.name} takes none of {cite(sorted(media_keys))}, so it would never see the images or clips. "
+                "Load the whole model, as with AutoModelForImageTextToText."
+            )
 
     def check_media(self, *, is_padded: bool, is_shifted: bool) -> None:
         """Refuse a batch of several rows with images or clips, if that changes its answers.
@@ -268,6 +276,13 @@ def _skeleton(config: Any) -> Any | None:
             return saved_as(config)  # type: ignore[misc]
         return transformers.AutoModel.from_config(config, trust_remote_code=False)
     return None
+
+
+def _text_part(model: transformers.PreTrainedModel) -> Any:
+    """The decoder of a model with towers, whose tables of positions are for patches or frames."""
+    has_towers = model.config.get_text_config() is not model.config
+    decoder = model.get_decoder() if has_towers and not model.config.is_encoder_decoder else None
+    return decoder if isinstance(decoder, transformers.PreTrainedModel) else model
 
 
 def _layers_around(outer: Module, model: Module) -> list[Any]:
