@@ -16,7 +16,7 @@ from harness import table, workloads
 
 import hfpad
 
-MODEL, ROWS, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 4, 3
+MODEL, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 3
 
 
 class Clock(transformers.TrainerCallback):
@@ -27,7 +27,7 @@ class Clock(transformers.TrainerCallback):
         self.times.append(time.perf_counter())
 
 
-def measure(texts: list[str], accumulation: int) -> tuple[object, ...]:
+def measure(texts: list[str], accumulation: int, rows: int) -> tuple[object, ...]:
     """The first `check` of a Trainer, and the median of its steps after the first."""
     tokenizer, clock = transformers.AutoTokenizer.from_pretrained(MODEL), Clock()
     ids = tokenizer([text + tokenizer.eos_token for text in texts])["input_ids"]
@@ -36,7 +36,7 @@ def measure(texts: list[str], accumulation: int) -> tuple[object, ...]:
         trainer = transformers.Trainer(
             transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32"),
             transformers.TrainingArguments(
-                folder, per_device_train_batch_size=ROWS, gradient_accumulation_steps=accumulation, **settings
+                folder, per_device_train_batch_size=rows, gradient_accumulation_steps=accumulation, **settings
             ),
             transformers.DataCollatorForSeq2Seq(tokenizer),
             datasets.Dataset.from_dict({"input_ids": ids, "labels": ids}),
@@ -55,8 +55,8 @@ def measure(texts: list[str], accumulation: int) -> tuple[object, ...]:
 
 if __name__ == "__main__":
     texts = workloads()
-    runs = [("Banking77", 1), ("Banking77", 2), ("GSM8K text", 1)]
+    runs = [("Banking77", 1, 1), ("Banking77", 1, 4), ("Banking77", 2, 4), ("GSM8K text", 1, 4)]
     table(
-        ("SmolLM2-135M, stock Trainer", "check", "one step", "check, in steps"),
-        *((f"{name}, {steps} × {ROWS} rows", *measure(texts[name], steps)) for name, steps in runs),
+        ("SmolLM2-135M, micro-batches × rows", "check", "one step", "check, in steps"),
+        *((f"{name}, {steps} × {rows}", *measure(texts[name], steps, rows)) for name, steps, rows in runs),
     )
