@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -18,6 +19,7 @@ from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.engines.copies import copy_tokenizer
 from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
 from hfpad.encoding.setup import Setup
+from hfpad.encoding.stored_config import StoredConfig
 from hfpad.encoding.texts import text_columns
 from hfpad.encoding.vocabulary import Vocabulary
 from hfpad.errors import HfpadError, check_choice, check_list, check_path, cite
@@ -89,8 +91,22 @@ class PolicyTokenizer(TokenizerBase):
     def _start(self, tokenizer: Any, policy: Policy | None, model: Model, engine: str) -> None:
         default = Policy(truncation=Truncation(side=tokenizer.truncation_side))
         policy = default if policy is None else checked_policy(policy)
-        self._setup = described(Vocabulary(tokenizer, policy.pad_token, engine), policy, model)
+        vocabulary = Vocabulary(tokenizer, policy.pad_token, engine)
+        if isinstance(model, transformers.PreTrainedConfig):
+            config = StoredConfig(model)
+            self._unread = config, described(vocabulary, policy, config.facts_for_rows(tokenizer, policy))
+        else:
+            self._setup = described(vocabulary, policy, model)
         self._tally = new_tally()
+
+    @cached_property
+    def _setup(self) -> Setup:  # type: ignore[override]
+        config, for_rows = self._unread
+        return for_rows.with_facts(config.facts)
+
+    @property
+    def _setup_for_rows(self) -> Setup:
+        return self._setup if "_setup" in vars(self) else self._unread[1]
 
     def with_policy(self, policy: Policy) -> PolicyTokenizer:
         """The same tokenizer under another policy. It is cheap, and leaves this one as it is."""
@@ -177,11 +193,11 @@ class PolicyTokenizer(TokenizerBase):
     @property
     def tokenizer(self) -> Any:
         """hfpad's copy of the transformers tokenizer, with the pad token in force. Read it, but do not change it."""
-        return self._setup.vocabulary.tokenizer
+        return self._setup_for_rows.vocabulary.tokenizer
 
     @property
     def policy(self) -> Policy:
-        return self._setup.asked
+        return self._setup_for_rows.asked
 
     @property
     def ledger(self) -> Ledger:
@@ -191,7 +207,7 @@ class PolicyTokenizer(TokenizerBase):
     @property
     def max_length(self) -> int | None:
         """The limit in force: the policy's, or else the model's."""
-        return self._setup.max_length
+        return self._setup_for_rows.max_length
 
     @property
     def padding_side(self) -> Side:
@@ -222,7 +238,7 @@ class PolicyTokenizer(TokenizerBase):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A subclass may keep attributes of its own, as long as none looks like a setting of the tokenizer.
-        is_setting = type(self) is PolicyTokenizer or ("_setup" in vars(self) and hasattr(self.tokenizer, name))
+        is_setting = type(self) is PolicyTokenizer or ("_tally" in vars(self) and hasattr(self.tokenizer, name))
         if is_setting and not name.startswith("_"):
             raise StrictFormError(
                 f"A PolicyTokenizer never changes, so {name} cannot be set. Use tok.with_policy, or change the stock "

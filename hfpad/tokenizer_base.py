@@ -52,7 +52,7 @@ class TokenizerBase(SetupHolder):
 
         dataset.map(tok.mapper(task), batched=True, with_indices=True, remove_columns=dataset.column_names)
         """
-        return Mapper(self._setup, task, on_invalid, keep_columns)
+        return Mapper(self._setup_for_rows, task, on_invalid, keep_columns)
 
     def configure(self, model: torch.nn.Module, *, probe: bool = True) -> None:
         """Fit a model and this tokenizer to each other.
@@ -67,6 +67,11 @@ class TokenizerBase(SetupHolder):
         self._learn(configured(self._setup, model, probe=probe))
         add_stop_tokens(model, self._setup.vocabulary.tokenizer)
 
+    @property
+    def _setup_for_rows(self) -> Setup:
+        """A setup that makes the rows that `_setup` makes, but may know less of the model: see `StoredConfig`."""
+        return self._setup
+
     def _learn(self, setup: Setup) -> None:
         """Keep what this setup knows about its model."""
         raise NotImplementedError
@@ -74,7 +79,7 @@ class TokenizerBase(SetupHolder):
     @property
     def engine(self) -> str:
         """The engine for large jobs that need no offsets. Asking loads and probes it."""
-        return self._setup.vocabulary.engine.name
+        return self._setup_for_rows.vocabulary.engine.name
 
 
 def checked_policy(policy: object) -> Policy:

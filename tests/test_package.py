@@ -15,7 +15,7 @@ import transformers
 import hfpad
 from hfpad.data.record import TASKS
 from hfpad.tasks.base import LABEL_KINDS
-from tests.support import ROOT
+from tests.support import NAMES, ROOT
 
 ROOMS = """
 moved errors _compat limits settings storage formats policies schema ledger arrays masks planning batches modeling
@@ -35,10 +35,14 @@ def test_importing_loads_neither_torch_nor_transformers():
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
 
 
-def test_tokenizing_and_loading_import_no_model_code():
+def test_tokenizing_preparing_and_loading_import_no_model_code():
     script = (
-        "import sys, hfpad; hfpad.PolicyTokenizer, hfpad.AutoTokenizer, hfpad.length_report, hfpad.make_loader;"
-        "print([*{'torch._dynamo', 'transformers.modeling_utils', 'hfpad.media'} & sys.modules.keys()])"
+        "import sys, datasets, hfpad; hfpad.length_report, hfpad.make_loader;"
+        "rows = datasets.Dataset.from_dict({'text': ['Yes']});"
+        f"tokenizers = hfpad.PolicyTokenizer.from_pretrained({NAMES['bert']!r}, hfpad.Policy(8)),"
+        f"hfpad.AutoTokenizer.from_pretrained({NAMES['distilbert']!r}, hfpad.Policy(8));"
+        "[tok.prepare(rows, hfpad.tasks.Classification()) for tok in tokenizers];"
+        "print([name for name in ('torch._dynamo', 'transformers.modeling_utils') if name in sys.modules])"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from hfpad.auto.snapshots import Snapshots
 from hfpad.auto.stock_call import run
 from hfpad.encoding.configuring import Model, described
 from hfpad.encoding.setup import Setup
+from hfpad.encoding.stored_config import StoredConfig
 from hfpad.errors import HfpadError, check_path
 from hfpad.ledger import Ledger, Tally
 from hfpad.modeling.facts.batch_watch import padding_problem
@@ -38,7 +39,7 @@ class AutoTokenizer(TokenizerBase):
     # Whatever hfpad keeps on the object has this prefix, and so stays clear of every stock class's names.
     _hfpad_class: Any
     _hfpad_policy: Policy | None = None
-    _hfpad_facts = ModelFacts()
+    _hfpad_facts: ModelFacts | StoredConfig = ModelFacts()
     _hfpad_overwritten: Overwritten
     _hfpad_snapshots: Snapshots
     _hfpad_tally: Tally
@@ -75,11 +76,16 @@ class AutoTokenizer(TokenizerBase):
         self = _around(stock, Snapshots(engine), policy, {})
         for side in kwargs.keys() & {"padding_side", "truncation_side"}:
             setattr(self, side, kwargs[side])
-        if policy is not None or engine != "auto" or not isinstance(model, ModelFacts | transformers.PreTrainedConfig):
+        if isinstance(model, transformers.PreTrainedConfig):
+            self._hfpad_facts = StoredConfig(model)
+        elif isinstance(model, ModelFacts):
+            self._hfpad_facts = model
+        else:
             vocabulary = self._hfpad_snapshots.vocabulary(self._stock(), self._policy_or_default().pad_token)
             self._hfpad_facts = described(vocabulary, self._policy_or_default(), model).facts
-        else:
-            self._hfpad_facts = model if isinstance(model, ModelFacts) else ModelFacts.of(model)
+            return self
+        if policy is not None or engine != "auto":
+            self._setup_for_rows.announced()
         return self
 
     def with_policy(self, policy: Policy | None) -> Any:
@@ -93,7 +99,7 @@ class AutoTokenizer(TokenizerBase):
             other = _around(*snapshots.with_copy(stock), policy, self._hfpad_overwritten)
         other._hfpad_facts = self._hfpad_facts
         if policy is not None:
-            other._setup.announced(snapshots.latest_setup)
+            other._setup_for_rows.announced(snapshots.latest_setup)
         return other
 
     def train_new_from_iterator(self, *args: Any, **kwargs: Any) -> Any:
@@ -181,7 +187,7 @@ class AutoTokenizer(TokenizerBase):
         with self._hfpad_snapshots.lock:
             files = self._stock().save_pretrained(save_directory, *args, **kwargs)
         if Path(save_directory).is_dir():
-            save_beside(save_directory, self._hfpad_policy, self._hfpad_facts)
+            save_beside(save_directory, self._hfpad_policy, self._facts())
         if pushes_policy:
             options = {name: kwargs[name] for name in kwargs.keys() & {"commit_message", "private", "token"}}
             self._hfpad_class.push_to_hub(self, kwargs.get("repo_id", Path(save_directory).name), **options)
@@ -201,7 +207,16 @@ class AutoTokenizer(TokenizerBase):
 
     @property
     def _setup(self) -> Setup:  # type: ignore[override]
-        return self._hfpad_snapshots.setup(self._stock(), self._policy_or_default(), self._hfpad_facts)
+        return self._hfpad_snapshots.setup(self._stock(), self._policy_or_default(), self._facts())
+
+    @property
+    def _setup_for_rows(self) -> Setup:
+        return self._hfpad_snapshots.setup(self._stock(), self._policy_or_default(), self._facts(for_rows=True))
+
+    def _facts(self, *, for_rows: bool = False) -> ModelFacts:
+        if not isinstance(known := self._hfpad_facts, StoredConfig):
+            return known
+        return known.facts_for_rows(self._stock(), self._hfpad_policy) if for_rows else known.facts
 
     def _learn(self, setup: Setup) -> None:
         self._hfpad_facts = setup.facts
@@ -228,7 +243,7 @@ class AutoTokenizer(TokenizerBase):
         return self._hfpad_policy or Policy(truncation=Truncation(side=self._stock().truncation_side))
 
     def _policy_with_limit(self, policy: Policy) -> Policy:
-        facts = self._hfpad_facts
+        facts = self._facts(for_rows=True)
         if policy.max_length is None:
             limits = (declared_limit(self), facts.max_length)
         else:
@@ -247,10 +262,10 @@ class AutoTokenizer(TokenizerBase):
 
     def _checked(self, batch: Any, call: Call) -> Any:
         """Refuse a batch of tensors in which the policy's padding would change the model's answers."""
-        policy, facts = self._hfpad_policy, self._hfpad_facts
-        if policy is None or policy.padding.strategy == "free" or not facts.minds_padding(self._stock().padding_side):
+        policy, mask = self._hfpad_policy, batch.get("attention_mask") if isinstance(batch, Mapping) else None
+        if policy is None or policy.padding.strategy == "free" or getattr(mask, "ndim", 0) != 2:
             return batch
-        if getattr(mask := batch.get("attention_mask"), "ndim", 0) == 2:
+        if (facts := self._facts()).minds_padding(self._stock().padding_side):
             is_fixed = policy.padding.strategy == "max_length" or call.get("padding") == "max_length"
             if problem := padding_problem(facts, mask, is_fixed=is_fixed):
                 raise HfpadError(problem)

@@ -18,7 +18,6 @@ from functools import partial
 from typing import Any
 
 import datasets
-import numpy as np
 import transformers
 from harness import data_file, race, table, use_one_core, workloads
 
@@ -26,7 +25,7 @@ import hfpad
 from hfpad import Policy, PolicyTokenizer, Windows, tasks
 
 BPE, WORDPIECE = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased"
-FIRST_CALL_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", WORDPIECE, "FacebookAI/xlm-roberta-base")
+FIRST_CALL_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", BPE, WORDPIECE, "FacebookAI/xlm-roberta-base")
 MAX_LENGTH, STRIDE = 512, 128
 DOCUMENT_SIZE = 20_000_000
 
@@ -134,16 +133,14 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def report_first_calls() -> None:
-    calls, loads = [], []
+    rows = []
     for model in FIRST_CALL_MODELS:
         runs = [[in_new_process(first_call, model, is_ours) for is_ours in (False, True)] for _ in range(3)]
         assert len({run[2] for pair in runs for run in pair}) == 1
-        (stock_load, stock), (load, ours) = np.min([[run[:2] for run in pair] for pair in runs], axis=0)
-        name, engine = model.split("/")[-1], runs[0][1][3]
-        calls.append((name, engine, f"{stock:.2f} s", f"{ours:.2f} s", f"{stock / ours:.1f}"))
-        loads.append((name, f"{stock_load:.2f} s", f"{load:.2f} s"))
-    table(("first `prepare` in a process", "engine", "stock map", "hfpad[fast]", "times as fast"), *calls)
-    table(("`from_pretrained` before it", "stock", "hfpad"), *loads)
+        stock, ours = (min((pair[side][:2] for pair in runs), key=sum) for side in (0, 1))
+        times = (f"{load:.2f} + {call:.2f} s" for load, call in (stock, ours))
+        rows.append((model.split("/")[-1], runs[0][1][3], *times, f"{sum(stock) / sum(ours):.2f}"))
+    table(("loading + the first `prepare`", "engine", "stock", "hfpad[fast]", "times as fast"), *rows)
 
 
 def report_document() -> None:
