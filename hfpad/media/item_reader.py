@@ -144,7 +144,9 @@ def _blaming(kind: str, source: Any) -> Iterator[None]:
     """Any failure is the file's: decoders raise errors of every type."""
     try:
         yield
-    except (ImportError, MemoryError):
+    except ImportError as error:  # It is no fault of the row's, and must not be skipped as one.
+        raise ImportError(f"{error}. Install hfpad with the extra `media`.") from error
+    except MemoryError:
         raise
     except Exception as error:
         reason = re.sub(r" ?<_io\.BytesIO.*?>", "", str(error)).rstrip(".") or type(error).__name__

@@ -60,7 +60,7 @@ class LearnedProcessor:
     @property
     def fingerprint(self) -> str:
         parts = [getattr(self.processor, name) for kind in NOUNS if (name := part_name(self.processor, kind))]
-        settings = json.dumps([*map(vars, [self.processor, *parts])], default=_as_plain_data)
+        settings = json.dumps([*map(vars, [self.processor, *parts])], skipkeys=True, default=_as_plain_data)
         return repr((type(self.processor).__name__, settings, self.reader, self.reader.root or os.getcwd()))
 
     @property

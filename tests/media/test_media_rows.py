@@ -227,6 +227,28 @@ def test_windows_keep_every_image_and_one_that_cannot_fit_is_refused():
         rows_of(proc("llava", Policy(20)), {"messages": LONG[2:4]})
 
 
+def test_where_the_template_rewrites_earlier_turns_each_row_has_the_images_before_its_reply():
+    stock = copy.copy(stock_processor("llava"))
+    stock.chat_template = stock.chat_template.replace(
+        "{{ m.role }}\n", "{{ m.role }}\n{{ m.thinking if loop.last and m.thinking else '' }}"
+    )
+    messages = [{**message, "thinking": "hm, "} if message["role"] == "assistant" else message for message in LONG]
+    made = rows_of(processor := PolicyProcessor(stock), {"messages": messages})
+    assert made["input_ids"] == [stock.apply_chat_template(messages[:stop], tokenize=True)[0] for stop in (2, 4, 6)]
+    assert [len(items) for items in made["media_items"]] == [1, 3, 4]
+    assert [trained(processor, labels) for labels in made["labels"]] == [f"hm, {n}</s>" for n in (1, 2, 3)]
+
+
+def test_the_cache_tells_image_sizes_apart_and_is_used_otherwise(tmp_path):
+    dataset(EXCHANGES).save_to_disk(tmp_path)
+    data, smaller = datasets.load_from_disk(tmp_path), copy.deepcopy(stock_processor("idefics3"))
+    smaller.image_processor.size.longest_edge = 16
+    processors = proc("idefics3"), PolicyProcessor(stock_processor("idefics3")), PolicyProcessor(smaller)
+    first, again, other = (processor.prepare(data, tasks.Chat()) for processor in processors)
+    assert first.cache_files == again.cache_files != other.cache_files
+    assert other[0]["length"] < first[0]["length"]
+
+
 def test_streams_and_worker_processes_give_the_same_rows():
     data, processor = dataset(EXCHANGES), pickle.loads(pickle.dumps(proc("idefics3")))
     expected = prepared("idefics3").to_list()
