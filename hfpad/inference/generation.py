@@ -7,11 +7,12 @@ import math
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from hfpad.arrays.ragged import Ragged
 from hfpad.chat.stopping import stop_ids, with_stop_ids
@@ -22,7 +23,7 @@ from hfpad.encoding.texts import as_list
 from hfpad.errors import HfpadError, check_int, count, warn
 from hfpad.inference.id_prompts import holds_numbers, id_rows, refuse_padding, without_arrays
 from hfpad.inference.media_prompts import MediaPrompts, media_cells, with_policy_processor
-from hfpad.inference.runner import ACCELERATOR_TOKENS, CPU_TOKENS, Runner, numbered_by
+from hfpad.inference.runner import ACCELERATOR_TOKENS, BLOCK_CHARACTERS, CPU_TOKENS, Runner, numbered_by
 from hfpad.modeling.facts.backbone import module_under_head
 from hfpad.modeling.facts.model_facts import ModelFacts, unwrap
 from hfpad.modeling.generation.arguments import GenerationOptions
@@ -80,7 +81,9 @@ def generate(
         details: Give `{"text", "ids", "logprobs", "finish_reason"}` for each continuation. The log-probabilities are
             the model's own, before temperature or penalties, and the reason is `"stop"` or `"length"`. Without it, one
             warning counts the continuations that reached `max_new_tokens`.
-        **kwargs: As for `model.generate`, and with the meaning that they have there for one prompt.
+        **kwargs: As for `model.generate`, and with the meaning that they have there for one prompt. Each prompt
+            gets its own copy of logits processors, stopping criteria and a cache. `prefix_allowed_tokens_fn` is told
+            the prompt's index, and `adapter_names` and the like may have an entry for each prompt.
     """
     inner = unwrap(model)
     if not inner.can_generate():
@@ -89,9 +92,10 @@ def generate(
         )
     own, facts = setup_of(as_hfpad_tokenizer(with_policy_processor(tok)), "Inference"), ModelFacts.of(model)
     tokenizer = own.vocabulary.tokenizer
-    options = _options(inner, kwargs, tokenizer)
+    options = _options(model, kwargs, tokenizer)
     new_tokens = check_int("max_new_tokens", options["max_new_tokens"] or options["max_length"])
     listed, is_one = _listed(prompts)
+    options.check_entries(len(listed))
     are_lists = bool(listed) and isinstance(listed[0], list | tuple)
     are_ids = are_lists and holds_numbers(listed)
     is_chat = are_lists and not are_ids
@@ -108,7 +112,7 @@ def generate(
         policy = replace(own.asked, padding=replace(own.asked.padding, side="right"), windows=None)
     setup = Setup.resolve(own.vocabulary, policy, facts, is_watched=False)
     runner = Runner(model, setup, batch_size, max_tokens, progress)
-    outputs_of = _Generator(runner, options, batch_size, max_tokens, with_logprobs=bool(details))
+    outputs_of = _Generator(runner, options, len(listed), batch_size, max_tokens, with_logprobs=bool(details))
     reasons: list[str | None] = []
 
     def result(prompt: list[int], output: Output) -> Any:
@@ -129,9 +133,8 @@ def generate(
         return [each if len(each) > 1 else each[0] for each in results]
 
     remedy = f"Prompts may have {setup.max_length} tokens. Shorten them, raise max_length, or lower max_new_tokens."
-    copies = math.ceil(options.samples / _SAMPLES_IN_A_BLOCK)
     results = list(
-        runner.map(work, [*zip(listed, tools, media, strict=True)], lambda each: copies * len(str(each[0])), remedy)
+        runner.map(work, [*zip(listed, tools, media, strict=True)], partial(_size_in_block, options), remedy)
     )
     if not details and (cut := reasons.count("length")):
         clock = f" or max_time={options['max_time']}" if options["max_time"] else ""
@@ -149,6 +152,7 @@ class _Generator:
         self,
         runner: Runner,
         options: GenerationOptions,
+        prompts: int,
         batch_size: int | None,
         max_tokens: int | None,
         *,
@@ -158,12 +162,15 @@ class _Generator:
         self._batch_size, self._max_tokens = batch_size, max_tokens
         tokens = probe_tokens(runner.setup.vocabulary)
         self._decoder = Decoder(runner.model, tokens, options, with_logprobs=with_logprobs)
-        self._continuations = Continuations(runner.model, tokens, options, with_logprobs=with_logprobs)
-        self._generated = 0
+        self._continuations = Continuations(
+            runner.model, tokens, options, with_logprobs=with_logprobs, is_one_sequence=prompts * options.samples == 1
+        )
+        self._prompts_seen, self._generated = 0, 0
 
     def __call__(self, rows: Rows) -> list[list[Output]]:
         """The samples of each prompt."""
         prompts, media = rows.input_ids, MediaPrompts.of(self._runner.model, self._runner.setup, rows)
+        first, self._prompts_seen = self._prompts_seen, self._prompts_seen + len(prompts)
         obstacle = "it takes token types" if "token_type_ids" in rows.columns else None
         obstacle = "the prompts have images or audio" if media else obstacle or self._decoder.obstacle(prompts)
         if obstacle is None:
@@ -173,7 +180,9 @@ class _Generator:
         found: dict[int, list[Output]] = {}
         for chosen, inputs in self._runner.padded_batches(rows, new_tokens=self._new_tokens):
             with numbered_by(chosen), items_once(module_under_head(self._runner.model)) if media else nullcontext():
-                outputs = self._continuations(inputs, media.for_batch(chosen) if media else None)
+                outputs = self._continuations(
+                    inputs, media.for_batch(chosen) if media else None, (first + chosen).tolist()
+                )
             found.update(zip(chosen.tolist(), outputs, strict=True))
         return [found[row] for row in range(len(found))]
 
@@ -191,6 +200,12 @@ class _Generator:
         self._runner.advance(prompts, count(self._generated, "new token"))
 
 
+def _size_in_block(options: GenerationOptions, request: tuple[Any, Any, Any]) -> int:
+    if options["streamer"] is not None:  # A block is sorted by length, and a stream must come in the prompts' order.
+        return BLOCK_CHARACTERS
+    return math.ceil(options.samples / _SAMPLES_IN_A_BLOCK) * len(str(request[0]))
+
+
 def _listed(prompts: Any) -> tuple[list[Any], bool]:
     """The prompts as a list, with arrays as lists; and whether only one was given, and not in a list."""
     listed = [*map(without_arrays, as_list(prompts, "prompts"))]
@@ -199,13 +214,13 @@ def _listed(prompts: Any) -> tuple[list[Any], bool]:
     return listed, isinstance(prompts, str)
 
 
-def _options(model: PreTrainedModel, kwargs: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> GenerationOptions:
+def _options(model: torch.nn.Module, kwargs: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> GenerationOptions:
     """The call's options, checked, and with a limit on the new tokens."""
     options = GenerationOptions(model, kwargs, tokenizer)
     options.refuse_extra_outputs()
     if inputs := kwargs.keys() & _FROM_THE_PROMPT:
         raise HfpadError(f"hfpad.generate makes {min(inputs)} from the prompts. To give your own, call model.generate.")
-    if options.is_decoder and (total := {"max_length", "min_length"} & kwargs.keys()):
+    if options.is_decoder and (total := [name for name in ("max_length", "min_length") if kwargs.get(name)]):
         name = min(total)
         raise HfpadError(f"{name} counts the padding, so it would depend on the batch. Use {name[:3]}_new_tokens.")
     for name in ("max_new_tokens", "num_return_sequences"):

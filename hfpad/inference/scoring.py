@@ -16,6 +16,7 @@ from hfpad.encoding.texts import as_list, check_texts
 from hfpad.errors import HfpadError, RowError, cite
 from hfpad.inference.chat_choices import ChatContexts
 from hfpad.inference.choice_tokens import least_by_owner, tokenize_choices
+from hfpad.inference.id_prompts import holds_numbers
 from hfpad.inference.log_probs import LogProbs
 from hfpad.inference.runner import Runner, numbered_by, setup_for, whole_texts
 from hfpad.modeling.facts.model_facts import ModelFacts
@@ -72,7 +73,7 @@ def score(
     contexts = as_list(texts, "texts")
     is_one_chat = bool(contexts) and isinstance(contexts[0], Mapping)
     contexts, is_one = [contexts] if is_one_chat else contexts, is_one_chat or isinstance(texts, str)
-    is_chat = bool(contexts) and isinstance(contexts[0], list | tuple)
+    is_chat = bool(contexts) and isinstance(contexts[0], list | tuple) and not holds_numbers(contexts)
     tools, template_kwargs = template_arguments(tools, template_kwargs, len(contexts), is_chat=is_chat)
     if not is_chat:
         check_texts(contexts, "texts")

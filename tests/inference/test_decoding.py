@@ -162,11 +162,11 @@ def test_the_models_own_generation_config_is_followed():
     assert_as_alone(model, generated(model))
 
 
-def test_a_streamer_hears_each_prompt_alone():
+def test_a_streamer_hears_each_prompt_alone_and_in_order():
     heard = []
     streamer = type("Streamer", (), {"put": lambda _, ids: heard.extend(ids.flatten().tolist()), "end": lambda _: None})
     found = generated(tried(), PROMPTS[:2], in_own_loop=False, streamer=streamer(), batch_size=1, **GREEDY)
-    assert heard == PROMPTS[1] + found[1]["ids"] + PROMPTS[0] + found[0]["ids"]
+    assert heard == PROMPTS[0] + found[0]["ids"] + PROMPTS[1] + found[1]["ids"]
 
 
 def lora(model, **settings):

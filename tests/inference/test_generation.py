@@ -67,7 +67,7 @@ SETTINGS = {
     "a generation config": lambda: {"generation_config": transformers.GenerationConfig(no_repeat_ngram_size=1)},
     "a processor that reads the ids": lambda: {"logits_processor": [by_length]},
     "a criterion for row 0": lambda: {"stopping_criteria": [lambda ids, scores: bool(ids[0, -1] % 3 == 0)]},
-    "allowed tokens": lambda: {"prefix_allowed_tokens_fn": lambda row, ids: [10 + row + len(ids), 99]},
+    "allowed tokens": lambda: {"prefix_allowed_tokens_fn": lambda row, ids: [10 + len(ids), 99]},
 }
 
 

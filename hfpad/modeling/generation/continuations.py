@@ -14,8 +14,9 @@ from hfpad.batches.layout import layout_of
 from hfpad.errors import RowError
 from hfpad.modeling.facts.batch_parts import Part, Sharing, sharing_at_width, split_batch, strictest
 from hfpad.modeling.facts.model_facts import ModelFacts, unwrap
-from hfpad.modeling.generation.arguments import GenerationOptions
+from hfpad.modeling.generation.arguments import GenerationOptions, is_stock
 from hfpad.modeling.generation.outputs import FinishReason, Output
+from hfpad.modeling.generation.stateful import ProcessorPerPrompt, StatefulArguments
 from hfpad.modeling.generation.step_log_probs import StepLogProbs
 from hfpad.modeling.generation.stock_setup import has_own_generate
 from hfpad.modeling.memory import is_out_of_memory, release_memory
@@ -25,6 +26,8 @@ from hfpad.modeling.probes.rows import ProbeTokens
 from hfpad.modeling.threads import in_this_thread
 
 Inputs = dict[str, torch.Tensor]
+_Beside = Callable[[Sequence[int], Inputs, int], Mapping[str, Any]]
+"""Given some rows of a batch, their ids and mask, and the samples of each: the arguments that are theirs alone."""
 
 _MOST_LOGITS = 2**27  # that a batch may keep for its log-probabilities, where it must keep those of all steps
 
@@ -46,10 +49,19 @@ class Continuations:
     """Continues batches of prompts. A decoder's must be padded on the left, and an encoder's on the right.
 
     A batch runs whole where the probe, the options and memory allow it, and otherwise in parts.
+
+    Args:
+        is_one_sequence: It will run once, so it can use the caller's own processors, criteria and cache, not copies.
     """
 
     def __init__(
-        self, model: torch.nn.Module, tokens: ProbeTokens, options: GenerationOptions, *, with_logprobs: bool
+        self,
+        model: torch.nn.Module,
+        tokens: ProbeTokens,
+        options: GenerationOptions,
+        *,
+        with_logprobs: bool,
+        is_one_sequence: bool = False,
     ) -> None:
         self._model: Any = model  # A wrapper passes `generate` on.
         self._tokens, self._options, self._with_logprobs = tokens, options, with_logprobs
@@ -57,27 +69,33 @@ class Continuations:
         self._arguments = {"pad_token_id": tokens.pad_id, **options.arguments, "return_dict_in_generate": False}
         if options.stop_strings or options["token_healing"] or options["assistant_tokenizer"]:
             self._arguments["tokenizer"] = options.tokenizer
-        # Ranks could not start a batch again in step.
-        self._reads_ids = bool(options["synced_gpus"] and options["logits_processor"])
+        self._stateful = StatefulArguments({} if is_one_sequence else options.arguments)
 
-    def __call__(self, inputs: Mapping[str, torch.Tensor], more: MoreInputs | None = None) -> list[list[Output]]:
-        """The samples of each prompt."""
+    def __call__(
+        self, inputs: Mapping[str, torch.Tensor], more: MoreInputs | None = None, numbers: Sequence[int] | None = None
+    ) -> list[list[Output]]:
+        """The samples of each prompt.
+
+        Args:
+            numbers: Each prompt's place in the arguments that have an entry for each. By default, its row.
+        """
         inputs = {name: values for name, values in inputs.items() if name != "position_ids"}  # `generate` makes them.
         found: dict[int, list[Output]] = {}
         more = more or MoreInputs()
-        try:
-            sharing = strictest(self._sharing_of(inputs["attention_mask"]), more.sharing)
-            for rows, part in self._in_step(split_batch(inputs, sharing)):
-                found.update(zip(rows, self._within_memory(rows, part, more), strict=True))
-        except _IdsWereRead:
-            self._reads_ids = True
-            return self(inputs, more)
+
+        def beside(rows: Sequence[int], part: Inputs, samples: int) -> dict[str, Any]:
+            own = self._options.for_prompts([numbers[row] for row in rows] if numbers else rows, samples)
+            return {**more.make(rows, part), **own}
+
+        sharing = strictest(self._sharing_of(inputs["attention_mask"]), more.sharing)
+        for rows, part in self._in_step(split_batch(inputs, sharing)):
+            found.update(zip(rows, self._within_memory(rows, part, beside, self._options.samples), strict=True))
         return [found[row] for row in range(len(found))]
 
     def one_sample(self, number: int, prompt: torch.Tensor) -> Output:
         """Of a decoder's prompt, which an error calls by this number."""
         inputs = {"input_ids": prompt[None], "attention_mask": torch.ones_like(prompt)[None]}
-        return self._within_memory([number], inputs, MoreInputs(), num_return_sequences=1)[0][0]
+        return self._within_memory([number], inputs, lambda *_: {}, 1)[0][0]
 
     def _sharing_of(self, mask: torch.Tensor) -> Sharing:
         if len(mask) == 1 and mask.all() and not torch.distributed.is_initialized():  # Ranks must be tried alike.
@@ -86,7 +104,7 @@ class Continuations:
         side, growth = ("left", options["max_new_tokens"] or 0) if options.is_decoder else ("right", 0)
         at_width = sharing_at_width(self._facts, mask, side, growth)
         by_options = options.sharing(int(mask.sum(1).min()))
-        return strictest(self._probed_sharing, at_width, by_options, "equal_lengths" if self._reads_ids else "any")
+        return strictest(self._probed_sharing, at_width, by_options, "none" if self._stateful.is_large else "any")
 
     @cached_property
     def _probed_sharing(self) -> Sharing:
@@ -100,28 +118,31 @@ class Continuations:
         torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
         return parts + parts[-1:] * (int(most) - len(parts))
 
-    def _within_memory(self, rows: list[int], inputs: Inputs, more: MoreInputs, **overrides: Any) -> list[list[Output]]:
+    def _within_memory(self, rows: list[int], inputs: Inputs, beside: _Beside, samples: int) -> list[list[Output]]:
         """`_continued`, on the halves of a batch that is too large, or of the samples of one prompt."""
         if self._options["synced_gpus"]:
-            return self._continued({**inputs, **more.make(rows, inputs)}, overrides)
+            return self._continued(inputs, beside(rows, inputs, samples), samples)
+        can_split_samples = len(rows) == 1 and samples > 1 and not self._options.is_changed("num_beams")
+        if can_split_samples and self._options["stopping_criteria"]:  # Nothing marks where one ended a row of several.
+            return [[self._within_memory(rows, inputs, beside, 1)[0][0] for _ in range(samples)]]
         if len(rows) == 1 or len(rows) * self._logits_kept <= _MOST_LOGITS:
             try:
-                return self._continued({**inputs, **more.make(rows, inputs)}, overrides)
+                return self._continued(inputs, beside(rows, inputs, samples), samples)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
             release_memory()
-        samples = overrides.get("num_return_sequences", self._options.samples)
-        if len(rows) == 1 and samples > 1 and not self._options.is_changed("num_beams"):
+        if can_split_samples:
             halves = (samples // 2, samples - samples // 2)
-            [some], [others] = (self._within_memory(rows, inputs, more, num_return_sequences=each) for each in halves)
+            [some], [others] = (self._within_memory(rows, inputs, beside, each) for each in halves)
             return [some + others]
         if len(rows) == 1:
             size = f"{int(inputs['attention_mask'].sum()):,} tokens and max_new_tokens={self._options.new_tokens}"
             raise RowError(rows, f"does not fit in memory even alone, with {size}. Lower one of them.", "prompts")
         half = len(rows) // 2
         first, second = layout_of(inputs).split(inputs, [[*range(half)], [*range(half, len(rows))]])
-        return self._within_memory(rows[:half], first, more) + self._within_memory(rows[half:], second, more)
+        parts = ((rows[:half], first), (rows[half:], second))
+        return [outputs for part in parts for outputs in self._within_memory(*part, beside, samples)]
 
     @cached_property
     def _logits_kept(self) -> int:
@@ -132,19 +153,21 @@ class Continuations:
         words = getattr(unwrap(self._model).config.get_text_config(decoder=True), "vocab_size", 1)
         return max(options.samples, options["num_beams"] or 1) * options.new_tokens * words
 
-    def _continued(self, inputs: Inputs, overrides: Mapping[str, Any]) -> list[list[Output]]:
-        options, arguments = self._options, {**self._arguments, **overrides}
+    def _continued(self, inputs: Inputs, own: Mapping[str, Any], samples: int) -> list[list[Output]]:
+        options, arguments = self._options, {**self._arguments, **self._stateful.fresh(), **own}
         ids, mask = inputs["input_ids"], inputs["attention_mask"].bool()
-        if options.is_decoder and not mask.all():
-            if options.is_changed("repetition_penalty"):  # Pad with a token that is in the prompt anyway.
-                inputs = {**inputs, "input_ids": ids.where(mask, ids[:, -1:])}
-            if processors := options["logits_processor"]:
-                arguments["logits_processor"] = transformers.LogitsProcessorList(map(_without_ids, processors))
+        start = ids.shape[1] if options.is_decoder else 1
+        if samples != options.samples:
+            arguments["num_return_sequences"] = samples
+        if options.is_decoder and options.is_changed("repetition_penalty"):
+            inputs = {**inputs, "input_ids": ids.where(mask, ids[:, -1:])}  # Pad with a token that is there anyway.
+        if options["logits_processor"] and (len(ids) > 1 or not mask.all()):
+            arguments["logits_processor"] = self._processors_per_prompt(mask, start)
         # A static cache's size, and an assistant's settings, are kept on the models.
         with self._switches.running(alone=bool(options["cache_implementation"] or options["assistant_model"])):
             sequences, logprobs = self._generate({**inputs, **arguments})
 
-        start, listed, outputs = ids.shape[1] if options.is_decoder else 1, sequences.tolist(), []
+        listed, outputs = sequences.tolist(), []
         # Tokens that were given as `decoder_input_ids` are certain.
         logprobs = [[0.0] * (sequences.shape[1] - start - len(steps)) + steps for steps in logprobs]
         # One that is short of the limit, with no EOS or stop string, was ended by the clock or by a user's criterion.
@@ -154,6 +177,16 @@ class Continuations:
             outputs.append(Output(listed[row][start:end], logprobs[row][: end - start] if logprobs else [], reason))
         copies = len(outputs) // len(ids)
         return [outputs[first : first + copies] for first in range(0, len(outputs), copies)]
+
+    def _processors_per_prompt(self, mask: torch.Tensor, width: int) -> transformers.LogitsProcessorList:
+        """Those of transformers stay as they are: they serve a batch, and by their class replace a setting's own."""
+        options = self._options
+        copies = [self._stateful.fresh().get("logits_processor", options["logits_processor"]) for _ in mask]
+        starts = (~mask).sum(1).tolist() if options.is_decoder else [0] * len(mask)
+        return transformers.LogitsProcessorList(
+            each[0] if is_stock(each[0]) else ProcessorPerPrompt(each, starts, width, options.eos_ids)
+            for each in zip(*copies, strict=True)
+        )
 
     def _generate(self, arguments: dict[str, Any]) -> tuple[torch.Tensor, list[list[float]]]:
         """The sequences; and if they are wanted, the log-probabilities of each one's tokens at all steps."""
@@ -176,8 +209,8 @@ class Continuations:
 
         The filler after that need not be a special token: beams may repeat EOS.
         """
-        eos, stop_strings = self._options["eos_token_id"], self._options.stop_strings
-        is_stop = torch.isin(output, torch.as_tensor([] if eos is None else eos).to(output))
+        stop_strings = self._options.stop_strings
+        is_stop = torch.isin(output, self._options.eos_ids.to(output))
         first = max(start, output.shape[1] - 1) if len(output) == 1 else start  # One alone has no filler.
         if stop_strings:
             for column in range(first, output.shape[1]):
@@ -187,18 +220,3 @@ class Continuations:
         is_last[:, :first], is_last[:, -1] = False, True
         lasts = is_last.int().argmax(1, keepdim=True)
         return list(zip((lasts[:, 0] + 1).tolist(), is_stop.gather(1, lasts)[:, 0].tolist(), strict=True))
-
-
-class _IdsWereRead(Exception):
-    """A logits processor of the user's looked at padded ids, so prompts must run without padding."""
-
-
-class _UnreadableIds(torch.Tensor):
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise _IdsWereRead
-
-
-def _without_ids(processor: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """Wrap a logits processor to raise `_IdsWereRead` if it reads the ids. If it does not, padding cannot matter."""
-    return lambda ids, scores: processor(ids.as_subclass(_UnreadableIds), scores)
