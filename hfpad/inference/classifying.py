@@ -60,8 +60,7 @@ def classify(
         return policy if is_as_trained else whole_texts(policy, model_limit)
 
     runner = Runner(model, setup_for(model, tok, adapt), batch_size, max_tokens, progress)
-    names = [config.id2label[number] for number in range(len(config.id2label))]
-    judge = Judge.of(names, config.problem_type, merge, threshold)
+    judge = Judge.of(*trained.head_of(config), merge, threshold)
     if text_pair is not None and has_pair_template(runner.setup.vocabulary.tokenizer):
         raise HfpadError("This model reads a pair through its chat template, which classify does not use. Use rerank.")
 

@@ -54,7 +54,8 @@ def tag(
     config = unwrap(model).config
     trained = Trained.of(config, tok).without_mere_cut()
     rule = _word_rule(trained.words, all_pieces)
-    scheme = Scheme.of([str(config.id2label[number]) for number in range(len(config.id2label))])
+    names, _ = trained.head_of(config)
+    scheme = Scheme.of(list(map(str, names)))
     runner = Runner(model, setup_for(model, tok, partial(_policy, trained)), batch_size, max_tokens, progress)
     asked = setup_of(as_hfpad_tokenizer(tok), "tag").asked
     has_own_windows = trained.filled(asked, runner.setup.model_limit).windows is not None

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from hfpad.encoding.holder import is_hfpad_tokenizer
-from hfpad.errors import HfpadError
+from hfpad.errors import HfpadError, cite, warn
 from hfpad.policies import Policy, Truncation
 from hfpad.tasks.word_rule import CONFIG_KEY as WORDS_KEY
 from hfpad.tasks.word_rule import WordRule
@@ -16,7 +16,8 @@ from hfpad.tokenizer_base import read_beside
 POLICY_KEY = "hfpad_policy"
 CONFIG_KEYS = (POLICY_KEY, WORDS_KEY)
 ADAPTER_KEY = "adapter"
-"""An adapter is saved with no model config, so those keys go under this one in the tokenizer's `hfpad.yaml`."""
+"""An adapter is saved with no model config, so those keys go under this one in the tokenizer's `hfpad.yaml`.
+So do a classifier's `label_names` and `problem_type`."""
 
 _CUTTING = ("max_length", "truncation", "windows", "special_text")
 
@@ -28,12 +29,15 @@ class Trained:
     Attributes:
         policy: Its padding and pad token say nothing, as they change no answer.
         is_of_rows: Whether the Trainer saved the policy. Otherwise it was only found beside a stock tokenizer.
+        label_names, problem_type: Those that were saved beside an adapter.
     """
 
     policy: Policy | None = None
     max_question_length: int | None = None
     words: WordRule | None = None
     is_of_rows: bool = True
+    label_names: Sequence[str] = ()
+    problem_type: str | None = None
 
     @classmethod
     def of(cls, config: object, tok: object) -> Trained:
@@ -42,17 +46,37 @@ class Trained:
         name = getattr(getattr(tok, "tokenizer", tok), "name_or_path", None)
         beside = read_beside(name, {"local_files_only": True}) if name and POLICY_KEY not in saved else {}
         saved = {**beside.get(ADAPTER_KEY, {}), **saved}
-        words = WordRule.of(saved.get(WORDS_KEY))
+        of_head = cls(
+            words=WordRule.of(saved.get(WORDS_KEY)),
+            label_names=saved.get("label_names", ()),
+            problem_type=saved.get("problem_type"),
+        )
         if POLICY_KEY not in saved:  # One of hfpad's tokenizers has read its own policy, or was given another.
             is_unread = "policy" in beside and not is_hfpad_tokenizer(tok)
-            return cls(Policy.from_dict(beside["policy"]) if is_unread else None, None, words, is_of_rows=False)
+            return replace(of_head, policy=Policy.from_dict(beside["policy"]) if is_unread else None, is_of_rows=False)
         settings = saved[POLICY_KEY]
         try:
             settings = dict(settings) if isinstance(settings, Mapping) else settings
             questions = settings.pop("max_question_length", None) if isinstance(settings, dict) else None
-            return cls(Policy.from_dict(settings), questions, words)
+            return replace(of_head, policy=Policy.from_dict(settings), max_question_length=questions)
         except HfpadError as error:
             raise HfpadError(f"config.{POLICY_KEY} cannot be read. {error} Upgrade hfpad, or delete it.") from None
+
+    def head_of(self, config: Any) -> tuple[list[str], str | None]:
+        """A classifier's label names and problem type: its config's, or its adapter's where the config has none."""
+        own, saved = [config.id2label[number] for number in range(len(config.id2label))], list(self.label_names)
+        if len(own) != len(saved):
+            return own, config.problem_type
+        unnamed = [f"LABEL_{number}" for number in range(len(own))]
+        if own == unnamed:
+            own = saved
+        elif saved not in (own, unnamed):
+            warn(
+                f"The adapter beside this tokenizer was trained on the labels {cite(saved)}, and results have the "
+                f"model's, {cite(own)}. If this model is that adapter, load it with those as id2label."
+            )
+            return own, config.problem_type
+        return own, config.problem_type or self.problem_type
 
     def save_policy_in(self, config: object) -> None:
         """Write the policy, or remove an earlier run's if there is none."""

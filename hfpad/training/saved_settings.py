@@ -54,9 +54,12 @@ def save_settings(model: torch.nn.Module, dataset: Any, tok: Any) -> None:
 
 
 def save_beside_adapter(model: torch.nn.Module, folder: str | Path) -> None:
-    """An adapter's checkpoint has no model config, so write those settings into its `hfpad.yaml`."""
+    """An adapter's checkpoint has no model config, so write those settings and the labels into its `hfpad.yaml`."""
     config, path = getattr(find_model(model), "config", None), Path(folder, SAVED_FILE)
     saved = {key: getattr(config, key) for key in CONFIG_KEYS if hasattr(config, key)}
+    if head := Classifier.of(model):
+        names = [name or f"LABEL_{number}" for number, name in enumerate(head.names)]
+        saved |= {"label_names": names, "problem_type": head.config.problem_type}
     if saved and Path(folder, "adapter_config.json").is_file():
         write_yaml(path, {**(read_yaml(path) if path.is_file() else {}), ADAPTER_KEY: saved})
 

@@ -8,8 +8,8 @@ import transformers
 import hfpad
 from hfpad import HfpadError, Policy, Windows, tasks
 from tests.support import stock, tiny
-from tests.training.documents import CLASSES, TAGS, documents, trainer_for
-from tests.training.jobs import arguments
+from tests.training.documents import CLASSES, KINDS, TAGS, documents, trainer_for
+from tests.training.jobs import arguments, small
 
 TEXTS = ["Chaiwala Ida sells tokenization in New York and in Thiruvananthapuram " * times for times in (1, 5)]
 TEXTS = [text.strip() for text in TEXTS]
@@ -128,15 +128,22 @@ def test_a_tagger_that_was_trained_on_short_texts_still_reads_a_long_one_whole(t
     )
 
 
-def test_an_adapter_keeps_the_settings_too(tmp_path):
-    first = trainer_for("spans", tmp_path)
-    lora = peft.get_peft_model(first.model, peft.LoraConfig(target_modules=["query"], task_type="TOKEN_CLS"))
-    hfpad.Trainer(lora, first.args, None, first.train_dataset, None, first.processing_class).save_model()
-    base = trainer_for("spans", tmp_path / "base").model
-    del base.config.hfpad_policy, base.config.hfpad_words
+@pytest.mark.parametrize("kind", ["spans", "multi_label", "numbers"])
+def test_an_adapter_keeps_the_settings_and_the_labels_too(kind, tmp_path):
+    serve, task_type = (hfpad.tag, "TOKEN_CLS") if kind == "spans" else (hfpad.classify, "SEQ_CLS")
+    first, (head, labels, _) = trainer_for(kind, tmp_path, max_steps=1), KINDS[kind]
+    lora = peft.get_peft_model(first.model, peft.LoraConfig(target_modules=["query"], task_type=task_type))
+    trainer = hfpad.Trainer(lora, first.args, None, first.train_dataset, None, first.processing_class)
+    trainer.train()
+    trainer.save_model()
+    base, _ = small("bert", head, num_labels=labels)
     served, plain = peft.PeftModel.from_pretrained(base, tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
     texts = documents()["text"][:]
-    assert hfpad.tag(served, plain, texts) == rounded(hfpad.tag(lora, first.processing_class, texts))
+    assert serve(served, plain, texts) == rounded(serve(lora, first.processing_class, texts))
+    if kind == "multi_label":
+        base.config.id2label = dict(enumerate("xyz"))
+        with pytest.warns(hfpad.HfpadWarning, match="trained on the labels .'calm'"):
+            assert list(serve(served, plain, texts[0])["scores"]) == list("xyz")
 
 
 @pytest.mark.parametrize("texts", [TEXTS, ["only whole words"]])
