@@ -13,8 +13,9 @@ import numpy as np
 from hfpad.arrays.arrow import from_arrow
 from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array
+from hfpad.arrays.stored import row_order
 from hfpad.data.record import Record, find_record
-from hfpad.errors import HfpadError, RowError, check_choice, check_list, cite
+from hfpad.errors import HfpadError, RowError, check_choice, check_list, cite, count, warn
 from hfpad.formats import is_joined
 from hfpad.policies import Side
 from hfpad.tasks.empty_windows import thins_windows
@@ -86,6 +87,8 @@ class PreparedRows:
         self.source: Array = self["example_index"]
         if not isinstance(self.source, np.ndarray):
             raise HfpadError("These rows are packed. Predict and decode the prepared rows that they were packed from.")
+        if problem := missing_windows(prepared):
+            warn(problem)
         ledger = self.record and self.record.ledger
         self.examples = max(int(self.source.max(initial=-1)) + 1, ledger.rows_in if ledger else 0)
 
@@ -176,6 +179,23 @@ def check_whole(prepared: object) -> None:
             "These rows were prepared with keep_empty, which is for training: they lack windows that have no target. "
             "Prepare data for evaluation without it. In a DatasetDict, it applies only to the split named 'train'."
         )
+
+
+def missing_windows(prepared: object) -> str | None:
+    """What to say of rows that were split or filtered by window, as far as the table that they came from shows it."""
+    if not isinstance(prepared, datasets.Dataset) or "example_index" not in prepared.column_names:
+        return None
+    if (order := row_order(prepared)) is None:
+        return None
+    source = prepared.data["example_index"].to_numpy()
+    examples, held = np.unique(source[order], return_counts=True)
+    if not (partial := int((held < np.bincount(source)[examples]).sum())):
+        return None
+    return (
+        f"These rows have only some of the windows of {count(partial, 'example')}, whose results would rest on a part "
+        "of the text. Split the examples before prepare, which also keeps one text out of both training and "
+        "evaluation; or filter the rows by example_index."
+    )
 
 
 def joined_error() -> HfpadError:

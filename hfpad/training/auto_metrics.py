@@ -31,7 +31,7 @@ from hfpad.inference.predictions import (
     problem_type_of,
     word_labels,
 )
-from hfpad.inference.prepared_rows import PreparedRows, grouped, joined_error
+from hfpad.inference.prepared_rows import PreparedRows, grouped, joined_error, missing_windows
 from hfpad.inference.runner import check_finite
 from hfpad.modeling.facts.heads import Classifier
 from hfpad.modeling.facts.model_facts import find_model
@@ -59,6 +59,13 @@ def check_scorable(model: torch.nn.Module, dataset: Any) -> None:
         raise HfpadError(PACKED_PREDICTIONS)
     if is_joined(dataset):
         raise joined_error()
+    if problem := missing_windows(dataset):
+        raise HfpadError(problem)
+    if record and record.policy.windows and columns and "example_index" not in columns:
+        raise HfpadError(
+            "compute_metrics='auto' needs the column 'example_index' to put an example's windows together. Keep all "
+            "the columns that prepare wrote: the Trainer gives the model only those that it takes."
+        )
     if "start_positions" in columns and (missing := [name for name in _FOR_ANSWERS if name not in columns]):
         raise HfpadError(
             f"To score answers, compute_metrics='auto' needs the columns {missing}. Prepare the evaluation set with "

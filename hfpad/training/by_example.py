@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
+import datasets
+import torch
 import transformers
 
 from hfpad._compat import overriding
@@ -36,7 +38,7 @@ def checked_metrics(compute_metrics: object) -> Any:
 def check_evaluation_sets(trainer: transformers.Trainer) -> None:
     """Refuse now, and not after the first epoch, what cannot be evaluated."""
     sets, is_auto = trainer.eval_dataset, checked_metrics(trainer.compute_metrics) is _auto
-    for dataset in sets.values() if isinstance(sets, Mapping) else [sets]:
+    for dataset in map(_selected, sets.values() if isinstance(sets, Mapping) else [sets]):
         check_whole(dataset)
         if is_auto:
             check_scorable(trainer.model, dataset)
@@ -44,8 +46,15 @@ def check_evaluation_sets(trainer: transformers.Trainer) -> None:
 
 def with_rows(loader: L, dataset: object) -> L:
     """A loader that remembers its dataset, with the columns that are removed for the collator."""
-    setattr(loader, _ROWS, dataset)
+    setattr(loader, _ROWS, _selected(dataset))
     return loader
+
+
+def _selected(dataset: Any) -> Any:
+    """Torch's `Subset`, as `random_split` makes, hides a dataset's columns and record. The same rows, with those."""
+    if type(dataset) is torch.utils.data.Subset and isinstance(whole := _selected(dataset.dataset), datasets.Dataset):
+        return whole.select([int(row) % len(whole) for row in dataset.indices], keep_in_memory=True)
+    return dataset
 
 
 def rows_of(loader: object) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import seqeval.metrics
 import sklearn.metrics
+import torch
 
 import hfpad
 from hfpad import HfpadError, Padding, Policy, tasks
@@ -158,3 +159,28 @@ def test_what_cannot_be_scored_is_refused_before_training(tmp_path):
     parts = [tok.prepare(documents().select([number]), tasks.Spans(label_names=["A", "B"])) for number in (0, 1)]
     with pytest.raises(HfpadError, match="join several"):
         make(model, tok, datasets.concatenate_datasets(parts))
+
+
+@pytest.mark.parametrize("kind", ["spans", "classes", "answers"])
+def test_whole_examples_are_scored_however_they_were_chosen(kind, tmp_path):
+    trainer = trainer_for(kind, tmp_path)
+    rows, tok = trainer.eval_dataset, trainer.processing_class
+    expected = scores_of(trainer, tok.prepare(documents().select(range(1, 11, 2)), hfpad.Record.of(rows).task))
+    places = [place for place, example in enumerate(rows["example_index"]) if example % 2]
+    for some in (rows.select(places).shuffle(0), torch.utils.data.Subset(rows, places)):
+        assert scores_of(trainer, some) == pytest.approx(expected)
+
+
+def test_windows_are_not_scored_as_if_they_were_examples(tmp_path):
+    trainer = trainer_for("classes", tmp_path)
+    rows, args = trainer.eval_dataset, (trainer.model, trainer.args)
+    split = rows.train_test_split(0.5, seed=0)["test"]
+    for some, message in [
+        (split, "only some of the windows.*before prepare"),
+        (torch.utils.data.Subset(rows, range(0, len(rows), 2)), "only some of the windows"),
+        (rows.select_columns(["input_ids", "labels"]), "needs the column 'example_index'"),
+    ]:
+        with pytest.raises(HfpadError, match=message):
+            hfpad.Trainer(*args, None, rows, some, trainer.processing_class, compute_metrics="auto")
+    with pytest.warns(hfpad.HfpadWarning, match="only some of the windows"):
+        hfpad.decode_labels(split, split["labels"])
