@@ -160,8 +160,10 @@ def warn_of_losses(ledger: Ledger, remedy: str, *, skipped: Sequence[int] = (), 
     if ledger.rows_skipped:
         which = f" ({name_rows(skipped)})" if len(skipped) else ""
         if ledger.spans_in:
-            sentences.append("A text that its annotator rejected, passed over or never saw is always skipped.")
-        sentences.append(f"To see why a row was skipped{which}, pass on_invalid='error'.")
+            sentences.append(f"A text that its annotator rejected, passed over or never saw is always skipped{which}.")
+            sentences.append("Any other row is skipped only under on_invalid='skip', and 'error' says why.")
+        else:
+            sentences.append(f"To see why a row was skipped{which}, pass on_invalid='error'.")
     warn(" ".join([*sentences, note]).rstrip())
     return True
 

@@ -16,6 +16,8 @@ def as_record(value: Any) -> dict[str, Any] | None:
     match value:
         case [str() as text, dict() as annotations] if "text" not in annotations:
             return _with_named_spans({"text": text, **annotations})
+        case [str() as text, list() as spans] if all(map(_is_triple, spans)):
+            return _with_named_spans({"text": text, "entities": spans})
         case dict():
             return _with_named_spans(value)
     return None
@@ -26,6 +28,8 @@ def is_annotated_text(document: Any) -> bool:
     match document:
         case [str(), dict()] | {"data": dict(), "annotations": list()}:
             return True
+        case [str(), list()]:
+            return as_record(document) is not None
         case {"text": str()}:
             return any(isinstance(document.get(key), list) for key in ("spans", "entities", "label", "labels"))
     return False

@@ -83,6 +83,19 @@ def read_spans(cell: Any) -> Annotation:
     return _of_regions(cell or ())
 
 
+def with_other_controls(annotation: Annotation, cells: Mapping[str, Any]) -> Annotation:
+    """Add a JSON-MIN row's other lists. Each control of the project has a column, and several may mark spans."""
+    spans, left_out = list(annotation.spans), list(annotation.left_out)
+    for name, cell in cells.items():
+        if not isinstance(cell, list) or not cell:
+            continue
+        if all(isinstance(each, Mapping) and {"start", "labels"} <= _filled(each).keys() for each in cell):
+            spans += read_spans(cell).spans
+        else:
+            left_out.append(name)
+    return Annotation(spans, annotation.rivals, left_out)
+
+
 def _filled(mapping: Mapping[str, Any]) -> dict[str, Any]:
     """Arrow gives each mapping the keys of all the others, with None."""
     return {key: value for key, value in mapping.items() if value is not None}

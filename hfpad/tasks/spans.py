@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from hfpad.encoding.costs import joined_names
 from hfpad.encoding.encoder import Encoder
 from hfpad.encoding.texts import check_texts
-from hfpad.errors import HfpadError, RejectedRowError, check_choice, check_int, check_type
+from hfpad.errors import HfpadError, RejectedRowError, check_choice, check_int, check_type, count, warn
 from hfpad.policies import Policy, Truncation, Windows
 from hfpad.schema import IGNORE, Column, Schema, standard
 from hfpad.tasks.base import Rows, Task
@@ -21,7 +22,16 @@ from hfpad.tasks.empty_windows import checked_share, thinned
 from hfpad.tasks.examples import Examples, list_columns
 from hfpad.tasks.label_names import LabelIds, checked_names, names_among
 from hfpad.tasks.row_text import LOST_LABELS, PER_ROW, TEXT_SCHEMA, in_first_rows, strings, text_of_rows
-from hfpad.tasks.span_formats import SPAN_COLUMNS, VERDICT_COLUMNS, Annotation, Span, is_rejected, read_spans, read_text
+from hfpad.tasks.span_formats import (
+    SPAN_COLUMNS,
+    VERDICT_COLUMNS,
+    Annotation,
+    Span,
+    is_rejected,
+    read_spans,
+    read_text,
+    with_other_controls,
+)
 from hfpad.tasks.span_labels import label_spans
 from hfpad.tasks.span_offsets import LINE_ENDS, UNITS, LineEnds, Units, checked_spans
 from hfpad.tasks.tag_schemes import OUTSIDE, Tags
@@ -46,7 +56,8 @@ class Spans(Task):
             each line end as one (`"lf"`) or as two (`"crlf"`).
         text_key: Where the text is, if the column holds mappings, as Label Studio's `data` does.
         keep_empty, seed: The share of the windows without an entity to keep for training, and the seed of that choice.
-        companions: The columns that say whether a text was accepted. It finds them itself.
+        companions: The columns that say whether a text was accepted, and those of a Label Studio project's other
+            controls. It finds them itself.
     """
 
     name = "spans"
@@ -76,7 +87,7 @@ class Spans(Task):
         self._set("seed", check_int("seed", self.seed, minimum=0))
         check_type("companions", self.companions, list | tuple, "a list of column names")
         for name in self.companions:
-            check_choice("Each of companions", name, VERDICT_COLUMNS)
+            check_type("Each of companions", name, str, "a column's name")
         self._set("companions", tuple(self.companions))
 
     @property
@@ -92,7 +103,7 @@ class Spans(Task):
     def for_columns(self, holds_lists: Mapping[str, bool]) -> Spans:
         if not holds_lists:
             return self
-        task = self
+        task, controls = self, [name for name in self._controls if name in holds_lists]
         if self.text not in holds_lists and "data" in holds_lists:  # Label Studio, and some releases of doccano
             task = replace(task, text="data", text_key=self.text_key or (None if self.text == "text" else self.text))
         if self.spans == "spans" and self.spans not in holds_lists:
@@ -102,10 +113,13 @@ class Spans(Task):
             # JSON-MIN calls the column what the project calls its control.
             others = [name for name, is_list in holds_lists.items() if is_list and "annotation_id" in holds_lists]
             if found := known or others * (len(others) == 1):
-                task = replace(task, spans=found[0])
-        return replace(task, companions=[name for name in VERDICT_COLUMNS if name in holds_lists and task.spans])
+                task, controls = replace(task, spans=found[0]), [name for name in others if name != found[0]]
+        verdicts = [name for name in VERDICT_COLUMNS if name in holds_lists]
+        return replace(task, companions=[*verdicts, *controls] if task.spans else ())
 
     def settled(self, splits: Sequence[Any]) -> Spans:
+        if self.spans is not None:
+            _warn_of_repeated_tasks(splits)
         if self.label_names or self.spans is None or not all(isinstance(each, datasets.Dataset) for each in splits):
             return self
         labels = {label for split in splits for label in self.for_columns(list_columns(split))._labels_in(split)}
@@ -154,6 +168,14 @@ class Spans(Task):
         has_entity = made.labels.like(~np.isin(made.labels.values, (IGNORE, tags.outside))).row_sums() > 0
         return thinned(Rows(source, columns, costs), has_entity, self.keep_empty, self.seed)
 
+    @property
+    def _controls(self) -> list[str]:
+        return [name for name in self.companions if name not in VERDICT_COLUMNS]
+
+    def _other_controls(self, examples: Examples) -> list[dict[str, Any]]:
+        controls = self._controls
+        return [{name: examples[name][row] for name in controls} for row in range(len(examples))]
+
     def _rejected(self, examples: Examples) -> Iterator[bool]:
         for cells in zip(*(examples[name] for name in self.columns), strict=True):
             row = dict(zip(self.columns, cells, strict=True))
@@ -165,9 +187,11 @@ class Spans(Task):
             examples = Examples.of(block, self.columns)
             names = _class_names(examples.features[self.spans])
             yield from names or ()
-            for cell, is_out in zip(examples[self.spans], self._rejected(examples), strict=True):
+            rows = zip(examples[self.spans], self._other_controls(examples), self._rejected(examples), strict=True)
+            for cell, others, is_out in rows:
                 with contextlib.suppress(HfpadError):  # `rows` will name the row.
-                    yield from () if is_out or names else filter(None, (span.label for span in read_spans(cell).spans))
+                    spans = () if is_out or names else with_other_controls(read_spans(cell), others).spans
+                    yield from filter(None, (span.label for span in spans))
 
     def _numbered_kinds(self, tags: Tags) -> Sequence[str]:
         """What a label that is a number stands for: its place in `label_names`, unless those are numbers themselves."""
@@ -180,8 +204,9 @@ class Spans(Task):
         numbered = _class_names(examples.features.get(column)) or self._numbered_kinds(tags)
         by_number = {str(number): name for number, name in enumerate(numbered)}
 
-        def read(cell: Any, text: str) -> Annotation:
-            annotation = read_spans(cell)
+        def read(cell: Any, row: tuple[str, dict[str, Any]]) -> Annotation:
+            text, others = row
+            annotation = with_other_controls(read_spans(cell), others)
             spans, rivals = (
                 checked_spans(text, each, self.units, self.line_ends) for each in (annotation.spans, annotation.rivals)
             )
@@ -196,9 +221,25 @@ class Spans(Task):
             except HfpadError as error:
                 raise HfpadError(f"has a span whose label {error}") from None
 
-        annotations = examples.parse(column, read, texts)
+        annotations = examples.parse(column, read, list(zip(texts, self._other_controls(examples), strict=True)))
         ids.check_readable([span.label for each in annotations for span in each.spans])
         return examples.parse(column, with_kinds, annotations)
+
+
+def _warn_of_repeated_tasks(splits: Sequence[Any]) -> None:
+    """JSON-MIN has a row for each annotation of a task, and does not say which is the ground truth."""
+    annotations = {
+        (row["id"], row["annotation_id"])
+        for split in splits
+        if isinstance(split, datasets.Dataset) and {"id", "annotation_id"} <= set(split.column_names)
+        for row in split.with_format("arrow", columns=["id", "annotation_id"])[:].to_pylist()
+        if isinstance(row["id"], int | str) and isinstance(row["annotation_id"], int | str) and row["annotation_id"]
+    }
+    if repeated := sum(times > 1 for times in Counter(task for task, _ in annotations).values()):
+        warn(
+            f"This JSON-MIN export has a row for each of several annotations of {count(repeated, 'text')}. "
+            "All are used, even if they disagree or lie in different splits. To use only one, export as JSON."
+        )
 
 
 def _class_names(feature: Any) -> Sequence[str] | None:

@@ -224,6 +224,17 @@ EXPORTS = {  # Each has the text with its spans, and then one with none.
         {"text": TEXT, "marks": [each["value"] for each in label_studio(*SPANS)["result"]], "annotation_id": 1},
         {"text": "No", "annotation_id": 2},
     ],
+    "label_studio_min_two_controls.json": [
+        {
+            "text": TEXT,
+            "label": [label_studio(SPANS[0])["result"][0]["value"]],
+            "places": [label_studio(SPANS[1])["result"][0]["value"]],
+            "annotation_id": 1,
+        },
+        {"text": "No", "annotation_id": 2},
+    ],
+    "spacy_3.json": [(TEXT, SPANS), ("No", [])],
+    "spacy_3.jsonl": [(TEXT, SPANS), ("No", [])],
     "spacy.json": [(TEXT, {"entities": SPANS}), ("No", {"entities": []})],
 }
 
@@ -258,6 +269,15 @@ def test_a_text_that_was_not_accepted_is_not_trained_as_having_no_entity(records
     with pytest.warns(HfpadWarning, match="rejected"):
         prepared = tok().prepare(hfpad.read_dataset(records), tasks.Spans())
     assert (prepared["example_index"], Ledger.of(prepared).rows_skipped) == ([0], 1)
+
+
+def test_json_min_says_what_is_no_span_and_which_texts_are_there_twice():
+    [first, _] = EXPORTS["label_studio_min_two_controls.json"]
+    with pytest.warns(HfpadWarning, match="1 field left out .notes"):
+        assert decoded(tok().prepare(hfpad.read_dataset([first | {"notes": ["a", "b"]}]), tasks.Spans())) == [SPANS]
+    assert decoded(tok().prepare(hfpad.read_dataset([first]), tasks.Spans(spans="places"))) == [SPANS[1:]]
+    with pytest.warns(HfpadWarning, match="several annotations of 1 text"):
+        tok().prepare(hfpad.read_dataset([first | {"id": 7, "annotation_id": n} for n in (1, 2)]), tasks.Spans())
 
 
 def test_of_several_annotators_the_ground_truth_is_trained_and_the_rest_counted():
