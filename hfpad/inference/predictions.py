@@ -54,7 +54,7 @@ def decode_answers(
             rows carry their text.
         start_logits, end_logits: One row for each row of `prepared`, in its order.
         *other_outputs: Whatever else the model gave, such as BART's encoder states. It is not read.
-        padding_side: How the batches were padded; by default as the policy of `prepared` says.
+        padding_side: How the batches were padded; by default as in hfpad's Trainer, or else by the rows' policy.
     """
     decoder = Decoder(top_k, max_answer_len, handle_impossible_answer, align_to_words)
     carried = (TEXT, TEXT_START) if examples is None else ()
@@ -89,7 +89,7 @@ def decode_tags(
 
     Args:
         predictions: For each row of `prepared`, in its order, each token's logits or label id.
-        padding_side: How the batches were padded; by default as the policy of `prepared` says.
+        padding_side: How the batches were padded; by default as in hfpad's Trainer, or else by the rows' policy.
         label_names: The model's, in the order of its ids. By default those that hfpad's Trainer put on the
             predictions, or else those of `prepared`.
     """

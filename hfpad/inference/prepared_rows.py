@@ -43,13 +43,16 @@ class NamedPredictions(np.ndarray[Any, Any]):
 
     Attributes:
         label_names: The model's, if its ids are not the dataset's.
+        side: How the batches were padded, if not as the record says.
     """
 
     label_names: Sequence[str | None] | None = None
     head: Head = Head()
+    side: Side | None = None
 
     def __array_finalize__(self, source: Any) -> None:
         self.label_names, self.head = getattr(source, "label_names", None), head_of(source)
+        self.side = getattr(source, "side", None)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return array[()] if array.ndim == 0 else super().__array_wrap__(array, context)
@@ -128,9 +131,10 @@ class PreparedRows:
         """Per-token predictions without their padding, end to end.
 
         Args:
-            side: How the batches were padded; by default as the record says.
+            side: How the batches were padded; by default as hfpad's Trainer noted, or else as the record says.
         """
         check_choice("padding_side", side, ("right", "left", None))
+        side = side or getattr(predictions, "side", None)
         is_left = (side or (self.record and self.record.policy.padding.side)) == "left"
         predictions, rows = self.one_for_each_row(predictions), []
         for number, (row, length) in enumerate(zip(map(to_numpy, predictions), lengths.tolist(), strict=True)):

@@ -26,7 +26,7 @@ from hfpad.loading.lengths import Measure
 from hfpad.loading.sampler import EpochSampler, Position, changed_run
 from hfpad.loading.streams import StreamSource
 from hfpad.planning.batches import Budget
-from hfpad.policies import Policy
+from hfpad.policies import Policy, Side
 from hfpad.schema import Schema
 from hfpad.tasks.base import Task
 from hfpad.tokenizer import PolicyTokenizer
@@ -115,9 +115,11 @@ class Loader(torch.utils.data.DataLoader[Any]):
 
     Attributes:
         first_rows: Some rows of a stream, once its first batch was read, if `Batching.first_rows` asks for them.
+        padding_side: How a Trainer pads the rows, if their record says otherwise.
     """
 
     first_rows: Sequence[Any] = ()
+    padding_side: Side | None = None
 
     def __init__(
         self, dataset: Any, *, epochs: EpochSampler | StreamSource, batching: Batching, **options: Any

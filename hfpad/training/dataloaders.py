@@ -18,7 +18,7 @@ from hfpad.batches.layout import SEQ_LENGTHS
 from hfpad.collating.collator import Collator, for_dataset, for_model, never_flat, reads
 from hfpad.collating.columns import as_column, column_names
 from hfpad.collating.stock_trainer import PACKED_PREDICTIONS
-from hfpad.data.record import declared_schema
+from hfpad.data.record import declared_schema, find_record
 from hfpad.errors import HfpadError, count, warn
 from hfpad.loading.batching import Batching
 from hfpad.loading.gather import first_row, is_stored, lacks_targets, visible_columns
@@ -119,6 +119,8 @@ class Loaders:
             batching = replace(batching, measure=replace(batching.measure, collate=pruned))
         loader = Loader.of(rows, pruned, batching, with_extras=False, **_torch_options(args, is_training, is_stream))
         loader.label_names = self.labels.names if isinstance(collate, Relabelled) and collate.ids else None
+        if is_own and (record := find_record(dataset)) and record.policy.padding.side != collator.setup.side:
+            loader.padding_side = collator.setup.side
         return loader
 
     def _with_weights(self, collate: Collate, dataset: Any) -> Collate:

@@ -33,6 +33,7 @@ class Evaluation:
     ) -> None:
         self._loss, self._rank, self._blank, self._head = loss, rank, blank, head
         self._label_names = loader.label_names  # Set if the model's ids are not the dataset's, for `decode_tags`.
+        self._side = loader.padding_side
         self._steps_left = math.inf if loader.batch_sampler is None else len(loader)
         self._counts: list[int] = []  # at this step, each rank's real rows
         self._indices: list[int] = []
@@ -82,7 +83,7 @@ class Evaluation:
 
         def reorder(values: Any) -> Any:
             values = values[order] if values.shape[:1] == order.shape and not is_in_order else values
-            return noted(values, self._label_names, self._head)
+            return noted(values, self._label_names, self._head, self._side)
 
         return recursively_apply(reorder, outputs, test_type=lambda value: isinstance(value, np.ndarray))
 

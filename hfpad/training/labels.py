@@ -23,6 +23,7 @@ from hfpad.inference.prepared_rows import Head, NamedPredictions
 from hfpad.loading.gather import is_stored
 from hfpad.loading.indexed import Collate
 from hfpad.modeling.facts.heads import Classifier
+from hfpad.policies import Side
 from hfpad.schema import IGNORE
 from hfpad.tasks.label_names import distinct_values
 from hfpad.tasks.word_rule import WordRule
@@ -168,12 +169,14 @@ def head_to_note(model: torch.nn.Module, dataset: Any) -> Head | None:
     return head if has_other_names or head.problem_type in (MULTI_LABEL, "regression") else None
 
 
-def noted(values: Array, label_names: Sequence[str | None] | None, head: Head | None) -> Array:
+def noted(
+    values: Array, label_names: Sequence[str | None] | None, head: Head | None, side: Side | None = None
+) -> Array:
     """Predictions that carry what is known of the model that made them, if anything is."""
-    if label_names is None and head is None:
+    if label_names is None and head is None and side is None:
         return values
     named = values.view(NamedPredictions)
-    named.label_names, named.head = label_names, head or Head()
+    named.label_names, named.head, named.side = label_names, head or Head(), side
     return named
 
 

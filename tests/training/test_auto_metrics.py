@@ -184,3 +184,12 @@ def test_windows_are_not_scored_as_if_they_were_examples(tmp_path):
             hfpad.Trainer(*args, None, rows, some, trainer.processing_class, compute_metrics="auto")
     with pytest.warns(hfpad.HfpadWarning, match="only some of the windows"):
         hfpad.decode_labels(split, split["labels"])
+
+
+def test_predictions_are_decoded_as_the_trainer_padded_them(tmp_path):
+    right = trainer_for("spans", tmp_path)
+    rows, left = right.eval_dataset, trainer_for("spans", tmp_path, replace(WINDOWS, padding=Padding(side="left")))
+    expected, found = (
+        [as_tags(own, 40) for own in hfpad.decode_entities(rows, trainer.predict(rows))] for trainer in (right, left)
+    )
+    assert found == expected
