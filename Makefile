@@ -1,14 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := .venv-lowest
+NEWEST := .venv-newest
 # Two test processes with a thread each: the models are tiny, and more threads would only contend.
+# The GPU tests are rehearsed on the CPU.
 # glibc keeps freed memory, so that each step's logits do not fault their pages in again.
 pytest = OMP_NUM_THREADS=1 RAYON_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=1000000000 MALLOC_TRIM_THRESHOLD_=2000000000 \
-	$(1)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	HFPAD_TEST_DEVICE=cpu $(1)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder
 # pip compiles nothing here, so Python must keep what it compiles, or every new process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench sweep-check sweep-engines sweep-generation sweep-heads sweep-models sweep-prefixes sweep-templates test-lowest test-install
+.PHONY: demo test bench bench-gpu sweep-check sweep-engines sweep-generation sweep-heads sweep-models sweep-plans sweep-prefixes sweep-templates test-gpu test-lowest test-newest test-install
 
 demo: .venv/.installed
 	$(BIN)/python -m hfpad demo
@@ -18,6 +20,14 @@ test: .venv/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(call pytest,.venv)
+
+# The tests in tests/gpu, on one GPU. They need no network. HFPAD_TEST_DEVICE=cpu rehearses them.
+test-gpu: .venv/.installed
+	HFPAD_TEST_DEVICE=$${HFPAD_TEST_DEVICE:-cuda} HF_HUB_OFFLINE=1 $(BIN)/pytest tests/gpu
+
+# Speed and memory on one GPU, written into docs/gpu.md.
+bench-gpu: .venv/.installed
+	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} HF_HUB_OFFLINE=1 $(BIN)/python recipes/benchmarks/gpu.py
 
 # Every figure in docs/benchmarks.md, written into that page with its chart. ONLY="collate pack" runs some.
 bench: .venv/.installed
@@ -40,6 +50,10 @@ sweep-prefixes: .venv/.installed
 sweep-generation: .venv/.installed
 	$(BIN)/python -m tests.modeling.sweep_generation $(ONLY)
 
+# The attention shapes that cuDNN would plan for in 1,000 steps. It needs HFPAD_DATA. ONLY="padded flat" runs some.
+sweep-plans: .venv/.installed
+	$(BIN)/python -m tests.gpu.sweep_plans $(ONLY)
+
 # tasks.Chat on random conversations, under every chat template that TRL installs. ONLY="qwen3 gptoss" runs some.
 sweep-templates: .venv/.installed
 	$(BIN)/python -m tests.chat.sweep $(ONLY)
@@ -55,6 +69,13 @@ sweep-heads: .venv/.installed
 # The tests again, with every lower bound in pyproject.toml as a pin. TRL 1 needs later releases: only its templates serve.
 test-lowest: $(LOWEST)/.installed
 	$(call pytest,$(LOWEST))
+
+# The tests again, with the newest torch and transformers that install. ONLY=tests/gpu runs some.
+test-newest:
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet --no-compile --upgrade --upgrade-strategy eager --editable ".[dev]"
+	$(NEWEST)/bin/pip list 2>/dev/null | grep -E '^(torch|transformers) '
+	$(call pytest,$(NEWEST)) $(ONLY)
 
 test-install: .venv/.installed
 	sh tests/install.sh

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from hfpad import _compat
 from hfpad._compat import overriding
 from hfpad.batches.batch import Batch
+from hfpad.modeling.cudnn import PlannedShapes
 from hfpad.modeling.facts.model_facts import find_model, unwrap
 from hfpad.planning.batches import Budget
 from hfpad.training.accumulation import Accumulation, obstacle_to_retrying, runs_in_lockstep
@@ -53,12 +54,14 @@ class StepRunner:
         if self._idle_towers:
             trainer.remove_callback(IdleTowers)  # that of an earlier model
             trainer.add_callback(self._idle_towers)
+        # A compiled graph keeps the kernel that it was traced with, and from its second shape on serves them all.
+        self._shapes = PlannedShapes(1) if trainer.args.torch_compile else PlannedShapes()
         self._total = 0.0  # the weight of the step in progress, over all ranks
         self._accumulation: Accumulation | None = None
 
     def begin_run(self, *, is_nested: bool) -> None:
         """Before training or evaluating. An evaluation `is_nested` if it is part of a training run."""
-        self._target_logits.begin_run(self._trainer.model)
+        self._target_logits.begin_run()
         if not is_nested:
             self._loss.forget()
             self._accumulation = None
@@ -80,7 +83,8 @@ class StepRunner:
             totals = trainer.accelerator.reduce(own.to(trainer.args.device, copy=True), "sum")
         checksum, self._total, *tokens = totals.tolist()
         check_same_rows(int(own[0]), int(checksum), objective.ranks)
-        meter.add([count // ranks_per_batch(trainer) for count in tokens])
+        copies = ranks_per_batch(trainer) // trainer.get_sp_size()  # Under Ulysses each has counted only its part.
+        meter.add([count // copies for count in tokens])
         if len(batches) > 1 or objective.ranks > 1:
             self._loss.warn_of_split(objective)
         self._accumulation = None
@@ -219,6 +223,8 @@ class StepRunner:
         if trainer.args.accelerator_config.non_blocking and isinstance(batch, Batch):
             batch.to(trainer.args.device, non_blocking=True)  # as accelerate's loaders do
         with contextlib.ExitStack() as stack:
+            shapes = (value.shape for value in batch.values() if torch.is_tensor(value))
+            stack.enter_context(self._shapes.running((is_training, *shapes)))
             if is_loss_only and trainer.head_at_targets and targets.head.loss in ("tokens", "next_tokens"):
                 weights = targets.weights(batch) if targets.is_weighted(batch) and "labels" in batch else None
                 obstacle, autocast = obstacle_in(trainer, self._bases), trainer.accelerator.autocast

@@ -30,7 +30,7 @@ class TargetLogits:
         self._found_in: Hashable = None
         self._is_new_run = False
 
-    def begin_run(self, model: torch.nn.Module | None) -> None:
+    def begin_run(self) -> None:
         """Look again at the run's first step. Until then the Trainer may change the model, as it does for Liger."""
         self._is_new_run = True
 
