@@ -29,7 +29,7 @@ from hfpad.ledger import Ledger, Tally
 from hfpad.schema import LOSS_WEIGHT
 from hfpad.settings import limit_in_force, under_limits
 from hfpad.tasks.base import Rows, Task
-from hfpad.tasks.companions import offered_columns
+from hfpad.tasks.companions import offered_columns, refuse_unread_media
 from hfpad.tasks.examples import Examples, as_python, check_columns
 
 OnInvalid = Literal["error", "skip"]
@@ -81,6 +81,8 @@ class Mapper:
 
     def for_task(self, task: Task, source: Any = None) -> Mapper:
         """A mapper of another task. It also reads the source's `loss_weight`, unless the task does that itself."""
+        if self.encoder.vocabulary.processing is not None and hasattr(task, "companions"):
+            refuse_unread_media(source, [*task.columns, *self.keep_columns])
         mapper = Mapper(self.encoder.setup, task, self.on_invalid, self.keep_columns)
         mapper._limits = self._limits
         mapper.weight_kind = None if LOSS_WEIGHT in task.columns else self.weight_kind or weight_kind(source)

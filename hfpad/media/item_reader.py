@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import hashlib
+import io
 import os
 import re
 import urllib.request
@@ -74,6 +75,8 @@ class ItemReader:
         """A file's place on disk, or else its content."""
         if isinstance(source, bytes | bytearray | memoryview):
             return bytes(source)
+        if isinstance(source, io.BytesIO):
+            return source.getvalue()
         if not isinstance(source, str | os.PathLike):
             return images.image_file(source) if kind == "image" else self._clip_file(source)
         text = os.fspath(source)

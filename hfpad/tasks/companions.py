@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import numbers
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import datasets
+import pyarrow as pa
 
+from hfpad.arrays.arrow import is_list
 from hfpad.chat.messages import as_tool, from_json, read_options, read_tools
 from hfpad.chat.parts import Message, holds_something, is_media_name, media_error
 from hfpad.errors import HfpadError, cite
@@ -28,6 +31,7 @@ WEIGHTS = ("weight", "loss_scale", "sample_weight")
 """Other tools' names for `loss_weight`, which is read for every task alike."""
 
 _IS_GOOD = {1: True, "true": True, "True": True, 0: False, "false": False, "False": False}
+_LIKE_MEDIA = re.compile(r"(image|img|photo|picture|audio)s?(_?\d+|_(path|file|name)s?)?", re.IGNORECASE)
 
 
 def checked_companions(names: Any) -> tuple[str, ...]:
@@ -49,6 +53,29 @@ def offered_columns(source: Any, kept: Collection[str]) -> dict[str, bool]:
     """`list_columns`, less the weights and ratings that `keep_columns` carries along for a loss of the user's own."""
     own = {*WEIGHTS, *RATINGS}.intersection(kept)
     return {name: holds_lists for name, holds_lists in list_columns(source).items() if name not in own}
+
+
+def refuse_unread_media(source: Any, used: Collection[str]) -> None:
+    """Refuse media under a name that no task reads, unless another column of media is read."""
+    if any(map(is_media_name, used)):
+        return
+    schema = getattr(source, "schema", None) or getattr(getattr(source, "features", None), "arrow_schema", ())
+    files = [column.name for column in schema if _holds_files(column.type)]
+    if unread := [
+        name for name in list_columns(source) if name not in used and (name in files or _LIKE_MEDIA.fullmatch(name))
+    ]:
+        raise HfpadError(
+            f"Column {unread[0]!r} seems to hold media, and the model would never see them. List each row's in one "
+            f"column 'images' or 'audios', as dataset.rename_column({unread[0]!r}, 'images') does. If they are not "
+            "for the model, remove the column; or to carry it along unread, name it in keep_columns."
+        )
+
+
+def _holds_files(arrow_type: pa.DataType) -> bool:
+    """Whether it is how `datasets` stores its `Image` and `Audio`."""
+    if is_list(arrow_type):
+        return _holds_files(arrow_type.value_type)
+    return pa.types.is_struct(arrow_type) and {each.name for each in arrow_type} == {"bytes", "path"}
 
 
 def refuse_zero_labels(companions: Sequence[str], split: Any) -> None:

@@ -43,12 +43,24 @@ def test_every_way_to_point_at_an_image(tmp_path):
     )
     for cell in (path, str(path), "a.png", '["a.png"]', path.as_uri(), content, text, {"bytes": None, "path": "a.png"}):
         assert_gives(processor, {"messages": [USER, REPLY], "images": cell}, WIDE)
+    assert_gives(processor, {"messages": [USER, REPLY], "images": io.BytesIO(content)}, WIDE)
     for part in (
         {"type": "image", "path": "a.png"},
         {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{text}"}},
         {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": text}},
     ):
         assert_gives(processor, {"messages": in_parts(part)}, WIDE)
+
+
+@pytest.mark.parametrize(("name", "cell"), [("scan", WIDE), ("pages", [WIDE]), ("img", "a.png"), ("image_1", "a.png")])
+def test_images_in_a_column_that_is_not_read_are_refused(name, cell):
+    data, processor = datasets.Dataset.from_dict({"messages": [[USER, REPLY]], name: [cell]}), proc("llava")
+    for rows in (data, data.to_iterable_dataset()):
+        with pytest.raises(HfpadError, match=f"Column '{name}' seems to hold media"):
+            processor.prepare(rows, tasks.Chat())
+    assert processor.prepare(data, tasks.Chat(), keep_columns=[name])["media_items"] == [[]]
+    beside = datasets.Dataset.from_dict({**data[:], "image": [TALL]})
+    assert processor.prepare(beside, tasks.Chat())[0]["media_items"][0]["size"] == list(TALL.size)
 
 
 def test_a_file_on_disk_is_stored_as_its_path(tmp_path):
