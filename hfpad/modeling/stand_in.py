@@ -88,7 +88,7 @@ class StandIn:
         raise NotImplementedError
 
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        names = list(self.defaults)  # torch 2.6 cannot compile `zip(..., strict=False)`.
+        names = list(self.defaults)  # torch 2.7 cannot compile `zip(..., strict=False)`.
         return {**{names[place]: args[place] for place in range(min(len(names), len(args)))}, **kwargs}
 
     def _replicate(self) -> Any:

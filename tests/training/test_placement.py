@@ -146,7 +146,6 @@ def one_rank(tmp_path, monkeypatch):
     torch.distributed.destroy_process_group()
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="in torch 2.6, FSDP2 does not run on a CPU")
 def test_a_model_that_fsdp_has_sharded_is_tried_and_then_trains(one_rank):
     model, whole = build("xglm", "CausalLM"), build("xglm", "CausalLM")
     for module in (*model.model.layers, model):

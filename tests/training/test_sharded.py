@@ -19,8 +19,8 @@ from tests.modeling.flat_support import examples, padded
 from tests.support import assert_close
 
 pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or torch.__version__ < "2.7" or torch.cuda.is_available(),
-    reason="it forks a process without a GPU, and in torch 2.6 FSDP does not run on a CPU",
+    sys.platform != "linux" or torch.cuda.is_available(),
+    reason="it forks a process without a GPU",
 )
 BATCH = padded(examples([9, 4, 6], WORDS))
 
@@ -96,5 +96,6 @@ def test_fsdp1_is_sharded_again_after_a_trial(tmp_path):
     on_two_ranks(job, tmp_path)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="in torch 2.7, FSDP 2 itself gives wrong gradients over gloo")
 def test_fsdp2_keeps_its_root_under_lora_and_for_an_encoder(tmp_path):
     on_two_ranks(lambda: [fsdp2("llama", True), fsdp2("bert", False)], tmp_path)

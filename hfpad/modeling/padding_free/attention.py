@@ -27,7 +27,7 @@ from hfpad.modeling.padding_free.varlen import UNLIMITED, Window, attend_fused, 
 
 BASES = ("sdpa", "eager")
 
-_REGISTRY = transformers.AttentionInterface()  # torch 2.6 cannot compile the making of one.
+_REGISTRY = transformers.AttentionInterface()
 _WHOLE_ROW = ("position_ids", "cache_position")  # which models pass along, and only FlashAttention reads
 _NO_SKIP = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}  # To skip, it would read the padding.
 

@@ -46,8 +46,7 @@ def test_the_number_of_compiled_graphs_stops_growing(kind, head, dynamic):
     torch.compiler.reset()
     model, graphs, counts = padding_free(build(kind, head, num_hidden_layers=2, **layers)), [], []
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward, dynamic=dynamic)
-    strict = "fail_on_cache_limit_hit" if torch.__version__ < "2.7" else "fail_on_recompile_limit_hit"
-    with torch._dynamo.config.patch(strict, True):
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
         for step in range(8):
             rows = examples([5 + 7 * step, *range(3, 6 + step)], WORDS)
             batch = flat(rows) if head else inputs(rows)
