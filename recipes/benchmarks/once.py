@@ -1,23 +1,17 @@
 """Computing each token once: shared prefixes and the head at targets, in training and in `score`.
 
 python recipes/benchmarks/once.py steps [WORKLOAD ...] | score | memory
-
-`steps` takes release 0.1.0 from the git history, so it needs a full clone.
 """
 
 from __future__ import annotations
 
 import copy
-import importlib
-import io
 import json
 import resource
 import subprocess
 import sys
 import tempfile
-import zipfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import datasets
@@ -30,8 +24,6 @@ from harness import data_file, race, table
 import hfpad
 
 NAME, ROWS = "HuggingFaceTB/SmolLM2-135M-Instruct", 8
-RELEASE = "cbb1b54"
-CLOSE_RACES = ("SGD chat", "GSM8K text")  # with the release, so they get more rounds
 
 
 def lines(name: str) -> list[dict[str, Any]]:
@@ -59,7 +51,6 @@ def workloads() -> dict[str, tuple[list[dict[str, Any]], str]]:
         "few-shot GSM8K": (shots, "Completion"),
         "GSM8K pairs": (pairs, "Chat"),
         "SGD chat": ([{"messages": row["messages"]} for row in lines("sgd_chat.jsonl")[:ROWS]], "Chat"),
-        "GSM8K text": ([{"text": f"{row['question']}\n{row['answer']}"} for row in problems], "CausalLM"),
     }
 
 
@@ -79,23 +70,10 @@ def load() -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
 
 
-def import_release(folder: Path) -> Any:
-    """The released package under another name, so that both can take turns in one process."""
-    archive = subprocess.check_output(
-        ["git", "archive", "--format=zip", RELEASE, "hfpad"], cwd=Path(__file__).parents[2]
-    )
-    with zipfile.ZipFile(io.BytesIO(archive)) as files:
-        files.extractall(folder)
-    for path in (folder / "hfpad").rename(folder / "released").rglob("*.py"):
-        path.write_bytes(path.read_bytes().replace(b"hfpad", b"released"))
-    sys.path.append(str(folder))
-    return importlib.import_module("released")
-
-
-def flat_trainer(package: Any, examples: list[dict[str, Any]], task: str, folder: str) -> Any:
-    tok = package.PolicyTokenizer.from_pretrained(NAME, package.Policy(padding=package.Padding("free")))
-    rows = tok.prepare(datasets.Dataset.from_list(examples), getattr(package.tasks, task)())
-    return package.Trainer(load(), arguments(folder, ROWS), train_dataset=rows, processing_class=tok)
+def flat_trainer(examples: list[dict[str, Any]], task: str, folder: str) -> Any:
+    tok = hfpad.PolicyTokenizer.from_pretrained(NAME, hfpad.Policy(padding=hfpad.Padding("free")))
+    rows = tok.prepare(datasets.Dataset.from_list(examples), getattr(hfpad.tasks, task)())
+    return hfpad.Trainer(load(), arguments(folder, ROWS), train_dataset=rows, processing_class=tok)
 
 
 def trl_trainer(rows: datasets.Dataset, folder: str) -> Any:
@@ -106,27 +84,17 @@ def trl_trainer(rows: datasets.Dataset, folder: str) -> Any:
 
 
 def steps(*names: str) -> None:
-    against_release, against_trl = [], []
+    results = []
     with tempfile.TemporaryDirectory() as folder:
-        release = import_release(Path(folder))
         for name, (examples, task) in workloads().items():
             if names and name not in names:
                 continue
-            trainers = [flat_trainer(package, examples, task, folder) for package in (hfpad, release)]
-            if task != "CausalLM":  # That one only shows what is lost where there is nothing to save.
-                trainers.append(trl_trainer(trainers[0].train_dataset, folder))
-            losses: list[float] = []
-            runs = [stepper(trainer, losses) for trainer in trainers]
-            seconds = race(*runs, rounds=2)
-            if name in CLOSE_RACES:
-                seconds[:2] = map(min, seconds, race(*runs[:2], rounds=2))
-            ours, *others = seconds
+            trainer, losses = flat_trainer(examples, task, folder), []
+            runs = [stepper(each, losses) for each in (trainer, trl_trainer(trainer.train_dataset, folder))]
+            ours, theirs = race(*runs, rounds=2)
             assert max(losses) - min(losses) < 1e-3, losses
-            for results, theirs in zip((against_release, against_trl), others, strict=False):
-                results.append((name, f"{theirs:.1f} s", f"{ours:.1f} s", f"{theirs / ours:.2f}"))
-            print(name, ours, *others, file=sys.stderr)
-    table(("a step against hfpad 0.1.0", "its time", "hfpad", "times as fast"), *against_release)
-    table(("a step against `SFTTrainer`", "its time", "hfpad", "times as fast"), *against_trl)
+            results.append((name, f"{theirs:.1f} s", f"{ours:.1f} s", f"{theirs / ours:.2f}"))
+    table(("a step against `SFTTrainer`", "its time", "hfpad", "times as fast"), *results)
 
 
 def score() -> None:
