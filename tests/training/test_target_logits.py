@@ -22,10 +22,10 @@ def calls(monkeypatch):
     """The batches whose loss was taken at the targets, without the probe's."""
     seen, loss = [], Head.loss
 
-    def noted(self, hidden, labels, weights=None):
-        if labels.shape != (2, 10):
-            seen.append(labels)
-        return loss(self, hidden, labels, weights)
+    def noted(self, hidden, targets):
+        if hidden.shape[:2] != (2, 10):
+            seen.append(targets)
+        return loss(self, hidden, targets)
 
     monkeypatch.setattr(Head, "loss", noted)
     monkeypatch.setattr(output_layer, "CHUNK_LOGITS", 1)
