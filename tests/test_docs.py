@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests import reference
+from tests.media.tiny import needs_idefics3
 from tests.support import ROOT, expects_losses
 from tests.training.test_trl import HAS_TRL
 
@@ -23,6 +24,8 @@ def test_examples(page, tmp_path, monkeypatch):
     code, printed = code_of(page), []
     if "trl." in code and not HAS_TRL:
         pytest.skip("needs TRL 1")
+    if "SmolVLM" in code:
+        needs_idefics3()
     exec(compile(code, page.name, "exec"), {"print": lambda *values: printed.append(" ".join(map(str, values)))})
     assert printed == re.findall(r"^print\(.*\)  # (.*)$", code, re.MULTILINE)
 

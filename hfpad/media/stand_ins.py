@@ -65,7 +65,7 @@ def call(
             part = getattr(processor, name)
             vars(twin)[name] = _Proxy(part, partial(prepare, kind, part))
 
-    options: dict[str, Any] = {"text_kwargs": {"padding": True, "padding_side": "right"}} if len(texts) > 1 else {}
+    options: dict[str, Any] = {"padding": True, "padding_side": "right"} if len(texts) > 1 else {}
     images, clips = ([[value for its_kind, value in each if its_kind == kind] for each in media] for kind in _PARTS)
     if any(images):
         options["images"] = images

@@ -7,7 +7,7 @@ from tests.training.jobs import arguments, weights
 
 MEDIA_JOBS = [  # the family, its padding, and whether DDP looks for unused weights
     ("qwen3_vl", "free", False),
-    ("idefics3", "longest", False),
+    ("qwen2_vl", "longest", False),
     ("gemma3", "free", True),
 ]
 

@@ -261,7 +261,7 @@ def test_cross_attention_to_a_blank_image_is_refused():
     for logits, mask, exchange in zip(model(**batch).logits, batch["attention_mask"], EXCHANGES, strict=False):
         assert_close(logits[mask == 1], model(**stock_inputs(stock_processor("mllama"), exchange)).logits[0])
     for other in rows[3:]:
-        with pytest.raises(HfpadError, match="padded to another's size"):
+        with pytest.raises(HfpadError, match=r"padded to another's size|cannot put it in one batch"):
             collator([rows[0], other])
 
 

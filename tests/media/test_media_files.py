@@ -139,7 +139,10 @@ def test_a_url_is_fetched_only_when_asked_and_only_once(tmp_path):
 @pytest.mark.parametrize(("name", "rate", "channels"), [("a.wav", RATE, 1), ("a.flac", 44_100, 2), ("a.ogg", 8_000, 1)])
 def test_a_clip_is_read_as_transformers_reads_it(tmp_path, name, rate, channels):
     soundfile.write(path := tmp_path / name, sound(1).reshape(-1, channels), rate)
-    expected = transformers.audio_utils.load_audio(str(path), RATE)
+    try:
+        expected = transformers.audio_utils.load_audio(str(path), RATE)
+    except ImportError:
+        pytest.skip("this release of transformers reads audio with librosa")
     assert_gives(proc("qwen2_audio"), {"messages": [USER, REPLY], "audio": str(path)}, expected, "qwen2_audio")
 
 

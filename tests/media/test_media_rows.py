@@ -23,6 +23,7 @@ from tests.media.tiny import (
     conversation,
     dataset,
     exchanges_of,
+    needs_idefics3,
     picture,
     prepared,
     proc,
@@ -54,6 +55,7 @@ def test_ids_are_the_stock_processors_and_only_replies_are_trained(family):
 
 
 def test_the_real_smolvlm_processor_saves_and_loads(tmp_path):
+    needs_idefics3()
     small = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 64}}
     PolicyProcessor.from_pretrained(SMOLVLM, Policy(900), **small).save_pretrained(tmp_path)
     loaded, stock = PolicyProcessor.from_pretrained(tmp_path), transformers.AutoProcessor.from_pretrained(tmp_path)

@@ -8,6 +8,7 @@ from functools import cache
 
 import datasets
 import numpy as np
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -71,6 +72,7 @@ class QwenProcessor(transformers.Qwen2VLProcessor):
 
     def __init__(self, image_processor, tokenizer, chat_template=None):
         self.image_token, self.image_token_id = tokenizer.image_token, tokenizer.image_token_id
+        self.video_token, self.video_token_id = "<|video_pad|>", -1
         transformers.ProcessorMixin.__init__(self, image_processor, tokenizer, chat_template=chat_template)
 
 
@@ -168,6 +170,11 @@ WITH_IMAGES = ["qwen2_vl", "qwen3_vl", "llava", "idefics3", "gemma3"]
 WITH_AUDIO = ["qwen2_audio", "audioflamingo3"]
 
 
+def needs_idefics3():
+    if getattr(transformers.Idefics3ImageProcessorPil, "is_dummy", False):
+        pytest.skip("in this release of transformers, SmolVLM's image processor needs torchvision")
+
+
 def kind_of(family):
     return "audio" if family in WITH_AUDIO else "image"
 
@@ -178,6 +185,8 @@ def exchanges_of(family):
 
 @cache
 def stock_processor(family):
+    if family == "idefics3":
+        needs_idefics3()
     processor, item = _PROCESSORS[family]()
     processor.chat_template = TEMPLATE.replace("ITEM", repr(item)).replace("KIND", repr(kind_of(family)))
     return processor
@@ -241,9 +250,11 @@ def prepared(family):
 def stock_inputs(processor, *exchanges, **options):
     """What `apply_chat_template` gives for some exchanges, which hold their own items."""
     chats = [conversation(*exchange, inline=True) for exchange in exchanges]
-    padding = {"text_kwargs": {"padding": True, "padding_side": "right"}} if len(chats) > 1 else {}
+    padding = {"padding": True, "padding_side": "right"} if len(chats) > 1 else {}
+    if padding and hasattr(processor, "feature_extractor"):  # Clips are padded as they are alone.
+        padding = {"text_kwargs": padding}
     options |= {"tokenize": True, "return_dict": True, "processor_kwargs": {**padding, "return_tensors": "pt"}}
-    return dict(processor.apply_chat_template(chats, **options))
+    return {name: torch.as_tensor(value) for name, value in processor.apply_chat_template(chats, **options).items()}
 
 
 @cache
