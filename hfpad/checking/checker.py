@@ -52,6 +52,8 @@ _OF_OUTPUTS: tuple[Check, ...] = (
     media_checks.image_is_lost,
     leak_checks.model_sees_its_targets,
     label_checks.labels_overwritten,
+    target_checks.labels_are_not_the_text,
+    target_checks.loss_is_detached,
     output_checks.padding_changes_output,
     output_checks.examples_see_each_other,
     trainer_checks.loss_depends_on_accumulation,
@@ -66,6 +68,11 @@ _ALL = (*_OF_ROWS, *_OF_OUTPUTS, *_NOTES)
 # A fault that others would cause too, and that is reported only once they are mended.
 _FOLLOWS_FROM: dict[Check, tuple[Check, ...]] = {
     label_checks.labels_overwritten: (target_checks.labels_shifted_twice, leak_checks.model_sees_its_targets),
+    target_checks.labels_are_not_the_text: (
+        target_checks.padding_is_trained,
+        leak_checks.model_sees_its_targets,
+        label_checks.labels_overwritten,
+    ),
     output_checks.padding_changes_output: (media_checks.image_is_lost,),
     trainer_checks.loss_depends_on_accumulation: (
         output_checks.padding_changes_output,

@@ -111,6 +111,23 @@ class Passes:
             raise NotRun("The training step runs its backward pass in a way of its own.")
         return torch.stack(rows)
 
+    def reaches(self, batch: Inputs, weights: Sequence[torch.Tensor]) -> bool:
+        """Whether a backward pass from this batch's loss gives any of these weights a gradient."""
+        reached: list[bool] = []
+
+        def take(loss: torch.Tensor) -> None:
+            if loss.requires_grad:
+                loss.backward(inputs=list(weights), retain_graph=True)
+                if all(each.grad is None for each in weights):
+                    loss.backward()  # A hook on the loss may run the real backward pass, as with cached embeddings.
+            reached.append(any(each.grad is not None for each in weights))
+
+        with self._step([batch], is_plain=True) as step, self._training_only(weights):
+            step(take)
+        if not reached:
+            raise NotRun("The training step runs its backward pass in a way of its own.")
+        return any(reached)
+
     def trained_logits(self, batch: Inputs, shape: Sequence[int]) -> Array | None:
         """For each position, the logit that the loss pulls hardest at, and -100 where it pulls at none.
 

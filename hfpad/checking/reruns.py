@@ -99,7 +99,7 @@ def _for_outputs(subject: Subject, call: Call) -> dict[str, Any]:
         name: value
         for name, value in call.inputs.items()
         if (torch.is_tensor(value) or name in (*BOUNDARY_KEYS, "use_cache") or call.is_one_dict or _is_media(value))
-        and (name not in _TARGETS or (name == "labels" and subject.has_decoder))
+        and (name not in _TARGETS or (name == "labels" and (subject.has_decoder or subject.needs_labels)))
     }
     # Checkpointing turns the cache off, but only in training mode. With a cache, transformers looks for no boundaries.
     will_checkpoint = subject.trainer and subject.trainer.args.gradient_checkpointing
@@ -126,7 +126,7 @@ def _alone(subject: Subject, inputs: Mapping[str, Any], example: Example, target
             continue
         if not torch.is_tensor(value) or not value.ndim:
             alone[name] = value
-        elif name in _DECODER:
+        elif name in _DECODER and (subject.has_decoder or name != "labels"):
             alone[name] = value[place, target].contiguous()
         elif name == "attention_mask" and value.shape != shape:
             alone[name] = value[place, ..., span, span] if len(value) == lines else value[..., span, span]
@@ -192,8 +192,13 @@ def _compared_columns(span: slice) -> Array:
 def outputs_at(subject: Subject, inputs: dict[str, Any], places: Sequence[tuple[int, Array]]) -> list[torch.Tensor]:
     """The model's outputs in these lines and columns. Where it can be told so, it computes no other logits."""
     ids = inputs["input_ids"]
-    columns = np.arange(inputs.get("labels", inputs.get("decoder_input_ids", ids)).shape[-1])
-    if subject.is_causal and subject.takes("logits_to_keep") and not subject.facts.virtual_tokens:
+    decoded = inputs.get("decoder_input_ids", ids)
+    columns = np.arange((inputs.get("labels", decoded) if subject.has_decoder else decoded).shape[-1])
+    if (
+        subject.is_causal
+        and subject.takes("logits_to_keep")
+        and not (subject.facts.virtual_tokens or "labels" in inputs)
+    ):
         columns = np.unique(np.concatenate([kept for _, kept in places]))
         inputs = {**inputs, "logits_to_keep": torch.as_tensor(columns, device=ids.device)}
     if subject.call_for(subject.telling_batch).is_one_dict:

@@ -21,7 +21,7 @@ from hfpad.checking.drawing import Drawn, media_in
 from hfpad.checking.findings import NotApplicable, NotRun
 from hfpad.checking.lines import Line, read_lines, rows_of_batch, with_padding_of_rows
 from hfpad.checking.marking import LabelKind, Marker, target_line
-from hfpad.checking.passes import SOFT, Call, Passes
+from hfpad.checking.passes import SOFT, Call, Passes, attempted
 from hfpad.checking.special_ids import SpecialIds
 from hfpad.data.foreign_rows import schema_of_head
 from hfpad.modeling.facts.model_facts import ModelFacts, find_model
@@ -149,6 +149,20 @@ class Subject:
     def has_own_loss(self) -> bool:
         """Whether the labels may be read otherwise than the model's own loss reads them."""
         return not self.loss_authors <= LIBRARIES or getattr(self.trainer, "label_smoother", None) is not None
+
+    @cached_property
+    def needs_labels(self) -> bool:
+        """Whether the model is the user's own, and fails without labels since it always computes its loss."""
+        inputs = self.call_for(self.telling_batch).inputs
+        classes = (type(self.model), type(find_model(self.model) or self.model))
+        if inputs.get("labels") is None or {*map(package_of, classes)} <= LIBRARIES:
+            return False
+        try:
+            with attempted(), torch.no_grad():
+                self.model(**{name: value for name, value in inputs.items() if name != "labels"})
+        except NotRun:
+            return True
+        return False
 
     @property
     def is_generated(self) -> bool:

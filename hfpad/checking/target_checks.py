@@ -194,6 +194,55 @@ def _labels_ahead(examples: Sequence[Example]) -> tuple[int, int]:
     return ahead, total
 
 
+def labels_are_not_the_text(subject: Subject) -> Problem | None:
+    """Next-token labels that lie beside other tokens, or hide a prompt by an id. Noise in a few inputs is no fault."""
+    if not subject.is_causal:
+        raise NotApplicable("The model is no causal language model.")
+    examples = subject.as_trained(subject.telling_batch) if subject.has_own_loss else subject.examples
+    examples = [each for each in examples if each.line.labels is not None and (each.labels[1:] != IGNORE).any()]
+    if not examples:
+        raise NotApplicable("There are no targets.")
+    ahead, total = _labels_ahead(examples)
+    if ahead > _NEARLY_ALL * total:  # That is for `labels_shifted_twice` to judge.
+        return None
+    wrong = [each for each in examples if _has_other_labels(each)]
+    if len(wrong) <= len(examples) / 2:
+        return None
+    return Problem(
+        f"In {share(len(wrong), len(examples))} the labels are not the tokens at their places, so the model learns to "
+        f"write something else than the text. Such as {wrong[0].name}, with each label after its token:",
+        "let labels be a copy of input_ids, with -100 and no other number at what is not to be trained.",
+        "tasks.CausalLM, Completion and Chat make the labels.",
+        subject.quote(wrong[0]),
+    )
+
+
+def _has_other_labels(example: Example) -> bool:
+    """Whether most of its labels are other ids than their tokens, or three in a row are one such id."""
+    ids, labels = example.ids[1:], example.labels[1:]
+    differs = (labels != IGNORE) & (labels != ids)
+    repeats = differs[1:] & differs[:-1] & (labels[1:] == labels[:-1])
+    return bool(differs.sum() > (labels != IGNORE).sum() / 2 or (repeats[1:] & repeats[:-1]).any())
+
+
+def loss_is_detached(subject: Subject) -> Problem | None:
+    """A loss of the user's own from which no gradient reaches a weight."""
+    if not subject.has_own_loss:
+        raise NotApplicable("The loss is a library's.")
+    drawn, weights = subject.telling_batch, [each for each in subject.model.parameters() if each.requires_grad]
+    if not weights:
+        raise NotRun("No weight of the model is trained.")
+    if subject.read_from_loss(drawn) or subject.passes.reaches(drawn.batch, weights):
+        return None
+    example = subject.by_batch[drawn][0]
+    return Problem(
+        f"The loss gives no weight a gradient, so training changes nothing. Its batch has {example.name}:",
+        "compute the loss from the logits by torch's operations, with no detach, item, argmax or torch.tensor between.",
+        "mend it in the same way.",
+        subject.quote(example),
+    )
+
+
 def stop_token_not_trained(subject: Subject) -> Problem | None:
     """Texts that end with no stop token among their targets, so that the model never learns to end one."""
     if not (subject.is_causal or subject.has_decoder):

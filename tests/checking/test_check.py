@@ -51,7 +51,7 @@ def assert_complete(result):
 
 
 def test_the_setups_cover_every_kind():
-    assert len(KINDS) == 21
+    assert len(KINDS) == 23
 
 
 @pytest.mark.parametrize(

@@ -549,6 +549,66 @@ def gkd(parts):
     return other_trainer(parts, "GKD", lmbda=0.5)
 
 
+# Labels that are not the text, and losses that are made by hand
+
+
+@faulty("labels_are_not_the_text")
+def prompt_hidden_by_zeros(parts):
+    return language_model(
+        parts, "llama", labels=lambda ids: [*(0 if n < 4 else each for n, each in enumerate(ids[:-1])), ids[-1]]
+    )
+
+
+@faulty("labels_are_not_the_text")
+def labels_of_the_reply_alone(parts):
+    return language_model(parts, "llama", labels=lambda ids: [*ids[2:], -100, -100])
+
+
+@sound
+def noise_in_the_inputs(parts):
+    trainer = language_model(parts, "llama")
+    trainer.train_dataset = [
+        {**row, "input_ids": [500 if n % 4 == 1 else each for n, each in enumerate(row["input_ids"][:-1])] + [2]}
+        for row in trainer.train_dataset
+    ]
+    return trainer
+
+
+@faulty("loss_is_detached")
+def loss_made_anew_from_its_value(parts):
+    def loss(logits, labels, *_):
+        return torch.tensor(cross_entropy(logits, labels).item(), requires_grad=True)
+
+    return classifier(parts, kind=own_loss(loss))
+
+
+class AlwaysWithLoss(torch.nn.Module):
+    def __init__(self, encoder, pools_padding):
+        super().__init__()
+        self.encoder, self.head = encoder, torch.nn.Linear(encoder.config.hidden_size, 2)
+        self.pools_padding = pools_padding
+
+    def forward(self, input_ids, attention_mask, labels):
+        states = self.encoder(input_ids, attention_mask).last_hidden_state
+        logits = self.head(states.float().mean(1) if self.pools_padding else states[:, 0].float())
+        return cross_entropy(logits, labels), logits
+
+
+def always_with_loss(parts, pools_padding):
+    tokenizer, model = parts.tokenizer("bert"), AlwaysWithLoss(parts.model("bert", ""), pools_padding)
+    return parts.trainer(model, table(tokenizer, labels=[0, 1] * 4), tokenizer=tokenizer)
+
+
+@sound
+def own_model_that_needs_its_labels(parts):
+    return always_with_loss(parts, pools_padding=False)
+
+
+@faulty("padding_changes_output")
+def own_model_that_needs_its_labels_and_pools_padding(parts):
+    return always_with_loss(parts, pools_padding=True)
+
+
 def sentence_transformer(parts, loss, steps):
     library = pytest.importorskip("sentence_transformers")
     losses = importlib.import_module("sentence_transformers.sentence_transformer.losses")
