@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -130,8 +131,9 @@ class Subject:
         return "labels" in self.head.names_per("target_token")
 
     def takes(self, name: str) -> bool:
-        """Whether the model's `forward` has this parameter."""
-        return name in (self.facts.inputs or ())
+        """Whether the model's `forward` has this parameter. A wrapper of the user's may not pass on what it lacks."""
+        is_passed_on = package_of(type(self.model)) in LIBRARIES or name in signature(self.model.forward).parameters
+        return is_passed_on and name in (self.facts.inputs or ())
 
     @cached_property
     def loss_authors(self) -> set[str]:

@@ -226,18 +226,18 @@ def _has_other_labels(example: Example) -> bool:
 
 
 def loss_is_detached(subject: Subject) -> Problem | None:
-    """A loss of the user's own from which no gradient reaches a weight."""
-    if not subject.has_own_loss:
-        raise NotApplicable("The loss is a library's.")
+    """A loss from which no gradient reaches a weight: all are frozen, or the user's own loss has cut the graph."""
     drawn, weights = subject.telling_batch, [each for each in subject.model.parameters() if each.requires_grad]
-    if not weights:
-        raise NotRun("No weight of the model is trained.")
-    if subject.read_from_loss(drawn) or subject.passes.reaches(drawn.batch, weights):
+    if weights and (
+        not subject.has_own_loss or subject.read_from_loss(drawn) or subject.passes.reaches(drawn.batch, weights)
+    ):
         return None
     example = subject.by_batch[drawn][0]
     return Problem(
         f"The loss gives no weight a gradient, so training changes nothing. Its batch has {example.name}:",
-        "compute the loss from the logits by torch's operations, with no detach, item, argmax or torch.tensor between.",
+        "compute the loss from the logits by torch's operations, with no detach, item, argmax or torch.tensor between."
+        if weights
+        else "all weights are frozen, so unfreeze some; load an adapter with is_trainable=True.",
         "mend it in the same way.",
         subject.quote(example),
     )

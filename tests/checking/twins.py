@@ -564,6 +564,7 @@ def labels_of_the_reply_alone(parts):
     return language_model(parts, "llama", labels=lambda ids: [*ids[2:], -100, -100])
 
 
+@slow
 @sound
 def noise_in_the_inputs(parts):
     trainer = language_model(parts, "llama")
@@ -580,6 +581,25 @@ def loss_made_anew_from_its_value(parts):
         return torch.tensor(cross_entropy(logits, labels).item(), requires_grad=True)
 
     return classifier(parts, kind=own_loss(loss))
+
+
+@faulty("loss_is_detached")
+def frozen_model(parts):
+    return language_model(parts, "llama", model=parts.model("llama").requires_grad_(False))
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids, attention_mask, labels=None, **unused):
+        return self.model(input_ids, attention_mask=attention_mask, labels=labels)
+
+
+@sound
+def wrapper_that_passes_on_only_what_it_names(parts):
+    return language_model(parts, "llama", model=Wrapper(parts.model("llama")))
 
 
 class AlwaysWithLoss(torch.nn.Module):
