@@ -30,6 +30,7 @@ from hfpad.modeling.padding_free.segments import Segments, running
 from hfpad.modeling.padding_free.towers import KINDS, TowerLog
 from hfpad.modeling.stand_in import StandIn
 from hfpad.planning.prefix_trees import PrefixTree, plan_prefixes
+from hfpad.schema import IGNORE
 
 _OF_ITEMS = re.compile("pixel|image|video|audio|feature|patch|aspect")  # Such a key may have the ids' shape by chance.
 _PER_TOKEN = ("input_ids", "inputs_embeds", "per_layer_inputs", "visual_pos_masks")
@@ -85,7 +86,7 @@ def as_padded(given: Mapping[str, Any], flat: BatchLayout, pad_id: int) -> tuple
     inputs = {name: value for name, value in given.items() if name not in (*BOUNDARY_KEYS, "position_ids")}
     for name, value in inputs.items():
         if torch.is_tensor(value) and value.shape[:2] == shape and not _OF_ITEMS.search(name):
-            inputs[name] = in_rows(value, pad_id if name == "input_ids" else 0)
+            inputs[name] = in_rows(value, pad_id if name == "input_ids" else IGNORE if name.endswith("labels") else 0)
     inputs["attention_mask"] = torch.from_numpy(padded.is_real).long().to(device)
     if (positions := given.get("position_ids")) is not None:
         positions = in_rows(positions) if positions.ndim == 2 else torch.stack([*map(in_rows, positions)])
