@@ -56,14 +56,15 @@ def offered_columns(source: Any, kept: Collection[str]) -> dict[str, bool]:
 
 
 def refuse_unread_media(source: Any, used: Collection[str]) -> None:
-    """Refuse media under a name that no task reads, unless another column of media is read."""
-    if any(map(is_media_name, used)):
-        return
+    """Refuse media under a name that no task reads. Beside a column of media that is read, only one like `image_2`."""
     schema = getattr(source, "schema", None) or getattr(getattr(source, "features", None), "arrow_schema", ())
     files = [column.name for column in schema if _holds_files(column.type)]
-    if unread := [
+    unread = [
         name for name in list_columns(source) if name not in used and (name in files or _LIKE_MEDIA.fullmatch(name))
-    ]:
+    ]
+    if any(map(is_media_name, used)):  # Others may be its paths, masks or thumbnails.
+        unread = [name for name in unread if name[-1].isdigit()]
+    if unread:
         raise HfpadError(
             f"Column {unread[0]!r} seems to hold media, and the model would never see them. List each row's in one "
             f"column 'images' or 'audios', as dataset.rename_column({unread[0]!r}, 'images') does. If they are not "

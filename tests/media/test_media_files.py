@@ -60,7 +60,11 @@ def test_images_in_a_column_that_is_not_read_are_refused(name, cell):
             processor.prepare(rows, tasks.Chat())
     assert processor.prepare(data, tasks.Chat(), keep_columns=[name])["media_items"] == [[]]
     beside = datasets.Dataset.from_dict({**data[:], "image": [TALL]})
-    assert processor.prepare(beside, tasks.Chat())[0]["media_items"][0]["size"] == list(TALL.size)
+    if name == "image_1":
+        with pytest.raises(HfpadError, match="Column 'image_1' seems to hold media"):
+            processor.prepare(beside, tasks.Chat())
+    else:
+        assert processor.prepare(beside, tasks.Chat())[0]["media_items"][0]["size"] == list(TALL.size)
 
 
 def test_a_file_on_disk_is_stored_as_its_path(tmp_path):
