@@ -55,6 +55,7 @@ class Collator:
     """
 
     _gives_type_ids = True
+    _was_free = False
     _own_setup: Setup | None = None  # if there is no tokenizer to hold one
     _model_inputs: frozenset[str] = frozenset()  # those of a Trainer's model, which the tokenizer may not know
     _spawned_for: StockRun | None = None
@@ -110,7 +111,9 @@ class Collator:
             own = [name for name in columns.values if name in inputs and is_left_out(name, self.schema, setup)]
             pad_values = {**pad_values, **{name: 0 for name in own if name not in pad_values}}
         if not self._own_setup:
-            return collate_rows(columns, setup, self.schema, pad_values, self.return_tensors, mask_seed)
+            return collate_rows(
+                columns, setup, self.schema, pad_values, self.return_tensors, mask_seed, skips_padding=self._was_free
+            )
         batch = collate_frames(columns, setup, self.schema, pad_values, self.return_tensors)
         if run and not run.takes_padded_frames and not batch["attention_mask"].all():
             raise HfpadError(f"{PADDED_FRAMES} Use hfpad.Trainer, or batches of one row.")
@@ -162,6 +165,7 @@ def never_flat(collator: Collator) -> Collator:
     if not collator.setup.is_free:
         return collator
     other, policy = copy.copy(collator), collator.setup.asked
+    other._was_free = True
     other.tokenizer = collator.tokenizer.with_policy(replace(policy, padding=Padding(side=policy.padding.side)))
     return other
 

@@ -51,8 +51,15 @@ def collate_rows(
     pad_values: Mapping[str, float],
     kind: TensorKind,
     seed: MaskSeed | None,
+    *,
+    skips_padding: bool = False,
 ) -> Batch:
-    """Collate rows. `seed` settles the masks of masked language modelling, which are otherwise random."""
+    """Collate rows.
+
+    Args:
+        seed: Settles the masks of masked language modelling, which are otherwise random.
+        skips_padding: Whether the model runs without padding, though these batches have some.
+    """
     if "input_ids" not in columns.values:
         others = f", only {cite(list(columns.values))}" if columns.values else ""  # A Trainer removes raw columns.
         raise HfpadError(f"These rows have no input_ids{others}. Use tok.prepare first.")
@@ -72,7 +79,7 @@ def collate_rows(
     packs = Packs.find(columns)
     weights, items = take_weights(columns, packs), take_items(columns, packs, setup)
     if packs:
-        if packs.are_shared and not setup.is_free:
+        if packs.are_shared and not (setup.is_free or skips_padding):
             warn("Packed rows are taken apart and padded, which saves nothing. Use Padding('free') in the policy.")
         # Stored positions count from 0, which not every model does.
         keeps_positions = not packs.are_shared and setup.facts.counts_from_zero

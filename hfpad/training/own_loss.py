@@ -21,6 +21,7 @@ from hfpad.errors import HfpadError
 from hfpad.loading.gather import is_stored
 from hfpad.loading.indexed import Collate
 from hfpad.loading.loader import Loader
+from hfpad.modeling.facts.input_names import input_names
 from hfpad.modeling.facts.model_facts import find_model
 from hfpad.modeling.model_state import on_trial, unnoticed
 from hfpad.schema import LOSS_WEIGHT, Schema
@@ -51,7 +52,7 @@ def is_loss_unknown(trainer: transformers.Trainer, head: Schema) -> bool:
     """Whether the loss is anything but that of a head of transformers which hfpad knows, such as a contrastive one."""
     inner, outer = find_model(trainer.model), extract_model_from_parallel(trainer.model, keep_torch_compile=False)
     is_stock = type(inner).__module__.startswith("transformers.") and (outer is inner or is_peft_model(outer))
-    return has_own_loss(trainer) or not (is_stock and head.loss)
+    return has_own_loss(trainer) or not (is_stock and (head.loss or "start_positions" in input_names(outer)))
 
 
 @dataclass(frozen=True)

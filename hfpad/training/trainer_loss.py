@@ -87,7 +87,7 @@ class TrainerLoss:
         return "to a CTC loss. Apply them in a compute_loss of your own" if self.targets.head == CTC_LABELS else None
 
     def _check_unit(self) -> None:
-        has_rows = self.targets.head.loss == "rows"
+        has_rows = self.targets.head.loss in ("rows", None)
         if self._unit not in (None, "token", "row" if has_rows else None):
             raise HfpadError(
                 f"loss_unit={self._unit!r} says what a compute_loss of your own is a mean over. This Trainer has none, "

@@ -69,6 +69,16 @@ def test_the_loss_gets_padded_rows_within_the_budget_while_the_backbone_runs_fla
     assert_close(weights(trainer.model), run.expected()[1])
 
 
+def test_packed_rows_come_apart_for_a_loss_over_rows(tmp_path):
+    model, tokenizer, data = (run := Run("causal", "rows", padding=Padding("free"))).parts()
+    args, kind = (
+        arguments(tmp_path, gradient_accumulation_steps=99, per_device_train_batch_size=1),
+        own_trainer("causal", "rows"),
+    )
+    kind(model, args, None, hfpad.pack(data, 40), None, tokenizer, pad_values={"scale": 0}).train()
+    assert_close(weights(model), run.expected()[1])
+
+
 @pytest.mark.parametrize("way", ["cross_entropy", "look-up", "compute_loss_func"])
 @pytest.mark.parametrize("task", ["classification", "tagging"])
 def test_class_weights_of_ones_own(task, way, tmp_path):
