@@ -83,11 +83,18 @@ def test_prompts_with_a_processor_share_a_batch_unless_its_copies_are_large(held
 
 
 def test_a_processor_is_not_shown_the_filler_after_an_eos():
-    def grammar(ids, scores):
-        assert 50 not in ids
-        return scores.index_fill(1, torch.tensor([50 if ids.shape[1] == 7 else 51]), 99)
+    class Grammar:
+        def __call__(self, ids, scores):
+            assert 50 not in ids
+            return scores.index_fill(1, torch.tensor([50 if ids.shape[1] == 7 else 51]), 99)
 
-    assert [*map(len, generated(logits_processor=[grammar], eos_token_id=50))] == [4, 1, 4, 3]
+    assert [*map(len, generated(logits_processor=[Grammar()], eos_token_id=50))] == [4, 1, 4, 3]
+
+
+def test_a_function_gets_each_step_of_a_batch_without_padding():
+    shapes = []
+    generated(logits_processor=[lambda ids, scores: shapes.append(tuple(ids.shape)) or scores], max_new_tokens=2)
+    assert sorted(shapes) == [(1, 5), (1, 6), (1, 7), (1, 8), (2, 4), (2, 5)]
 
 
 def test_one_sequence_runs_on_the_callers_own_objects():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +17,7 @@ from hfpad.modeling.facts.batch_parts import Part, Sharing, sharing_at_width, sp
 from hfpad.modeling.facts.model_facts import ModelFacts, unwrap
 from hfpad.modeling.generation.arguments import GenerationOptions, is_stock
 from hfpad.modeling.generation.outputs import FinishReason, Output
-from hfpad.modeling.generation.stateful import ProcessorPerPrompt, StatefulArguments
+from hfpad.modeling.generation.stateful import IdsWereRead, ProcessorPerPrompt, StatefulArguments, without_ids
 from hfpad.modeling.generation.step_log_probs import StepLogProbs
 from hfpad.modeling.generation.stock_setup import has_own_generate
 from hfpad.modeling.memory import is_out_of_memory, release_memory
@@ -70,6 +71,8 @@ class Continuations:
         if options.stop_strings or options["token_healing"] or options["assistant_tokenizer"]:
             self._arguments["tokenizer"] = options.tokenizer
         self._stateful = StatefulArguments({} if is_one_sequence else options.arguments)
+        has_function = any(map(inspect.isfunction, options["logits_processor"] or ()))
+        self._reads_ids = bool(options["synced_gpus"] and has_function)  # Ranks could not start a batch again in step.
 
     def __call__(
         self, inputs: Mapping[str, torch.Tensor], more: MoreInputs | None = None, numbers: Sequence[int] | None = None
@@ -88,8 +91,12 @@ class Continuations:
             return {**more.make(rows, part), **own}
 
         sharing = strictest(self._sharing_of(inputs["attention_mask"]), more.sharing)
-        for rows, part in self._in_step(split_batch(inputs, sharing)):
-            found.update(zip(rows, self._within_memory(rows, part, beside, self._options.samples), strict=True))
+        try:
+            for rows, part in self._in_step(split_batch(inputs, sharing)):
+                found.update(zip(rows, self._within_memory(rows, part, beside, self._options.samples), strict=True))
+        except IdsWereRead:
+            self._reads_ids = True
+            return self(inputs, more, numbers)
         return [found[row] for row in range(len(found))]
 
     def one_sample(self, number: int, prompt: torch.Tensor) -> Output:
@@ -104,6 +111,8 @@ class Continuations:
         side, growth = ("left", options["max_new_tokens"] or 0) if options.is_decoder else ("right", 0)
         at_width = sharing_at_width(self._facts, mask, side, growth)
         by_options = options.sharing(int(mask.sum(1).min()))
+        if self._reads_ids and options.is_decoder:
+            by_options = strictest(by_options, "equal_lengths")
         return strictest(self._probed_sharing, at_width, by_options, "none" if self._stateful.is_large else "any")
 
     @cached_property
@@ -179,14 +188,20 @@ class Continuations:
         return [outputs[first : first + copies] for first in range(0, len(outputs), copies)]
 
     def _processors_per_prompt(self, mask: torch.Tensor, width: int) -> transformers.LogitsProcessorList:
-        """Those of transformers stay as they are: they serve a batch, and by their class replace a setting's own."""
+        """Objects of the user's get one prompt each. A function has no copies, and gets the batch, as in stock.
+
+        Those of transformers stay as they are: they serve a batch, and by their class replace a setting's own.
+        """
         options = self._options
         copies = [self._stateful.fresh().get("logits_processor", options["logits_processor"]) for _ in mask]
         starts = (~mask).sum(1).tolist() if options.is_decoder else [0] * len(mask)
-        return transformers.LogitsProcessorList(
-            each[0] if is_stock(each[0]) else ProcessorPerPrompt(each, starts, width, options.eos_ids)
-            for each in zip(*copies, strict=True)
-        )
+
+        def for_batch(each: Sequence[Any]) -> Any:
+            if inspect.isfunction(each[0]):
+                return without_ids(each[0]) if any(starts) else each[0]
+            return each[0] if is_stock(each[0]) else ProcessorPerPrompt(each, starts, width, options.eos_ids)
+
+        return transformers.LogitsProcessorList(map(for_batch, zip(*copies, strict=True)))
 
     def _generate(self, arguments: dict[str, Any]) -> tuple[torch.Tensor, list[list[float]]]:
         """The sequences; and if they are wanted, the log-probabilities of each one's tokens at all steps."""

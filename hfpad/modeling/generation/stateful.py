@@ -96,3 +96,18 @@ class ProcessorPerPrompt:
         have_ended = torch.isin(ids[:, self._width :], self._eos.to(ids)).any(1).view(count, -1).all(1).tolist()
         prompts = zip(self._processors, self._starts, have_ended, ids.chunk(count), scores.chunk(count), strict=True)
         return torch.cat([own if ended else run(rows[:, start:], own) for run, start, ended, rows, own in prompts])
+
+
+class IdsWereRead(Exception):
+    """A logits processor of the user's looked at padded ids, so prompts must run without padding."""
+
+
+class _UnreadableIds(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise IdsWereRead
+
+
+def without_ids(processor: Processor) -> Processor:
+    """Wrap a logits processor to raise `IdsWereRead` if it reads the ids. If it does not, padding cannot matter."""
+    return lambda ids, scores: processor(ids.as_subclass(_UnreadableIds), scores)
