@@ -296,7 +296,7 @@ class SdpaAlias(str):
         return other in ("sdpa", str(self))
 
 
-def force_attention(config: Any, name: str | None) -> None:
+def force_attention(config: Any, name: str | dict[str, str] | None) -> None:
     """Set it without the checks of `set_attn_implementation`."""
     config._attn_implementation = name
 

@@ -17,8 +17,8 @@ from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.ragged import Array
 from hfpad.checking.findings import NotApplicable, NotRun, describe
 from hfpad.modeling.facts.model_facts import find_model
+from hfpad.modeling.memory import is_out_of_memory
 from hfpad.modeling.model_state import input_device
-from hfpad.modeling.probes.probe import is_out_of_memory
 from hfpad.modeling.threads import in_this_thread
 from hfpad.schema import IGNORE
 from hfpad.training.dry_run import Step, cloned, dry_step

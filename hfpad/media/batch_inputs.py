@@ -27,7 +27,8 @@ from hfpad.media.item_reader import NOUNS
 from hfpad.media.merging import OWN_KEYS, Inputs, Merging, Rule, learn_merging
 from hfpad.media.prompt_format import QUESTION, PromptFormat
 from hfpad.media.stand_ins import Media, Replay, call, strings_in
-from hfpad.modeling.probes.probe import is_out_of_memory, summary
+from hfpad.modeling.memory import is_out_of_memory
+from hfpad.modeling.probes.probe import summary
 from hfpad.schema import Column
 
 _PREPARE_AGAIN = "Prepare the rows with this processor, and cut no row afterwards."

@@ -17,7 +17,8 @@ from hfpad.media.item_reader import NOUNS, blank
 from hfpad.media.prompt_format import PromptFormat
 from hfpad.media.shapes_only import hollow, without_pixels
 from hfpad.media.stand_ins import Replay, call, sampling_rate, strings_in
-from hfpad.modeling.probes.probe import is_out_of_memory, summary
+from hfpad.modeling.memory import is_out_of_memory
+from hfpad.modeling.probes.probe import summary
 
 Sizes = tuple[tuple[str, tuple[int, ...]], ...]
 

@@ -9,7 +9,7 @@ import torch
 from accelerate.utils.memory import clear_device_cache
 
 # What a plain RuntimeError says: on a CPU, on Apple's and Intel's devices, and inside cuBLAS and cuDNN.
-_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|_STATUS_\w*ALLOC\w*_FAILED", re.I)
+_NO_MEMORY = re.compile(r"out of memory|allocate memory|not enough memory|ALLOC\w*_FAILED|bad_alloc", re.I)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

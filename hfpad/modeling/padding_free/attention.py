@@ -44,6 +44,12 @@ class SegmentMasks:
         if segments.shares and self._allows(0, 1):
             raise HfpadError("Prefixes cannot be shared where a token attends to those after it.")
 
+    def __getitem__(self, index: tuple[slice, ...]) -> SegmentMasks:
+        """A model that can keep some queries' masks slices them even to keep all."""
+        if any(part not in (slice(None), slice(0, None)) for part in index):
+            raise HfpadError("The masks of a flat row cannot be cut to some of its tokens.")
+        return self
+
     @cached_property
     def by_group(self) -> list[Any]:
         tree = self.segments.tree

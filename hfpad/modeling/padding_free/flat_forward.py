@@ -163,6 +163,7 @@ class FlatForward(StandIn):
         given = {name: value for name, value in self.by_name(args, kwargs).items() if value is not None}
         if any(isinstance(given.get(name), NoCache) for name in CACHES):
             raise HfpadError("The call before this one ran without padding, and kept no cache. Give it use_cache=True.")
+        given.pop("logits_to_keep", None)  # A backbone may drop the other columns early. The head drops them anyway.
         is_declared = "cu_seq_lens_q" in given or isinstance(given.get("input_ids"), FlatIds)
         if not _is_plain_batch(given):
             if is_declared:
@@ -249,7 +250,7 @@ class FlatForward(StandIn):
             elif name in (*_PER_TOKEN, *BOUNDARY_KEYS, *_SWITCHES, "attention_mask"):
                 is_obstacle = name == "output_attentions" and value
             elif name in self.defaults:  # A head may pass on its config's settings for a tower.
-                is_obstacle = value is not self.defaults[name] and not name.startswith("vision_feature_")
+                is_obstacle = value is not self.defaults[name] and not _is_tower_setting(name, value)
             else:  # `**kwargs` carry it to the layers. One that no layer takes, such as a loss's weights, is harmless.
                 is_obstacle = name in CACHES or (name in self._inner_inputs and torch.is_tensor(value))
             if is_obstacle:
@@ -275,7 +276,7 @@ class FlatForward(StandIn):
     def boundary_inputs(self, segments: Segments) -> dict[str, Any]:
         """Ready the layers for a flat row, and return the inputs that tell them where its sequences begin."""
         expected = ATTENTION_PREFIX + self.attention if self.attention in BASES else self.attention
-        if _compat.attention_of(self.module.config) != expected:
+        if _compat.attention_of((self.inner or self).module.config) != expected:
             raise HfpadError("The model's attention was changed after padding_free checked it. Call that again.")
         self.renew()
         inputs: dict[str, Any] = {}
@@ -307,6 +308,10 @@ class FlatForward(StandIn):
 
 def _tokens(given: Mapping[str, Any]) -> Any:
     return given.get("input_ids", given.get("inputs_embeds"))
+
+
+def _is_tower_setting(name: str, value: Any) -> bool:
+    return name.startswith("vision_") and isinstance(value, str | int | list | tuple)
 
 
 def _refusal(how: str) -> HfpadError:

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from hfpad import _compat
 from hfpad.errors import HfpadError
-from hfpad.modeling.facts.backbone import module_under_head
+from hfpad.modeling.facts.backbone import inner_decoder, module_under_head
 from hfpad.modeling.facts.model_facts import ModelFacts, unwrap
 from hfpad.modeling.facts.structure import has_activated_lora, virtual_tokens
 from hfpad.modeling.model_state import ATTENTION_PREFIX, input_device, is_half_precision, own_attention, unnoticed
@@ -133,7 +133,7 @@ def _install(wrapper: torch.nn.Module, share_prefixes: bool) -> str | None:
     probe = ModelProbe(model)
     with probe.trial():
         trial = FlatTrial(probe, model, backbone)
-    forward = FlatForward(model, backbone, own_attention(backbone), trial.mixers)
+    forward = FlatForward(model, backbone, _text_attention(backbone), trial.mixers)
     with unnoticed():
         attach(forward, wrapper)
     with probe.trial():
@@ -163,12 +163,12 @@ def _fault_in_use(model: PreTrainedModel, forward: FlatForward, trial: FlatTrial
 def _only_tiles_leak(model: PreTrainedModel, forward: FlatForward, trial: FlatTrial) -> bool:
     """FlashAttention 3 and 4 load whole tiles of values, so NaN crosses over where no number would."""
     flash, forward.attention = forward.attention, "eager"
-    _compat.force_attention(model.config, ATTENTION_PREFIX + "eager")
+    _compat.force_attention(model.config, _renamed(model.config, flash, ATTENTION_PREFIX + "eager"))
     try:
         leaks = trial.leaks()
     finally:
         forward.attention = flash
-        _compat.force_attention(model.config, flash)
+        _compat.force_attention(model.config, _renamed(model.config, ATTENTION_PREFIX + "eager", flash))
     return not leaks and trial.kernels_hold()
 
 
@@ -207,29 +207,41 @@ def _try_mixers(model: PreTrainedModel, forward: FlatForward, trial: FlatTrial, 
 
 def attach(forward: FlatForward, wrapper: torch.nn.Module) -> None:
     forward.attach(wrapper)
-    if forward.attention in BASES:
-        name = ATTENTION_PREFIX + forward.attention
-        _set_attention(unwrap(wrapper), _compat.SdpaAlias(name) if forward.attention == "sdpa" else name)
+    if (own := forward.attention) in BASES:
+        name = ATTENTION_PREFIX + own
+        _rename_attention(unwrap(wrapper), own, _compat.SdpaAlias(name) if own == "sdpa" else name)
 
 
 def _undo(model: PreTrainedModel) -> None:
-    backbone = module_under_head(model)
-    if forward := FlatForward.on(backbone):
+    if forward := FlatForward.on(module_under_head(model)):
         forward.detach()
-        _set_attention(model, own_attention(backbone))
+        _rename_attention(model, ATTENTION_PREFIX + forward.attention, forward.attention)
 
 
-def _set_attention(model: PreTrainedModel, name: str) -> None:
+def _text_attention(backbone: PreTrainedModel) -> str:
+    """The attention implementation of the layers that run flat."""
+    return own_attention(inner_decoder(backbone) or backbone)
+
+
+def _rename_attention(model: PreTrainedModel, old: str, new: str) -> None:
     if _compat.can_set_attention(model):
-        model.set_attn_implementation(name)
+        model.set_attn_implementation(_renamed(model.config, old, new))
     else:  # That can be wrong. The probe will tell.
-        _compat.force_attention(model.config, name)
+        _compat.force_attention(model.config, _renamed(model.config, old, new))
+
+
+def _renamed(config: transformers.PreTrainedConfig, old: str, new: str) -> str | dict[str, str]:
+    """The setting that replaces one attention implementation. A part that has another, as a tower may, keeps it."""
+    parts = {"": config, **{key: getattr(config, key) for key in config.sub_configs}}
+    names = {key: _compat.attention_of(part) or old for key, part in parts.items() if part is not None}
+    names = {key: new if str(name) == old else name for key, name in names.items()}
+    return names if len(set(names.values())) > 1 else names[""]
 
 
 def _fault_in_design(wrapper: torch.nn.Module) -> str | None:
     model = unwrap(wrapper)
     backbone = module_under_head(model)
-    attention = own_attention(backbone)
+    attention = _text_attention(backbone)
     if model.config.is_encoder_decoder:
         return "it is an encoder-decoder"
     if ModelFacts.of(backbone).positions != "supplied":

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import re
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
@@ -14,6 +13,7 @@ import torch
 
 from hfpad.errors import HfpadError
 from hfpad.modeling.facts.model_facts import find_model, unwrap
+from hfpad.modeling.memory import is_out_of_memory
 from hfpad.modeling.model_state import input_device, on_trial, own_attention, random_state_kept, unnoticed
 from hfpad.modeling.pad_token import embedding_rows
 from hfpad.modeling.probes.comparison import Comparison
@@ -22,7 +22,6 @@ from hfpad.modeling.threads import turn
 
 T = TypeVar("T")
 
-_NO_MEMORY = re.compile("out of memory|allocate memory|ALLOC_FAILED|bad_alloc")
 _answers: weakref.WeakKeyDictionary[torch.nn.Module, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 _log = logging.getLogger("hfpad")
 
@@ -137,11 +136,6 @@ def answer_in(output: Any) -> torch.Tensor:
         if torch.is_tensor(part) and part.ndim:
             return part
     raise TypeError("The model's output holds no tensor with a batch axis.")
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """On a CPU, and in cuBLAS and cuDNN, it is a plain `RuntimeError`."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_NO_MEMORY.search(str(error)))
 
 
 def summary(error: BaseException) -> str:
