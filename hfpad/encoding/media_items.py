@@ -6,9 +6,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from hfpad.arrays.ragged import Array, Ragged
+from hfpad.arrays.stored import list_lengths
 from hfpad.batches.layout import BatchLayout
 from hfpad.schema import Column
 
@@ -62,6 +65,28 @@ class MediaItem:
 def digests_in(cell: Any) -> tuple[str, ...]:
     """Those of the items in a row's `media_items`."""
     return tuple(str(item["digest"]) for item in (() if cell is None else cell))
+
+
+def first_digests(column: pa.ChunkedArray, order: Array | None) -> list[str | None]:
+    """For each row of a `media_items` column, or each in `order`, the digest of its first item if it has one."""
+    if not (counts := list_lengths(column)).any():
+        return [None] * len(counts if order is None else order)
+    digests = pc.struct_field(pc.list_flatten(column), "digest").to_pylist()
+    firsts = [digests[stop - count] if count else None for stop, count in zip(counts.cumsum(), counts, strict=True)]
+    return firsts if order is None else [firsts[row] for row in order]
+
+
+def has_repeats(firsts: Sequence[str | None]) -> bool:
+    """Whether some rows begin with the same item."""
+    given = [digest for digest in firsts if digest]
+    return len(set(given)) < len(given)
+
+
+def joined_by_media(examples: Array, firsts: Sequence[str | None]) -> Array:
+    """For each row a number from 0: that of its first item's digest, or if it has none, that of its example."""
+    numbers: dict[Any, int] = {}
+    keys = (digest or example for digest, example in zip(firsts, examples.tolist(), strict=True))
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
 
 
 def items_column(rows: Iterable[Sequence[MediaItem]]) -> pa.Array:

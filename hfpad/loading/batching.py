@@ -74,11 +74,11 @@ class Batching:
     def sampler(self, rows: Any) -> EpochSampler:
         """A sampler over a dataset or a list of rows. Their lengths are read only if they are needed."""
         dealing: Any = {"shuffle": self.shuffle, "seed": self.seed, "rank": self.rank, "world_size": self.world_size}
-        if self.global_batch_size:
-            examples = np.arange(len(rows)) if (found := example_groups(rows)) is None else found
-            return EpochSampler(Plan.by_step(examples, self.global_batch_size, self.world_size), **dealing)
         is_flat = (self.policy.padding.strategy == "free" or self.shares_prefixes) and not self.foreign_policy
         by_media = media_groups(rows) if is_flat and (self.shuffle or self.by_length) else None
+        if self.global_batch_size:
+            examples = np.arange(len(rows)) if (found := example_groups(rows)) is None else found
+            return EpochSampler(Plan.by_step(examples, self.global_batch_size, self.world_size, by_media), **dealing)
         if not self.by_length or (self.max_tokens is None and by_media is not None):
             assert self.batch_size is not None
             marks = np.zeros(0) if by_media is None else by_media

@@ -25,6 +25,7 @@ from hfpad.loading.indexed import Collate, IndexedSource
 from hfpad.loading.lengths import Measure
 from hfpad.loading.sampler import EpochSampler, Position, changed_run
 from hfpad.loading.streams import StreamSource
+from hfpad.loading.unlike_media import refusal_to_mix
 from hfpad.planning.batches import Budget
 from hfpad.policies import Policy, Side
 from hfpad.schema import Schema
@@ -88,6 +89,8 @@ def make_loader(
     batching = Batching(batch_size, max_tokens, quadratic_length, policy, schema, shuffle, seed, rank, world_size)
     batching = replace(batching, measure=Measure(main_input_for(collator)), assumes_world_size=is_assumed)
     check_int("buffer_size", buffer_size)
+    if (batch_size != 1 or max_tokens == "auto") and (refusal := refusal_to_mix(prepared, collator)):
+        raise refusal
     return Loader.of(prepared, collator, batching, buffer_size=buffer_size, **dataloader_kwargs)
 
 

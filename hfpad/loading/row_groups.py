@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from hfpad.arrays.ragged import Array
-from hfpad.arrays.stored import list_lengths, row_order
+from hfpad.arrays.stored import row_order
 from hfpad.batches.layout import SEQ_LENGTHS
-from hfpad.encoding.media_items import digests_in
+from hfpad.encoding.media_items import digests_in, first_digests, has_repeats, joined_by_media
 from hfpad.loading.gather import is_stored
 from hfpad.policies import Policy
 from hfpad.schema import MEDIA_ITEMS, Schema
@@ -47,23 +46,11 @@ def example_groups(rows: Any) -> Array | None:
 def media_groups(rows: Any) -> Array | None:
     """The same, where rows that begin with the same image or clip are also one group. None if no rows do."""
     if is_stored(rows) and MEDIA_ITEMS in rows.column_names and SEQ_LENGTHS not in rows.column_names:
-        column, order = rows.data[MEDIA_ITEMS], row_order(rows)
-        digests = pc.struct_field(pc.list_flatten(column), "digest").to_pylist()
-        counts = list_lengths(column)
-        firsts = [digests[stop - count] if count else None for stop, count in zip(counts.cumsum(), counts, strict=True)]
-        firsts = firsts if order is None else [firsts[row] for row in order]
+        firsts = first_digests(rows.data[MEDIA_ITEMS], row_order(rows))
     elif isinstance(rows, list) and all(isinstance(row, Mapping) and SEQ_LENGTHS not in row for row in rows):
         firsts = [next(iter(digests_in(row.get(MEDIA_ITEMS))), None) for row in rows]
     else:
         return None
-    given = [digest for digest in firsts if digest]
-    if len(set(given)) == len(given):
+    if not has_repeats(firsts):
         return None
     return joined_by_media(np.arange(len(rows)) if (found := example_groups(rows)) is None else found, firsts)
-
-
-def joined_by_media(examples: Array, firsts: Sequence[str | None]) -> Array:
-    """For each row a number from 0: that of its first item's digest, or if it has none, that of its example."""
-    numbers: dict[Any, int] = {}
-    keys = (digest or example for digest, example in zip(firsts, examples.tolist(), strict=True))
-    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)

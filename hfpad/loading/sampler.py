@@ -70,10 +70,11 @@ class Plan:
         return cls(identity, partial(FlatPlanner, lengths, budget, world_size, shuffle=shuffle, groups=groups))
 
     @classmethod
-    def by_step(cls, examples: Array, size: int, world_size: int) -> Plan:
+    def by_step(cls, examples: Array, size: int, world_size: int, groups: Array | None = None) -> Plan:
         """Steps of `size` examples. A state of this plan resumes on any number of ranks."""
-        identity = {"global_batch_size": size, "world_size": None, "rows": len(examples), "lengths": _digest(examples)}
-        return cls(identity, partial(StepPlanner, examples, size, world_size))
+        marks = _digest(examples if groups is None else np.append(examples, groups))
+        identity = {"global_batch_size": size, "world_size": None, "rows": len(examples), "lengths": marks}
+        return cls(identity, partial(StepPlanner, examples, size, world_size, groups=groups))
 
     @cached_property
     def planner(self) -> Planner:

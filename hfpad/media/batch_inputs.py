@@ -107,7 +107,8 @@ class InputMaker:
         try:
             return self._with_ids([ids[row] for row in range(len(ids))], media, None)
         except HfpadError as error:
-            raise HfpadError(f"This batch {error} Use batches of one row.") from error.__cause__
+            problem = str(error).removesuffix(_PREPARE_AGAIN)  # Each of its rows has passed alone.
+            raise HfpadError(f"This batch {problem}Use batches of one row.") from error.__cause__
 
     def _with_ids(self, rows: Sequence[Array], media: Sequence[Media], prepare: Callable[..., Any] | None) -> Inputs:
         """The processor's inputs for a question about each row's media, if its tokenizer gave the row's ids."""

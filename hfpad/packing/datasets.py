@@ -93,7 +93,7 @@ def _pack(rows: Any, rules: PackRules, buffer_size: int, split: str = "") -> Any
 
 def _pack_dataset(rows: datasets.Dataset, rules: PackRules) -> datasets.Dataset:
     packer = Packer(rows.data.table, declared_schema(rows), row_order(rows))
-    pieces = rules.plan(packer.lengths)
+    pieces = rules.plan(packer.lengths, groups=packer.groups)
     info = datasets.DatasetInfo(rows.info.description, features=packer.features(rows.features))
     schema, fingerprint = (
         info.features.arrow_schema,
@@ -131,7 +131,7 @@ class _BufferPacker:
     def __call__(self, block: Mapping[str, Any], indices: Sequence[int]) -> dict[str, list[Any]]:
         try:
             packer = Packer(_as_table(block), self._declared)
-            pieces = self._rules.plan(packer.lengths, part=indices[0])
+            pieces = self._rules.plan(packer.lengths, part=indices[0], groups=packer.groups)
             packer.per_token = self._settled(packer.per_token, indices[0])
             packed = pa.concat_tables(packer.blocks(pieces))
         except RowError as error:

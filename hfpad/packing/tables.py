@@ -16,6 +16,7 @@ from hfpad.arrays.stored import NumberLists, list_lengths, reader_of
 from hfpad.batches.layout import SEQ_LENGTHS
 from hfpad.data.foreign_rows import label_column, schema_of_table
 from hfpad.data.weights import Weights, from_text, is_numeric
+from hfpad.encoding.media_items import first_digests, has_repeats, joined_by_media
 from hfpad.errors import HfpadError, RowError, cite
 from hfpad.planning.pack_rules import Pieces
 from hfpad.schema import IGNORE, MEDIA_ITEMS, WEIGHT_COLUMNS, Schema
@@ -50,6 +51,12 @@ class Packer:
         self._weights = {name: _holds_lists(table[name]) for name in WEIGHT_COLUMNS if name in self._readers}
         self.per_token = {name for name in self._readers.keys() - self._weights.keys() if self._is_per_token(name)}
         self._check_unpadded()
+
+    @property
+    def groups(self) -> Array | None:
+        """For each row a number, which rows that begin with the same image or clip share. None if none do."""
+        firsts = first_digests(self._table[MEDIA_ITEMS], self._rows) if MEDIA_ITEMS in self._readers else []
+        return joined_by_media(np.arange(len(firsts)), firsts) if has_repeats(firsts) else None
 
     def features(self, source: datasets.Features) -> datasets.Features:
         """The features of the packed rows."""

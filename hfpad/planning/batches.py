@@ -236,13 +236,15 @@ class StepPlanner:
 
     Args:
         examples: For each row, a number. Rows with the same one stay together.
+        groups: For each row, a number from 0. In a shuffle, examples whose first rows have the same one stay in line.
     """
 
-    def __init__(self, examples: Array, size: int, world_size: int = 1) -> None:
+    def __init__(self, examples: Array, size: int, world_size: int = 1, *, groups: Array | None = None) -> None:
         self._rows = Ragged.from_lengths(
             np.argsort(examples, kind="stable"), np.unique(examples, return_counts=True)[1]
         )
         self._world_size = world_size
+        self._groups = None if groups is None else groups[self._rows.values[self._rows.starts]]
         starts = np.arange(0, len(self._rows), size)
         sizes = np.minimum(size, len(self._rows) - starts)
         shares = -(-sizes[:, None] * np.arange(world_size) // world_size)  # Rank 0 is the last to go without.
@@ -251,9 +253,14 @@ class StepPlanner:
 
     def plan(self, rng: np.random.Generator | None = None) -> tuple[Ragged, Array]:
         """See `BatchPlanner.plan`."""
-        rows = self._rows if rng is None else self._rows.take(rng.permutation(len(self._rows)))
+        rows = self._rows if rng is None else self._rows.take(self._shuffled(rng))
         schedule = np.arange(self.steps * self._world_size).reshape(-1, self._world_size)
         return Ragged(rows.values, rows.offsets[self._bounds]), schedule
+
+    def _shuffled(self, rng: np.random.Generator) -> Array:
+        if self._groups is None:
+            return rng.permutation(len(self._rows))
+        return np.argsort(rng.permutation(self._groups.max() + 1)[self._groups], kind="stable")
 
 
 Planner = BatchPlanner | FlatPlanner | PlainPlanner | StepPlanner

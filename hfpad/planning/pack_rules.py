@@ -71,15 +71,20 @@ class PackRules(Settings):
         if self.concatenate and (self.max_sequences or self.too_long == "cut"):
             raise HfpadError("concatenate fills every row and cuts nothing. Leave out max_sequences and too_long.")
 
-    def plan(self, lengths: Array, part: int = 0) -> Pieces:
-        """Pack sequences of these lengths. `part` tells the buffers of a stream apart, so that they shuffle apart."""
+    def plan(self, lengths: Array, part: int = 0, groups: Array | None = None) -> Pieces:
+        """Pack sequences of these lengths.
+
+        Args:
+            part: It tells the buffers of a stream apart, so that they shuffle apart.
+            groups: For each sequence a number. Those with the same one share rows, unless `max_sequences` is set.
+        """
         check_filled(lengths)
         rng = np.random.default_rng([self.seed, part])
         source = rng.permutation(len(lengths)) if self.shuffle else np.arange(len(lengths))
-        pieces = self._chunked(source, lengths[source]) if self.concatenate else self._fitted(source, lengths)
+        pieces = self._chunked(source, lengths[source]) if self.concatenate else self._fitted(source, lengths, groups)
         return pieces.take(rng.permutation(len(pieces))) if self.shuffle else pieces
 
-    def _fitted(self, source: Array, lengths: Array) -> Pieces:
+    def _fitted(self, source: Array, lengths: Array, groups: Array | None) -> Pieces:
         limit = self.max_length
         if self.too_long == "error" and (rows := np.flatnonzero(lengths > limit)).size:
             raise RowError(
@@ -90,7 +95,11 @@ class PackRules(Settings):
         counts = -(-lengths[source] // limit) if self.too_long == "split" else np.ones_like(source)
         source, starts = np.repeat(source, counts), ranges(np.zeros_like(counts), counts) * limit
         sizes = np.minimum(lengths[source] - starts, limit)
-        rows = plan_packs(sizes, limit, max_sequences=self.max_sequences)
+        if groups is None or self.max_sequences:
+            rows = plan_packs(sizes, limit, max_sequences=self.max_sequences)
+        else:
+            bundles = _bundles(groups[source], sizes, limit)
+            rows = plan_packs(np.bincount(bundles, sizes).astype(np.int64), limit)[bundles]
         order = np.argsort(rows, kind="stable")
         return Pieces(source[order], starts[order], sizes[order], offsets_of(np.bincount(rows)))
 
@@ -102,3 +111,20 @@ class PackRules(Settings):
         owners = np.searchsorted(offsets, cuts, "right") - 1
         bounds = np.append(np.searchsorted(cuts, row_starts), len(cuts))
         return Pieces(source[owners], cuts - offsets[owners], np.diff(cuts, append=offsets[-1]), bounds)
+
+
+def _bundles(groups: Array, sizes: Array, limit: int) -> Array:
+    """Number the pieces so that those of a group have one number for as long as they fit in a row together.
+
+    groups [7, 3, 7, 7] and sizes [4, 2, 4, 4], with a limit of 10 -> [0, 1, 0, 2]
+    """
+    latest: dict[int, int] = {}
+    used: list[int] = []
+    bundles = []
+    for group, size in zip(groups.tolist(), sizes.tolist(), strict=True):
+        if group not in latest or used[latest[group]] + size > limit:
+            latest[group] = len(used)
+            used.append(0)
+        used[latest[group]] += size
+        bundles.append(latest[group])
+    return np.array(bundles, np.int64)

@@ -6,9 +6,9 @@ import datasets
 import numpy as np
 
 from hfpad.data.mapper import Mapper
-from hfpad.encoding.media_items import digests_in
+from hfpad.encoding.media_items import digests_in, joined_by_media
 from hfpad.encoding.setup import Setup
-from hfpad.loading.row_groups import joined_by_media, rows_may_share
+from hfpad.loading.row_groups import rows_may_share
 from hfpad.planning.batches import Budget, FlatPlanner
 from hfpad.planning.prefix_trees import count_computed, with_items_apart
 from hfpad.policies import Padding

@@ -25,6 +25,7 @@ from hfpad.loading.gather import first_row, is_stored, lacks_targets, visible_co
 from hfpad.loading.indexed import Collate
 from hfpad.loading.lengths import Measure, has_pairs
 from hfpad.loading.loader import Loader, budget_schema, main_input_for
+from hfpad.loading.unlike_media import refusal_to_mix
 from hfpad.modeling.facts.input_names import input_names, takes
 from hfpad.policies import Policy
 from hfpad.schema import STANDARD, WEIGHT_COLUMNS
@@ -112,6 +113,11 @@ class Loaders:
             batching = replace(batching, by_length=False, shuffle=shuffle)
         elif isinstance(trainer.max_tokens, int):
             batching = _with_budget(batching, args, trainer.max_tokens, _compat.train_batch_size(trainer))
+        is_single = batching.batch_size == 1 and batching.max_tokens != "auto" and not batching.global_batch_size
+        if is_own and not is_single and (refusal := refusal_to_mix(dataset, collator)):
+            if is_training:
+                raise refusal
+            batching = replace(batching, batch_size=1, max_tokens=None, quadratic_length=None)
         rows, pruned = dataset, collate
         if not is_own:
             with _compat.overriding(trainer, **_compat.keeping_columns(trainer, WEIGHT_COLUMNS)):

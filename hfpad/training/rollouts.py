@@ -66,7 +66,7 @@ def _regrouping(trainer: transformers.Trainer) -> Iterator[Callable[[Any], Any]]
             warn(f"The completions of a prompt stay scattered, and share less than they could, since {reason}.")
             return rollouts
         generated.update(rollouts)
-        return {**rollouts, _PLACE: torch.arange(len(rollouts["prompt_ids"]))}
+        return _with_places(rollouts)
 
     def regrouped(current: Any) -> Any:
         if not generated:
@@ -87,15 +87,15 @@ def _regrouping(trainer: transformers.Trainer) -> Iterator[Callable[[Any], Any]]
 
 def generated_batches(trainer: transformers.Trainer, prompts: Any) -> list[tuple[dict[str, Any], list[int]]]:
     """The micro-batches that a Trainer in training mode makes of these prompts, each with its rows' places in them."""
-
-    def numbered(generate: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
-        rollouts = generate(*args)
-        return {**rollouts, _PLACE: torch.arange(len(rollouts["prompt_ids"]))}
-
-    with _compat.generating_through(trainer, numbered), _compat.overriding(trainer, **_compat.nothing_buffered()):
+    numbering = _compat.generating_through(trainer, lambda generate, *args: _with_places(generate(*args)))
+    with numbering, _compat.overriding(trainer, **_compat.nothing_buffered()):
         _compat.prepared_inputs(trainer, prompts)
         batches, _ = _compat.buffered_rollouts(trainer)
     return [(batch, batch.pop(_PLACE).tolist()) for batch in batches]
+
+
+def _with_places(rollouts: Mapping[str, Any]) -> dict[str, Any]:
+    return {**rollouts, _PLACE: torch.arange(len(rollouts["prompt_ids"]))}
 
 
 def taken(values: Any, rows: torch.Tensor) -> Any:

@@ -68,15 +68,15 @@ class StepRunner:
 
     def begin_step(self, batches: Sequence[Any], loader: Any, meter: Meter) -> Objective:
         """Count a step's terms and tokens over all ranks."""
-        trainer, objective = self._trainer, self._loss.objective(batches[0] if batches else {})
         if batches:
             self._splitting = self._ready(loader, batches[0], self._training)
-            objective = self._loss.objective(batches[0])
-            if trainer.global_batch_size:
-                self._fit_step(objective)
+        trainer, objective = self._trainer, self._loss.objective(batches[0] if batches else {})
+        if batches and trainer.global_batch_size:
+            self._fit_step(objective)
         splitting = None if objective.caution else self._splitting
         counts = [(checksum_of(batch), objective.weight(batch), 0, 0, 0) for batch in batches]
-        parts = [part for batch in batches for part in self._training.parts(batch, splitting)]
+        # These parts are only counted: a `training_step` of the user's may yet change a batch before it is split.
+        parts = (part for batch in batches for part in self._training.parts(batch, splitting))
         counts += [(0, 0, *tokens_of(trainer, part)) for part in parts]
         own = totals = torch.tensor([(0,) * 5, *counts], dtype=torch.float64).sum(0)
         if objective.ranks > 1:

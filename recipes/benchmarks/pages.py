@@ -24,8 +24,7 @@ import hfpad
 
 NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
 STEP_SIZE = {"longest_edge": 512}  # One tile. At the default of 2,048, stock code takes minutes for a step on a CPU.
-STEP_CHATS = 8
-STOCK_SAMPLE = 10  # The processor is timed on one page in so many.
+BATCH_SIZE = 8  # The activations of all 32 chats at once would not fit in memory.
 
 
 def paragraphs() -> list[dict]:
@@ -67,23 +66,23 @@ def prepare(folder: Path) -> None:
     data, proc, made, expected = datasets.Dataset.from_list(chats), hfpad.PolicyProcessor(stock), [], []
 
     def run_stock() -> None:
-        for chat in chats[::STOCK_SAMPLE]:
+        for chat in chats:
             batch = stock_batch(stock, [chat])
             expected.append((batch["input_ids"][0].tolist(), sum(value.nbytes for value in batch.values())))
 
     theirs, ours = race(run_stock, lambda: made.append(proc.prepare(data, hfpad.tasks.Chat())), rounds=1)
     [rows], (ids, sizes) = made, zip(*expected, strict=True)
-    assert rows["input_ids"][::STOCK_SAMPLE] == list(ids)
+    assert rows["input_ids"][:] == list(ids)
     distinct = len({tuple(items[0]["size"]) for items in rows["media_items"]})
     table(
         ("`prepare` with images", "the processor", "hfpad", "its tensors", "hfpad's rows", "times as fast"),
         (
             f"1,000 pages of {distinct} sizes",
-            f"{theirs * STOCK_SAMPLE:.0f} s",
+            f"{theirs:.0f} s",
             f"{ours:.1f} s",
-            f"{sum(sizes) * STOCK_SAMPLE / 1e9:.0f} GB",
+            f"{sum(sizes) / 1e9:.0f} GB",
             f"{rows.data.nbytes / 1e6:.0f} MB",
-            f"{theirs * STOCK_SAMPLE / ours:.0f}",
+            f"{theirs / ours:.0f}",
         ),
     )
 
@@ -103,7 +102,7 @@ class Watch(transformers.TrainerCallback):
 
 
 def step(folder: Path) -> None:
-    stock, chats = transformers.AutoProcessor.from_pretrained(NAME, size=STEP_SIZE), page_questions(folder)[:STEP_CHATS]
+    stock, chats = transformers.AutoProcessor.from_pretrained(NAME, size=STEP_SIZE), page_questions(folder)
     model = transformers.AutoModelForImageTextToText.from_pretrained(NAME, dtype=torch.float32)
     proc = hfpad.PolicyProcessor(stock, hfpad.Policy(padding=hfpad.Padding("free")))
     rows = proc.prepare(datasets.Dataset.from_list(chats), hfpad.tasks.Chat())
@@ -117,15 +116,15 @@ def step(folder: Path) -> None:
     def trainer(kind: type, own: torch.nn.Module, size: int, **options: object) -> tuple[transformers.Trainer, Watch]:
         still = {"optim": "sgd", "learning_rate": 0, "max_grad_norm": 0, "num_train_epochs": 1, "use_cpu": True}
         quiet = {"report_to": "none", "save_strategy": "no", "remove_unused_columns": False}
-        steps = {"per_device_train_batch_size": size, "gradient_accumulation_steps": STEP_CHATS // size}
+        steps = {"per_device_train_batch_size": size, "gradient_accumulation_steps": len(chats) // size}
         args = transformers.TrainingArguments(folder / "run", disable_tqdm=True, **still, **quiet, **steps)
         made = kind(own, args, callbacks=[watch := Watch()], **options)
         made.remove_callback(transformers.PrinterCallback)
         return made, watch
 
-    numbered = {"train_dataset": list(range(STEP_CHATS)), "data_collator": collate}
-    padded, alone = (trainer(transformers.Trainer, model, size, **numbered) for size in (STEP_CHATS, 1))
-    flat = trainer(hfpad.Trainer, copy.deepcopy(model), STEP_CHATS, train_dataset=rows, processing_class=proc)
+    numbered = {"train_dataset": list(range(len(chats))), "data_collator": collate}
+    padded, alone = (trainer(transformers.Trainer, model, size, **numbered) for size in (BATCH_SIZE, 1))
+    flat = trainer(hfpad.Trainer, copy.deepcopy(model), BATCH_SIZE, train_dataset=rows, processing_class=proc)
     for each, _ in (flat, padded, alone, flat, padded):
         each.train()
     theirs, one_by_one, ours = (min(watch.seconds) for _, watch in (padded, alone, flat))
@@ -133,7 +132,7 @@ def step(folder: Path) -> None:
     table(
         ("a step with images", "stock, padded", "stock, each alone", "hfpad", "gradient's error", "times as fast"),
         (
-            f"{STEP_CHATS} chats about {len({chat['images'][0] for chat in chats})} pages",
+            f"{len(chats)} chats about {len({chat['images'][0] for chat in chats})} pages",
             *(f"{seconds:.1f} s" for seconds in (theirs, one_by_one, ours)),
             f"{error:.0e}",
             f"{theirs / ours:.1f}",

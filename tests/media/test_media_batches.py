@@ -15,6 +15,7 @@ from hfpad.batches.layout import layout_of
 from hfpad.modeling.padding_free.prefix_sharing import borrowed_tokens
 from tests.media.tiny import (
     EXCHANGES,
+    MORE_WITH_IMAGES,
     SPOKEN,
     TALL,
     WIDE,
@@ -35,7 +36,7 @@ from tests.media.tiny import (
 from tests.support import assert_close, tok
 
 FREE = Policy(padding=Padding("free"))
-every_family = pytest.mark.parametrize("family", [*WITH_IMAGES, *WITH_AUDIO])
+every_family = pytest.mark.parametrize("family", [*WITH_IMAGES, *MORE_WITH_IMAGES, *WITH_AUDIO])
 
 
 def batch_of(family, policy=None):
@@ -155,6 +156,44 @@ def test_undoing_it_leaves_nothing_on_the_model():
     before = [set(vars(module)) for module in model.modules()]
     padding_free(padding_free(model, share_prefixes=True), enabled=False)
     assert [set(vars(module)) for module in model.modules()] == before
+
+
+@pytest.mark.parametrize(
+    "given", [{"vision_config": "eager"}, {"text_config": "eager"}, {}], ids=["tower", "decoder", "audio"]
+)
+def test_each_part_keeps_its_own_attention(given):
+    """Gemma 4's audio tower has only eager attention."""
+    model = tiny_model("gemma4")
+    model.set_attn_implementation(given)
+    parts = [model.config, *(getattr(model.config, name) for name in model.config.sub_configs)]
+    before = [part._attn_implementation for part in parts]
+    assert_as_alone("gemma4", padding_free(model), batch_of("gemma4", FREE))
+    padding_free(model, enabled=False)
+    assert [str(part._attn_implementation) for part in parts] == before
+
+
+@pytest.mark.parametrize("rows", [[0, 1, 4], [4, 4]], ids=["images", "text"])
+def test_a_decoder_that_would_drop_columns_early_keeps_each_rows_last(rows):
+    model, chosen = padding_free(tiny_model("gemma4"), share_prefixes=True), prepared("gemma4").select(rows).to_list()
+    batch = Collator(proc("gemma4", Policy(padding=Padding(side="left"))))(chosen)
+    del batch["labels"]
+    assert_close(model(**batch, logits_to_keep=2).logits, torch.stack([alone("gemma4")[0][row][-2:] for row in rows]))
+
+
+@pytest.mark.parametrize("policy", [None, FREE], ids=["padded", "flat"])
+def test_images_and_clips_in_one_row_and_in_one_batch(policy):
+    short, long = SPOKEN[0][0][0], SPOKEN[2][0][0]
+    exchanges = [([WIDE, short], "is it?", "yes"), ([long], "who?", "Ida"), ([TALL], "and?", "a fig"), EXCHANGES[4]]
+    chats = {"messages": [conversation(*exchange) for exchange in exchanges]}
+    media = {"images": [[WIDE], [], [TALL], []], "audios": [[short], [long], [], []]}
+    processor, model = proc("gemma4", policy), tiny_model("gemma4")
+    columns = processor.mapper(tasks.Chat())(chats | media, range(4))
+    expected = [model(**stock_inputs(stock_processor("gemma4"), exchange)).logits[0] for exchange in exchanges]
+    batch = Collator(processor)(
+        [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+    )
+    logits = padding_free(model, enabled=bool(policy))(**batch).logits
+    assert_close(logits[torch.from_numpy(layout_of(batch).is_real)], torch.cat(expected))
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "idefics3", "qwen2_audio"])
@@ -294,6 +333,28 @@ def test_rows_that_share_an_image_are_batched_together(budget):
     epochs = [[batch.indices for batch in loader] for _ in range(2)]
     assert epochs[0] != epochs[1]
     assert all(sorted(np.array(rows) % 4) == [rows[0] % 4] * 3 for epoch in epochs for rows in epoch)
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+@pytest.mark.parametrize("room", [2, 3])
+def test_rows_that_share_an_image_are_packed_together(is_stream, room):
+    exchanges = [([picture(16, 16, row % 3)], f"question {row % 9}", "answer") for row in range(3 * 2 * room)]
+    data = dataset(exchanges)
+    rows = proc("llava").prepare(data.to_iterable_dataset() if is_stream else data, tasks.Chat())
+    packs = [pack["example_index"] for pack in hfpad.pack(rows, room * len(next(iter(rows))["input_ids"]))]
+    assert sorted(row for pack in packs for row in pack) == [*range(len(exchanges))]
+    assert all([row % 3 for row in pack] == [pack[0] % 3] * room for pack in packs)
+
+
+def test_rows_that_cannot_share_a_batch_are_refused_before_the_first():
+    processor = PolicyProcessor(stock_processor("mllama"), model=tiny_model("mllama"))
+    alike = prepared("mllama").select([0, 1, 2] * 4)
+    assert len(list(hfpad.make_loader(alike, processor, batch_size=4))) == 3
+    for odd in (3, 4):
+        rows = prepared("mllama").select([0, 1, 2] * 4 + [odd])
+        with pytest.raises(HfpadError, match="batches of one row"):
+            hfpad.make_loader(rows, processor, batch_size=4)
+    assert len(hfpad.make_loader(rows, processor, batch_size=1)) == 13
 
 
 def test_workers_make_the_pixels():

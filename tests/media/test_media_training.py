@@ -11,7 +11,9 @@ from tests.media.tiny import (
     WIDE,
     alone,
     conversation,
+    dataset,
     exchanges_of,
+    picture,
     prepared,
     proc,
     stock_inputs,
@@ -58,6 +60,26 @@ def test_a_step_that_runs_out_of_memory_is_split_with_its_images(tmp_path):
     model.get_decoder().layers[0].register_forward_pre_hook(limited)
     hfpad.Trainer(model, arguments(tmp_path), None, prepared("qwen2_vl"), processing_class=proc("qwen2_vl")).train()
     assert_close(before - all_weights(model), alone("qwen2_vl")[1])
+
+
+def test_steps_of_a_global_batch_size_keep_an_images_rows_together(tmp_path):
+    exchanges = [([picture(16, 16, row % 4)], f"question {row % 9}", "answer") for row in range(12)]
+    rows = proc("llava", FREE).prepare(dataset(exchanges), hfpad.tasks.Chat())
+    options = {"processing_class": proc("llava", FREE), "global_batch_size": 3}
+    loader = hfpad.Trainer(tiny_model("llava"), arguments(tmp_path), None, rows, **options).get_train_dataloader()
+    epochs = [[batch.indices for batch in loader] for _ in range(2)]
+    assert epochs[0] != epochs[1]
+    assert all(sorted(epoch) == [[row, row + 4, row + 8] for row in range(4)] for epoch in epochs)
+
+
+def test_rows_that_cannot_share_a_batch_are_trained_and_evaluated_alone(tmp_path):
+    model, rows, processor = tiny_model("mllama"), prepared("mllama"), proc("mllama")
+    with pytest.raises(HfpadError, match="batches of one row"):
+        hfpad.Trainer(model, arguments(tmp_path), None, rows, processing_class=processor).get_train_dataloader()
+    before, args = all_weights(model), arguments(tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=5)
+    trainer = hfpad.Trainer(model, args, None, rows, rows, processor)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(trainer.train().training_loss, rel=1e-4)
+    assert_close(before - all_weights(model), alone("mllama")[1])
 
 
 def test_a_stock_processor_serves_and_a_checkpoint_has_the_policy(tmp_path):

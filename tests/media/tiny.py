@@ -30,6 +30,7 @@ VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "n
 VISION |= {"image_size": 16, "patch_size": 4}
 SPEECH = {"num_mel_bins": 16, "max_source_positions": 100}
 SQUARE = {"height": 16, "width": 16}
+TILINGS = {"image_grid_pinpoints": [[16, 32], [32, 16]]}
 ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
 
 
@@ -89,6 +90,39 @@ def _llava():
     return transformers.LlavaProcessor(images, byte_tokenizer("<image>", adds_bos=True), **options), "<image>\n"
 
 
+def _llava_next():
+    images = transformers.LlavaNextImageProcessorPil(size={"shortest_edge": 16}, crop_size=SQUARE, **TILINGS)
+    options = {"patch_size": 4, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
+    return transformers.LlavaNextProcessor(images, byte_tokenizer("<image>"), **options), "<image>"
+
+
+class WithoutVideo:
+    """For a processor that would insist on a video processor, which needs torchvision."""
+
+    def check_argument_for_proper_class(self, name, argument):
+        return type(argument)
+
+
+class OnevisionProcessor(WithoutVideo, transformers.LlavaOnevisionProcessor):
+    pass
+
+
+class Gemma4Processor(WithoutVideo, transformers.Gemma4Processor):
+    pass
+
+
+def _llava_onevision():
+    images = transformers.LlavaOnevisionImageProcessorPil(size=SQUARE, **TILINGS)
+    return OnevisionProcessor(images, byte_tokenizer("<image>", "<video>"), num_image_tokens=16), "<image>"
+
+
+def _gemma4():
+    """It takes clips too."""
+    marks = {f"{name}_token": f"<{name}>" for name in ("boi", "eoi", "image", "boa", "eoa", "audio")}
+    images = transformers.Gemma4ImageProcessorPil(patch_size=2, max_soft_tokens=70)
+    return Gemma4Processor(transformers.Gemma4AudioFeatureExtractor(), images, byte_tokenizer(**marks), None), "<image>"
+
+
 def _idefics3():
     images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
     tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
@@ -126,6 +160,7 @@ def _audioflamingo3():
 
 
 _PROCESSORS = {"qwen2_vl": _qwen, "qwen3_vl": _qwen, "llava": _llava, "idefics3": _idefics3, "gemma3": _gemma3}
+_PROCESSORS |= {"llava_next": _llava_next, "llava_onevision": _llava_onevision, "gemma4": _gemma4}
 _PROCESSORS |= {"mllama": _mllama, "paligemma": _paligemma}
 _PROCESSORS |= {"qwen2_audio": _qwen2_audio, "audioflamingo3": _audioflamingo3}
 _GRID = {"depth": 2, "num_heads": 2, "patch_size": 4}
@@ -140,6 +175,17 @@ _CONFIGS = {
         | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]},
     },
     "llava": {"text_config": {**TEXT, "model_type": "llama"}, "vision_config": VISION, "vision_feature_layer": -1},
+    "llava_next": {"text_config": {**TEXT, "model_type": "llama"}, "vision_config": VISION, **TILINGS},
+    "llava_onevision": {"text_config": {**TEXT, "model_type": "qwen2"}, "vision_config": VISION, **TILINGS},
+    "gemma4": {  # As in its small models, the last layers take the keys and values of earlier ones.
+        "text_config": {**TEXT, "num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+        | {"sliding_window": 8, "num_kv_shared_layers": 2, "global_head_dim": 16}
+        | {"vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 8},
+        "vision_config": {**VISION, "patch_size": 2, "num_key_value_heads": 2, "head_dim": 8}
+        | {"position_embedding_size": 64},
+        "audio_config": {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 16}
+        | {"subsampling_conv_channels": [128, 4]},
+    },
     "idefics3": {"text_config": {**TEXT, "model_type": "llama"}, "vision_config": VISION, "scale_factor": 2},
     "gemma3": {
         "text_config": {**TEXT, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
@@ -167,6 +213,7 @@ _CONFIGS = {
     },
 }
 WITH_IMAGES = ["qwen2_vl", "qwen3_vl", "llava", "idefics3", "gemma3"]
+MORE_WITH_IMAGES = ["llava_next", "llava_onevision", "gemma4"]
 WITH_AUDIO = ["qwen2_audio", "audioflamingo3"]
 
 
@@ -189,6 +236,8 @@ def stock_processor(family):
         needs_idefics3()
     processor, item = _PROCESSORS[family]()
     processor.chat_template = TEMPLATE.replace("ITEM", repr(item)).replace("KIND", repr(kind_of(family)))
+    if family == "gemma4":
+        processor.chat_template = processor.chat_template.replace("else '' }}", "else '<audio>' }}")
     return processor
 
 
@@ -210,6 +259,8 @@ def _model(family):
     options["text_config"] |= {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
     config = transformers.AutoConfig.for_model(family, **options)
     setattr(config, f"{kind}_token_id", item_id)
+    if family == "gemma4":
+        config.audio_token_id = tokenizer.audio_token_id
     torch.manual_seed(0)
     auto = transformers.AutoModelForSeq2SeqLM if kind == "audio" else transformers.AutoModelForImageTextToText
     model = auto.from_config(config).eval()

@@ -30,7 +30,7 @@ from hfpad.modeling.padding_free.segments import Segments, running
 from hfpad.modeling.padding_free.towers import KINDS, TowerLog
 from hfpad.modeling.stand_in import StandIn
 from hfpad.planning.prefix_trees import PrefixTree, plan_prefixes
-from hfpad.schema import IGNORE
+from hfpad.schema import IGNORE, WEIGHT_COLUMNS
 
 _OF_ITEMS = re.compile("pixel|image|video|audio|feature|patch|aspect")  # Such a key may have the ids' shape by chance.
 _PER_TOKEN = ("input_ids", "inputs_embeds", "per_layer_inputs", "visual_pos_masks")
@@ -172,6 +172,8 @@ class InnerForward(StandIn):
                 return value.shape == shape
             if name == _AT_VISUAL_TOKENS:
                 return "visual_pos_masks" in given and all(map(torch.is_tensor, value))
+            if name.endswith("labels") or name in WEIGHT_COLUMNS:  # Some heads hand the loss's inputs down, unread.
+                return name not in self.defaults
             return isinstance(value, bool | int | float | str) or getattr(value, "ndim", None) == 0
 
         return "inputs_embeds" in given and all(understands(*item) for item in given.items())
