@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 import torch
 import transformers
 
+from hfpad._compat import overriding
 from hfpad.errors import HfpadError, check_choice, warn
 from hfpad.modeling.facts.heads import CTC_LABELS, ctc_reduction, decoder_inputs_for
 from hfpad.modeling.facts.input_names import input_names
@@ -110,7 +112,8 @@ class TrainerLoss:
         is_span_task = "start_positions" in inputs and count is None and self._trainer.compute_loss_func is None
         has_outputs = return_outputs or is_span_task or is_weighted
         try:
-            result = stock(inputs, return_outputs=has_outputs, num_items_in_batch=None if is_weighted else count)
+            with self._smoothing(batch):
+                result = stock(inputs, return_outputs=has_outputs, num_items_in_batch=None if is_weighted else count)
         except ValueError as error:
             if "labels" not in batch and "did not return a loss" in str(error):
                 raise HfpadError(
@@ -137,6 +140,17 @@ class TrainerLoss:
         needs_shift = takes_labels_away and torch.is_tensor(labels) and "decoder_input_ids" not in inputs
         if needs_shift and (shifted := decoder_inputs_for(trainer.model, labels)) is not None:
             inputs["decoder_input_ids"] = shifted
+
+    def _smoothing(self, batch: Inputs) -> contextlib.AbstractContextManager[None]:
+        """The stock Trainer shifts the labels that it smooths only if the model's class is a listed causal LM."""
+        smoother = self._trainer.label_smoother
+        if smoother is None or not self.targets.shifts(batch):
+            return contextlib.nullcontext()
+
+        def shifting(output: Any, labels: torch.Tensor, shift_labels: bool = True, **options: Any) -> torch.Tensor:
+            return smoother(output, labels, shift_labels=True, **options)
+
+        return overriding(self._trainer, label_smoother=shifting)
 
     def _with_weights(self, loss: torch.Tensor, output: Any, batch: Inputs, count: Any) -> torch.Tensor:
         args = self._trainer.args
