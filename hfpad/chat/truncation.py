@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hfpad.arrays.ragged import offsets_of
+from hfpad.chat.parts import has_parts, item_in, items_of
 from hfpad.chat.rendering import Conversation
 from hfpad.chat.tokenizing import ChatRow
 from hfpad.chat.turns import exchange_starts, steps
@@ -74,13 +75,16 @@ def windows(chat: Conversation, encode: Encode, measure: Measure, limit: int, st
     A unit is an exchange, or a tool step of one that is too long. A window begins with as many units of the one before
     as fit in `stride` tokens, as context. Windows are planned from the units' lengths, and then checked.
     """
-    starts, needs, leads, sizes = zip(*_units(chat, encode, measure, limit), strict=True)
+    units = [*_units(chat, encode, measure, limit)]
+    if any(items_of(chat.messages)):
+        units = [_with_room_for_media(unit, chat, measure) for unit in units]
+    starts, needs, leads, sizes = zip(*units, strict=True)
     edges, ends = [*starts, len(chat.messages)], offsets_of(np.maximum(sizes, 0)).tolist()
 
     def window(low: int, high: int, done: int) -> Conversation:
         """Some units after what the first needs. What an earlier window has trained is only context."""
         numbers = [*needs[low], *range(edges[low], edges[high])]
-        part = chat.take(numbers)
+        part = _with_earlier_media(chat, numbers)
         if not chat.trained or not done:
             return part
         return replace(part, trained=[chat.trained[number] * (number >= edges[done]) for number in numbers])
@@ -137,6 +141,30 @@ def _units(chat: Conversation, encode: Encode, measure: Measure, limit: int) -> 
         lengths = measure([chat.take([*needed, *span]) for needed, span in zip(needs, spans, strict=True)])
         for span, needed, lead, with_lead in zip(spans, needs, leads, lengths, strict=True):
             yield _Unit(span.start, needed, lead, with_lead - lead)
+
+
+def _with_earlier_media(chat: Conversation, numbers: Sequence[int]) -> Conversation:
+    """Some messages. If their first user's turn has no image or clip, it gets those that the user showed last.
+
+    <image> Q1 A1 | Q2 A2 Q3 A3   ->   <image> Q2 A2 Q3 A3
+    """
+    part = chat.take(numbers)
+    place = next((place for place, message in enumerate(part.messages) if message["role"] == "user"), None)
+    if place is None or any(items_of([first := part.messages[place]])):
+        return part
+    earlier = (each for each in reversed(chat.messages[: numbers[place]]) if each["role"] == "user")
+    if (shown := next((each for each in earlier if any(items_of([each]))), None)) is None:
+        return part
+    own = first["content"] if has_parts(first) else [{"type": "text", "text": first["content"]}]
+    opening = {**first, "content": [*filter(item_in, shown["content"]), *own]}
+    return replace(part, messages=[*part.messages[:place], opening, *part.messages[place + 1 :]])
+
+
+def _with_room_for_media(unit: _Unit, chat: Conversation, measure: Measure) -> _Unit:
+    """A unit whose lead also counts the earlier media that it would bring to a window."""
+    numbers = [*unit.needs, unit.start]
+    with_media, without = measure([_with_earlier_media(chat, numbers), chat.take(numbers)])
+    return unit._replace(lead=unit.lead + with_media - without)
 
 
 def _too_long(needed: int, limit: int) -> HfpadError:
