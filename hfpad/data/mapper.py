@@ -29,8 +29,9 @@ from hfpad.ledger import Ledger, Tally
 from hfpad.schema import LOSS_WEIGHT
 from hfpad.settings import limit_in_force, under_limits
 from hfpad.tasks.base import Rows, Task
-from hfpad.tasks.companions import offered_columns, refuse_unread_media
+from hfpad.tasks.companions import offered_columns
 from hfpad.tasks.examples import Examples, as_python, check_columns
+from hfpad.tasks.unread_media import refuse_converted_images, refuse_unread_media
 
 OnInvalid = Literal["error", "skip"]
 
@@ -81,8 +82,9 @@ class Mapper:
 
     def for_task(self, task: Task, source: Any = None) -> Mapper:
         """A mapper of another task. It also reads the source's `loss_weight`, unless the task does that itself."""
-        if self.encoder.vocabulary.processing is not None and hasattr(task, "companions"):
+        if self.encoder.vocabulary.processing is not None:
             refuse_unread_media(source, [*task.columns, *self.keep_columns])
+            refuse_converted_images(source, task.columns)
         mapper = Mapper(self.encoder.setup, task, self.on_invalid, self.keep_columns)
         mapper._limits = self._limits
         mapper.weight_kind = None if LOSS_WEIGHT in task.columns else self.weight_kind or weight_kind(source)
@@ -91,7 +93,7 @@ class Mapper:
     def for_source(self, source: Any) -> Mapper:
         """This mapper, with the columns that its task finds in a dataset or a block, and its weights."""
         task = self.task.for_columns(offered_columns(source, self.keep_columns))
-        if task is self.task and not weight_kind(source):
+        if task is self.task and not weight_kind(source) and self.encoder.vocabulary.processing is None:
             return self
         return self.for_task(task, source)
 

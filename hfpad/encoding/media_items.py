@@ -26,6 +26,8 @@ ITEM_TYPE = pa.struct(
     ]
 )
 
+RATE_KEYS = ("sampling_rate", "sample_rate", "samplerate", "sr")
+"""The names under which a row, a part or a record may give the rate of its samples."""
 
 REPLY_APART = (
     "This processor wants a reply apart from its prompt, and its model reads a whole prompt at once. In a rendered "

@@ -23,8 +23,8 @@ _SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.boo
 _HAS_JSON = _compat.has_json_feature()
 _ARGUMENTS = r".*\.(tool_calls\[](\.function)?|function_call)\.(arguments|parameters|args|input)"
 _VERBATIM = re.compile(rf"{_ARGUMENTS}|tools\[]|(chat_)?template_kwargs")
-# In Label Studio, `text` is a string in a span and a list in a note.
-_MAY_MIX = re.compile(r".+\[]\.content|(annotations|completions|predictions|drafts)\[]\..+")
+# In Label Studio, `text` is a string in a span and a list in a note. In LLaVA's data, `image` is a path or a list.
+_MAY_MIX = re.compile(r".+\[]\.content|(annotations|completions|predictions|drafts)\[]\..+|(image|audio)s?")
 
 
 class InferredType:

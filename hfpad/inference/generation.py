@@ -220,6 +220,8 @@ def _options(model: torch.nn.Module, kwargs: dict[str, Any], tokenizer: PreTrain
     options.refuse_extra_outputs()
     if inputs := kwargs.keys() & _FROM_THE_PROMPT:
         raise HfpadError(f"hfpad.generate makes {min(inputs)} from the prompts. To give your own, call model.generate.")
+    if named := kwargs.keys() & {"image", "audio"}:
+        raise HfpadError(f"hfpad.generate takes no {min(named)}. Pass {min(named)}s, with an entry for each prompt.")
     if options.is_decoder and (total := [name for name in ("max_length", "min_length") if kwargs.get(name)]):
         name = min(total)
         raise HfpadError(f"{name} counts the padding, so it would depend on the batch. Use {name[:3]}_new_tokens.")

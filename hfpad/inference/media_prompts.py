@@ -38,13 +38,21 @@ def media_cells(
     given: Mapping[str, Any], count: int, setup: Setup, *, is_one: bool, is_chat: bool
 ) -> list[dict[str, Any]]:
     """For each prompt, its cell of each of the arguments `images` and `audios` that was given."""
-    columns = {name: [cells] if is_one else as_list(cells, name) for name, cells in given.items() if cells is not None}
+    given = {name: cells for name, cells in given.items() if cells is not None}
+    columns = {name: cells if _is_batch_of_one(cells) else [cells] for name, cells in given.items()}
+    columns = columns if is_one else {name: as_list(cells, name) for name, cells in given.items()}
     for name, cells in columns.items():
         if setup.vocabulary.processing is None or not is_chat:
             raise HfpadError(f"{name} needs a PolicyProcessor, and each prompt as a list of messages.")
         if len(cells) != count:
             raise HfpadError(f"{name} has {len(cells):,} entries for {count:,} prompts. Give each one, a list or None.")
     return [{name: cells[row] for name, cells in columns.items()} for row in range(count)]
+
+
+def _is_batch_of_one(cells: Any) -> bool:
+    """`[[image]]`, as a stock processor takes one conversation's images. Lists of numbers are an array."""
+    own = cells[0] if isinstance(cells, list) and len(cells) == 1 else None
+    return isinstance(own, list) and not any(isinstance(item, int | float | list) for item in own[:1])
 
 
 class MediaPrompts:

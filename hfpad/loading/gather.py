@@ -14,8 +14,9 @@ import pyarrow.compute as pc
 from hfpad.arrays.arrow import is_list
 from hfpad.arrays.ragged import Array
 from hfpad.arrays.stored import NumberLists, Objects, list_lengths, reader_of, row_order
+from hfpad.batches.layout import SEQ_LENGTHS
 from hfpad.collating.columns import Columns
-from hfpad.schema import IGNORE
+from hfpad.schema import IGNORE, MEDIA_ITEMS
 
 
 def is_stored(dataset: Any) -> bool:
@@ -37,10 +38,11 @@ def first_row(rows: Any) -> Any:
 
 
 def sampled_rows(rows: Any) -> list[Any]:
-    """A few rows from all over a dataset of token ids, with only those. Empty if its rows are made as they are read."""
+    """The ids and media of a few rows from all over a dataset. Empty if its rows are made as they are read."""
     places = np.linspace(0, len(rows) - 1, min(len(rows), 32), dtype=int).tolist()
     if is_stored(rows) and "input_ids" in rows.column_names:
-        return rows.with_format("arrow", columns=["input_ids"])[places].to_pylist()
+        media = [name for name in (MEDIA_ITEMS, SEQ_LENGTHS) if {name, MEDIA_ITEMS} <= {*rows.column_names}]
+        return rows.with_format("arrow", columns=["input_ids", *media])[places].to_pylist()
     return [rows[place] for place in places] if isinstance(rows, list) else []
 
 

@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 
 from hfpad.arrays.ragged import Array
+from hfpad.batches.layout import SEQ_LENGTHS
 from hfpad.collating.choices import choice_count
 from hfpad.collating.columns import column_names, is_sequence
+from hfpad.encoding.media_items import digests_in
 from hfpad.errors import RowError, cite
 from hfpad.loading.gather import first_row, has_nested_lists, is_list_column, is_stored, stored_lengths
+from hfpad.schema import MEDIA_ITEMS
 
 _PAIR = ("chosen_ids", "rejected_ids")
 _PROMPT = "prompt_ids"
@@ -78,15 +81,21 @@ class Measure:
         return total
 
     def _summary(self, row: Mapping[str, Any]) -> bytes:
-        """A row's ids, or else its length: frames may be augmented in another way at each reading."""
+        """A row's ids and media, or else its length: frames may be augmented in another way at each reading."""
         ids = row.get("input_ids", row.get(_PAIR[0]))
         if ids is None:
             frames: Any = row.get(self.main_input if isinstance(self.main_input, str) else self.main_input(row))
             ids = len(frames) if is_sequence(frames) else 0
         try:
-            return np.asarray(ids, np.int64).tobytes()
+            return np.asarray(ids, np.int64).tobytes() + "".join(_digests(row)).encode()
         except (TypeError, ValueError):  # choices of several lengths, or what the collator will refuse
             return ascii(ids).encode()
+
+
+def _digests(row: Mapping[str, Any]) -> tuple[str, ...]:
+    """Those of a row's images and clips. A pack has a list of them for each sequence."""
+    cells = row.get(MEDIA_ITEMS) if SEQ_LENGTHS in row else [row.get(MEDIA_ITEMS)]
+    return tuple(digest for cell in (() if cells is None else cells) for digest in digests_in(cell))
 
 
 def is_pair(row: Any) -> bool:

@@ -18,7 +18,7 @@ from typing import Any
 import fsspec
 import numpy as np
 
-from hfpad.encoding.media_items import MediaItem
+from hfpad.encoding.media_items import RATE_KEYS, MediaItem
 from hfpad.errors import HfpadError, cite
 from hfpad.media import images
 
@@ -107,13 +107,18 @@ class ItemReader:
             return clip_file(decoded.data, decoded.sample_rate)
         if isinstance(source, Mapping):
             samples = source["array" if "array" in source else "raw"]
-            return clip_file(samples, source.get("sampling_rate") or self.sampling_rate)
+            return clip_file(samples, rate_in(source) or self.sampling_rate)
         return clip_file(source, self.sampling_rate)
 
 
 def blank(kind: str, size: tuple[int, ...]) -> Any:
     """A black image, or silence."""
     return images.blank_image(size) if kind == "image" else np.zeros(size, np.float32)
+
+
+def rate_in(record: Mapping[str, Any]) -> Any:
+    """The sampling rate that it states, if any."""
+    return next((record[key] for key in RATE_KEYS if record.get(key)), None)
 
 
 def stamp_of(path: str | Path) -> str:

@@ -16,9 +16,10 @@ from typing import Any
 from hfpad.chat.marks import MARK_KEYS
 from hfpad.chat.messages import from_json
 from hfpad.chat.parts import Message, has_parts, holds_something, is_media_name, is_media_part, media_kind
-from hfpad.encoding.media_items import MediaItem
+from hfpad.encoding.media_items import RATE_KEYS, MediaItem
 from hfpad.errors import HfpadError, cite, count
-from hfpad.media.item_reader import NOUNS, ItemReader
+from hfpad.media.item_reader import NOUNS, ItemReader, rate_in
+from hfpad.media.prompt_format import PromptFormat
 
 _SOURCE_KEYS = ("bytes", "url", "path", "base64", "data", "source", "value", "content")
 
@@ -26,20 +27,18 @@ _SOURCE_KEYS = ("bytes", "url", "path", "base64", "data", "source", "value", "co
 class Placer:
     """Places the media of one row.
 
-    Args:
-        tokens: For each kind of media that the processor takes, its placeholder.
-        refusals: For each kind that it does not take, the reason.
-
     Attributes:
         left_out: The names of the keys and columns that were not used.
     """
 
-    def __init__(self, reader: ItemReader, tokens: Mapping[str, str], refusals: Mapping[str, str]) -> None:
-        self._reader, self._tokens, self._refusals = reader, tokens, refusals
+    def __init__(self, reader: ItemReader, prompts: PromptFormat) -> None:
+        self._reader, self._prompts, self._tokens = reader, prompts, prompts.placeholders
+        self._rate = None  # that of the row's samples, if it states one
         self.left_out: list[str] = []
 
     def place(self, given: Sequence[Message], cells: Mapping[str, Any]) -> list[Message]:
         """The messages with each media part as `{"type": "image", "image": MediaItem}`."""
+        self._rate, cells = rate_in(cells), {name: cells[name] for name in cells if name not in RATE_KEYS}
         messages = [self._with_own_media(number, message) for number, message in enumerate(given)]
         for kind, column in self._columns(cells).items():
             self._fill(messages, kind, self._items(column, cells[column], f"column {column!r}"), f"column {column!r}")
@@ -81,19 +80,22 @@ class Placer:
             raise HfpadError(f"has the part {cite(part)} in {where}. Give a file as an image, as audio or as text.")
         kind = self._checked_kind(part["type"], f"the part {cite(part)} in {where}")
         key = next((key for key in (*keys, *_SOURCE_KEYS) if _holds_media(part.get(key))), "index")
-        others = part.keys() - {"type", "index", key, *MARK_KEYS}
+        others = part.keys() - {"type", "index", key, *MARK_KEYS, *RATE_KEYS}
         self.left_out += [f"{other} of {kind} part" for other in sorted(others) if holds_something(part[other])]
         if type(source := part.get(key)) is int or key == "index":
             yield {"type": kind, "index": source}
         else:
-            yield from map(_part, self._items(kind, source, where))
+            yield from map(_part, self._items(kind, source, where, rate_in(part)))
 
-    def _items(self, name: str, cell: Any, where: str) -> list[MediaItem]:
+    def _items(self, name: str, cell: Any, where: str, rate: Any = None) -> list[MediaItem]:
         if not _holds_media(cell):
             return []
         kind = self._checked_kind(name, f"{name}={cite(cell)} in {where}")
+        values = _listed(kind, cell, is_plural=name.endswith("s"))
+        if kind == "audio" and (rate := rate or self._rate):
+            values = [_with_rate(value, rate) for value in values]
         try:
-            return [self._reader.item(kind, value) for value in _listed(kind, cell)]
+            return [self._reader.item(kind, value) for value in values]
         except HfpadError as error:
             raise HfpadError(f"has in {where} {error}") from None
 
@@ -102,7 +104,7 @@ class Placer:
         if name.lower().startswith("output_"):
             raise HfpadError(f"has {what}, and only text can be a target. Take it out.")
         if kind not in self._tokens:
-            raise HfpadError(f"has {what}, and {self._refusals[kind]}")
+            raise HfpadError(f"has {what}, and {self._prompts.refusals[kind]}")
         return kind
 
     def _fill(self, messages: list[Message], kind: str, items: list[MediaItem], where: str) -> None:
@@ -133,7 +135,9 @@ class Placer:
 
     def _tags_to_parts(self, messages: list[Message], kind: str) -> None:
         """Only strings have tags, and no reply does: elsewhere such text is text."""
-        tag = re.compile(f"<{kind}>|{re.escape(self._tokens[kind])}")
+        name = f"(?:<{kind}>|{re.escape(self._tokens[kind])})"
+        # LLaVA's data has a line break between a tag and its question, and so has its template.
+        tag = re.compile(rf"\n{name}\Z|{name}\n?" if kind in self._prompts.ends_line else name)
         for message in messages:
             if message["role"] != "assistant" and isinstance(content := message.get("content"), str | _Tagged):
                 parts = _Tagged(piece for part in _as_parts(content) for piece in _split(part, tag, kind))
@@ -173,11 +177,22 @@ def _holds_media(cell: Any) -> bool:
     return cell is not False and holds_something(cell) and not (isinstance(cell, str) and cell.strip() == "[]")
 
 
-def _listed(kind: str, cell: Any) -> list[Any]:
-    """The items of a cell, which may be a single one. Lists of numbers are arrays that a dataset has stored."""
+def _with_rate(clip: Any, rate: Any) -> Any:
+    """Samples that name no rate of their own, with this one. A file has its own."""
+    if isinstance(clip, Mapping):
+        return clip if rate_in(clip) else {**clip, "sampling_rate": rate}
+    return {"array": clip, "sampling_rate": rate} if isinstance(clip, list | tuple) or hasattr(clip, "ndim") else clip
+
+
+def _listed(kind: str, cell: Any, *, is_plural: bool) -> list[Any]:
+    """The items of a cell, which may be a single one. Lists of numbers are arrays that a dataset has stored.
+
+    Lists of samples that are equally long are one clip's channels under `audio`, and several clips under `audios`.
+    """
     cell = from_json(cell) if isinstance(cell, str) and cell.startswith("[") else cell
     depth, first = 0, cell
     while isinstance(first, list | tuple) and first:
         depth, first = depth + 1, first[0]
-    is_array = isinstance(first, int | float) and depth <= (3 if kind == "image" else 1)
+    has_channels = depth == 2 and not is_plural and len({len(each or ()) for each in cell}) == 1
+    is_array = isinstance(first, int | float) and (depth <= (3 if kind == "image" else 1) or has_channels)
     return [cell] if not depth or is_array else [value for value in cell if value is not None]

@@ -91,7 +91,7 @@ class LearnedProcessor:
         return [without_labels(self.maker.questions([media])) for media in examples]
 
     def place(self, messages: Sequence[Message], cells: Mapping[str, Any]) -> tuple[list[Message], list[str]]:
-        placer = Placer(self.reader, self.prompts.placeholders, self.prompts.refusals)
+        placer = Placer(self.reader, self.prompts)
         return placer.place(messages, cells), placer.left_out
 
     def expand(self, text: str, items: Sequence[MediaItem], marker: str) -> Expansion:

@@ -6,7 +6,7 @@ import copy
 import importlib.util
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 import transformers
@@ -18,7 +18,7 @@ from hfpad.errors import HfpadError, check_path, check_type, cite, loading
 from hfpad.modeling.facts.model_facts import ModelFacts
 from hfpad.policies import Policy, Truncation
 from hfpad.settings import UnknownSettingError
-from hfpad.tokenizer import PolicyTokenizer, new_tally, refuse_policy_settings
+from hfpad.tokenizer import PolicyTokenizer, StrictFormError, new_tally, refuse_policy_settings
 from hfpad.tokenizer_base import checked_policy, save_beside, stored_beside
 
 _MEDIA_ARGUMENTS = {"images", "audio", "audios", "videos"}
@@ -131,6 +131,11 @@ class PolicyProcessor(PolicyTokenizer):
     def processor(self) -> Any:
         """hfpad's copy of the transformers processor. Read and call it, but do not change it."""
         return self._learned.processor
+
+    if not TYPE_CHECKING:  # So type checkers still catch a misspelt name.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise StrictFormError(f"A PolicyProcessor has no {name}. The transformers processor is proc.processor.")
 
     def __repr__(self) -> str:
         return f"PolicyProcessor({self.tokenizer.name_or_path!r}, {self.policy})"

@@ -43,6 +43,7 @@ class PromptFormat:
         refusals: For each other kind, why it does not.
         examples: For each kind that works, a question about one item as the tokenizer gets it.
         reserved: The tokens that are written only for media.
+        ends_line: The kinds after whose items the template writes a line break.
     """
 
     def __init__(self, processor: Any, tokenizer: Any) -> None:
@@ -51,6 +52,7 @@ class PromptFormat:
         self._prompts: dict[tuple[str, ...], str] = {}
         self.placeholders: dict[str, str] = {}
         self.examples: dict[str, str] = {}
+        self.ends_line: set[str] = set()
         self.refusals = {"video": "hfpad does not take video. Give its frames as images, or leave out the row."}
         named = (getattr(processor, f"{kind}_token", None) for kind in (*NOUNS, "video"))
         self.reserved = {str(token) for token in named if token}
@@ -86,6 +88,7 @@ class PromptFormat:
             raise HfpadError(f"the chat template writes no token for the part {{'type': {kind!r}}}. Use another.")
         self._frames[frozenset([kind])], expanded = self._probe([kind])
         self.placeholders[kind], self.examples[kind] = written[0], expanded
+        self.ends_line |= {kind} if f"\n{QUESTION}" in with_item.rpartition(written[0])[2] else set()
         self.reserved |= {*written, *added.findall(expanded)}
 
     def _probe(self, kinds: Sequence[str]) -> tuple[Frame, str]:

@@ -46,7 +46,7 @@ _SHAPES: Sequence[Mapping[str, str]] = (  # The usual names of a conversation's 
         for more in ({"input": "input"}, {"input": "context"}, {"input": "question"}, {})
         if not more or (prompt in ("instruction", "question") and prompt != more["input"])
     ),
-    *({"messages": name} for name in ("chosen", "chosen_messages")),
+    *({"messages": name} for name in ("chosen", "chosen_messages", "texts")),
 )
 _STANDARD_PAIRS = (("prompt", "completion"), ("instruction", "output"))  # TRL's and Alpaca's, whatever is beside them
 

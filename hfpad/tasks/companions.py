@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import numbers
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import datasets
-import pyarrow as pa
 
-from hfpad.arrays.arrow import is_list
 from hfpad.chat.messages import as_tool, from_json, read_options, read_tools
-from hfpad.chat.parts import Message, holds_something, is_media_name, media_error
+from hfpad.chat.parts import Message, holds_something, is_media_name, media_error, media_kind
+from hfpad.encoding.media_items import RATE_KEYS
 from hfpad.errors import HfpadError, cite
 from hfpad.schema import LOSS_WEIGHT
 from hfpad.tasks.examples import Examples, list_columns, texts_in
@@ -23,7 +21,7 @@ from hfpad.tasks.label_names import distinct_values
 SYSTEM = ("system", "system_prompt")
 SETTING = ("tools", "functions", "chat_template_kwargs", *SYSTEM)
 """What a chat template takes besides the turns."""
-CONTEXT = ("history", "context", "input", "documents")
+CONTEXT = ("history", "context", "input", "documents", "choices", "options")
 """Text that may belong in the prompt."""
 REPLIES = ("completion", "output", "response", "chosen")
 RATINGS = ("label", "kto_tag")
@@ -31,21 +29,23 @@ WEIGHTS = ("weight", "loss_scale", "sample_weight")
 """Other tools' names for `loss_weight`, which is read for every task alike."""
 
 _IS_GOOD = {1: True, "true": True, "True": True, 0: False, "false": False, "False": False}
-_LIKE_MEDIA = re.compile(r"(image|img|photo|picture|audio)s?(_?\d+|_(path|file|name)s?)?", re.IGNORECASE)
 
 
 def checked_companions(names: Any) -> tuple[str, ...]:
     """The `companions` that a user or a record gave, as a tuple."""
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise HfpadError(f"companions must be a list of column names, not {cite(names)}.")
-    known = (*SETTING, *CONTEXT, *REPLIES, *RATINGS, *WEIGHTS, LOSS_WEIGHT, "loss_mask")
+    known = (*SETTING, *CONTEXT, *REPLIES, *RATINGS, *WEIGHTS, *RATE_KEYS, LOSS_WEIGHT, "loss_mask")
     if unknown := [name for name in names if name not in known and not is_media_name(name)]:
         raise HfpadError(f"companions has {cite(unknown[0])}, which no task knows by that name. Take it out.")
     return tuple(names)
 
 
 def find_companions(names: Iterable[str], wanted: Collection[str], own: Collection[str]) -> tuple[str, ...]:
-    """The columns of media and the wanted ones, less those that a task names itself."""
+    """The columns of media, of its sampling rate, and the wanted ones, less those that a task names itself."""
+    names = list(names)
+    if any(is_media_name(name) and media_kind(name) == "audio" for name in names):
+        wanted = {*wanted, *RATE_KEYS}
     return tuple(sorted(name for name in names if (name in wanted or is_media_name(name)) and name not in own))
 
 
@@ -53,30 +53,6 @@ def offered_columns(source: Any, kept: Collection[str]) -> dict[str, bool]:
     """`list_columns`, less the weights and ratings that `keep_columns` carries along for a loss of the user's own."""
     own = {*WEIGHTS, *RATINGS}.intersection(kept)
     return {name: holds_lists for name, holds_lists in list_columns(source).items() if name not in own}
-
-
-def refuse_unread_media(source: Any, used: Collection[str]) -> None:
-    """Refuse media under a name that no task reads. Beside a column of media that is read, only one like `image_2`."""
-    schema = getattr(source, "schema", None) or getattr(getattr(source, "features", None), "arrow_schema", ())
-    files = [column.name for column in schema if _holds_files(column.type)]
-    unread = [
-        name for name in list_columns(source) if name not in used and (name in files or _LIKE_MEDIA.fullmatch(name))
-    ]
-    if any(map(is_media_name, used)):  # Others may be its paths, masks or thumbnails.
-        unread = [name for name in unread if name[-1].isdigit()]
-    if unread:
-        raise HfpadError(
-            f"Column {unread[0]!r} seems to hold media, and the model would never see them. List each row's in one "
-            f"column 'images' or 'audios', as dataset.rename_column({unread[0]!r}, 'images') does. If they are not "
-            "for the model, remove the column; or to carry it along unread, name it in keep_columns."
-        )
-
-
-def _holds_files(arrow_type: pa.DataType) -> bool:
-    """Whether it is how `datasets` stores its `Image` and `Audio`."""
-    if is_list(arrow_type):
-        return _holds_files(arrow_type.value_type)
-    return pa.types.is_struct(arrow_type) and {each.name for each in arrow_type} == {"bytes", "path"}
 
 
 def refuse_zero_labels(companions: Sequence[str], split: Any) -> None:
@@ -146,7 +122,7 @@ class Beside:
 
 def read_companions(examples: Examples, names: Sequence[str], *, takes_media: bool = False) -> list[Beside]:
     """For each row, what its companions hold. A row with a weight or a bad reply is refused, or with media."""
-    media = [name for name in names if takes_media and is_media_name(name)]
+    media = [name for name in names if takes_media and (is_media_name(name) or name in RATE_KEYS)]
     rows = [Beside({}, {name: examples[name][row] for name in media}) for row in range(len(examples))]
     for name in (name for name in names if name not in media):
         for row, cell in zip(rows, examples.parse(name, partial(_read, name)), strict=True):

@@ -6,18 +6,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
+from hfpad.arrays.convert import to_numpy
 from hfpad.arrays.padding import pad_sequences
 from hfpad.collating.collator import Collator
 from hfpad.collating.columns import column_names, is_sequence
 from hfpad.data.foreign_rows import label_column
 from hfpad.encoding.holder import is_hfpad_tokenizer, setup_of
 from hfpad.errors import HfpadError
-from hfpad.modeling.facts.model_facts import find_model
+from hfpad.loading.indexed import Collate
+from hfpad.modeling.facts.model_facts import find_model, unwrap
 from hfpad.policies import Padding, Policy
-from hfpad.schema import IGNORE, MEDIA_ITEMS
+from hfpad.schema import IGNORE, MEDIA_ITEMS, WEIGHT_COLUMNS
 from hfpad.tasks.base import Task
 from hfpad.tokenizer import as_hfpad_tokenizer
 
@@ -46,6 +49,30 @@ def choose_collator(
 
 def _has_media(trainer: transformers.Trainer) -> bool:
     return any(MEDIA_ITEMS in column_names(rows) for rows in (trainer.train_dataset, trainer.eval_dataset))
+
+
+def with_media_required(collate: Collate, dataset: Any, model: torch.nn.Module) -> Collate:
+    """Someone else's collator, made to refuse a batch of prepared rows whose images or clips it has left out."""
+    if MEDIA_ITEMS not in column_names(dataset) or find_model(model) is None:
+        return collate
+    ids = (getattr(unwrap(model).config, f"{kind}_token_id", None) for kind in ("image", "audio"))
+    return partial(_collate_with_media, collate, [number for number in ids if number is not None])
+
+
+def _collate_with_media(collate: Collate, placeholders: Sequence[int], rows: Any) -> Any:
+    batch = collate(rows)
+    if not has_features(batch) and np.isin(to_numpy(batch.get("input_ids", ())), placeholders).any():
+        raise HfpadError(
+            "These rows have images or audio, and the collator made no pixels or features of them, so the model would "
+            "never see them. Pass data_collator=hfpad.Collator(proc)."
+        )
+    return batch
+
+
+def has_features(batch: Mapping[str, Any]) -> bool:
+    """Whether a batch of token ids also has pixels or audio features, which are its only floats but for weights."""
+    values = (value for name, value in batch.items() if name not in WEIGHT_COLUMNS)
+    return any(torch.is_tensor(each) and each.is_floating_point() and each.ndim > 1 for each in values)
 
 
 def is_tokenizer(processor: object) -> bool:

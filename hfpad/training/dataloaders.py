@@ -36,6 +36,7 @@ from hfpad.training.collators import (
     main_input_of,
     sequence_column,
     stacking_collator,
+    with_media_required,
 )
 from hfpad.training.labels import LabelContract, Relabelled
 from hfpad.training.objective import has_own_loss
@@ -86,6 +87,7 @@ class Loaders:
             collator = never_flat(collator) if predicts or self.loss.is_unknown or args.n_gpu > 1 else collator
         collate = stacking_collator if collator is transformers.default_data_collator else collator
         collate = self._with_weights(collate, dataset)
+        collate = collate if is_own else with_media_required(collate, dataset, trainer.model)
         extractor = extractor_for(trainer.model, trainer.processing_class)
         collate = self.speech.collator(collate, extractor) if self.speech else collate
         collate = self.labels.relabel(dataset, collate, is_training=is_training)

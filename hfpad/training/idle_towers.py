@@ -68,14 +68,30 @@ class IdleTowers(transformers.TrainerCallback):
         return find_model(self._trainer.model) and inner_decoder(module_under_head(self._trainer.model))
 
     def _awaited_weights(self) -> list[torch.Tensor]:
-        """The towers' trained weights, under a DDP that does not look for unused ones."""
-        wrapper, decoder = self._trainer.model_wrapped, self._decoder
-        wrappers = (each for each in (wrapper, *wrapper.children()) if isinstance(each, DistributedDataParallel))
-        if decoder is None or all(each.find_unused_parameters for each in wrappers):
+        """The towers' trained weights, under a DDP that waits for them.
+
+        One that looks for unused weights does so only once some weight has got a gradient.
+        """
+        trainer, wrapper = self._trainer, self._trainer.model_wrapped
+        wrappers = [each for each in (wrapper, *wrapper.children()) if isinstance(each, DistributedDataParallel)]
+        if not wrappers or (all(each.find_unused_parameters for each in wrappers) and not trains_only_towers(trainer)):
             return []
-        model = unwrap(self._trainer.model)
-        of_text = {*decoder.parameters(), *(model.get_output_embeddings() or decoder).parameters()}
-        return [each for each in module_under_head(model).parameters() if each.requires_grad and each not in of_text]
+        return _tower_weights(trainer.model)
+
+
+def trains_only_towers(trainer: transformers.Trainer) -> bool:
+    """Whether no weight that text goes through is trained, as when a projector is aligned."""
+    trained = sum(each.requires_grad for each in trainer.model.parameters())
+    return 0 < trained == len(_tower_weights(trainer.model))
+
+
+def _tower_weights(wrapper: torch.nn.Module) -> list[torch.Tensor]:
+    """The trained weights of a backbone that are not its decoder's."""
+    if not (decoder := find_model(wrapper) and inner_decoder(module_under_head(wrapper))):
+        return []
+    model = unwrap(wrapper)
+    of_text = {*decoder.parameters(), *(model.get_output_embeddings() or decoder).parameters()}
+    return [each for each in module_under_head(model).parameters() if each.requires_grad and each not in of_text]
 
 
 class _TowerHook:

@@ -85,6 +85,7 @@ class OwnLoss:
         verdict: Verdict | str
         try:
             rows, collate = _sample_of(loader)
+            collate = partial(_collate_copies, collate)
             if len(rows) < 2:
                 return declared
             try:
@@ -204,6 +205,18 @@ def _sample_of(loader: Any) -> tuple[Sequence[Any], Collate]:
         raise HfpadError("its stream may not be read twice")
     places = np.random.default_rng(0).choice(len(dataset), min(len(dataset), TRIAL_ROWS), replace=False)
     return [dataset[place] for place in sorted({*places.tolist(), *_extremes(dataset)})], collate
+
+
+def _collate_copies(collate: Collate, rows: Any) -> Any:
+    """A trial collates a row several times, and a collator may change it, as TRL's for images does."""
+    return collate(_copied(rows))
+
+
+def _copied(value: Any) -> Any:
+    """New dicts and lists, at any depth, of the same values."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return [*map(_copied, value)] if type(value) is list else value
 
 
 def _extremes(dataset: Any) -> Iterator[int]:

@@ -18,8 +18,9 @@ from hfpad.modeling.cudnn import PlannedShapes
 from hfpad.modeling.facts.model_facts import find_model, unwrap
 from hfpad.planning.batches import Budget
 from hfpad.training.accumulation import Accumulation, obstacle_to_retrying, runs_in_lockstep
+from hfpad.training.collators import has_features
 from hfpad.training.fitting import Fitting, Prediction
-from hfpad.training.idle_towers import IdleTowers
+from hfpad.training.idle_towers import IdleTowers, trains_only_towers
 from hfpad.training.meter import Meter, tokens_of
 from hfpad.training.objective import Objective, is_overridden
 from hfpad.training.placement import Placement, runs_flat, skipping_padding
@@ -161,6 +162,8 @@ class StepRunner:
         def weighted_loss(*args: Any, **kwargs: Any) -> torch.Tensor:
             with overriding(trainer.args, **settings):
                 loss = objective.of_replicas(compute_loss(*args, **kwargs), part, trainer.args.n_gpu)
+            if not loss.requires_grad and trains_only_towers(trainer) and not has_features(part):
+                loss = loss.detach().requires_grad_()  # Text alone reaches no trained weight, and adds no gradient.
             return objective.for_backward(loss, weight, self._total)
 
         running = self._running(part, has_own_count=objective.needs_count, is_loss_only=True, is_training=True)

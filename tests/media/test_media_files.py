@@ -4,6 +4,7 @@ import base64
 import functools
 import http.server
 import io
+import json
 import threading
 
 import datasets
@@ -65,6 +66,39 @@ def test_images_in_a_column_that_is_not_read_are_refused(name, cell):
             processor.prepare(beside, tasks.Chat())
     else:
         assert processor.prepare(beside, tasks.Chat())[0]["media_items"][0]["size"] == list(TALL.size)
+
+
+@pytest.mark.parametrize("cell", [WIDE, [WIDE], "pages/1.JPG", "a.wav", {"array": [0.0], "sampling_rate": 8000}])
+def test_media_under_any_name_are_noticed_by_their_values(cell):
+    data, chat = datasets.Dataset.from_dict({"x": [cell]}), {"messages": [USER, REPLY]}
+    for rows in (data.map(lambda _: chat), data.to_iterable_dataset().map(lambda _: chat)):
+        with pytest.raises(HfpadError, match="Column 'x' seems to hold media"):
+            next(iter(proc("llava").prepare(rows, tasks.Chat())))
+
+
+def test_a_column_beside_parts_that_hold_their_images_is_only_left_out(tmp_path):
+    WIDE.save(path := str(tmp_path / "a.png"))
+    data = datasets.Dataset.from_dict({"messages": [conversation([], "what?", "that")], "file_name": ["a.png"]})
+    messages = [{**USER, "content": [{"type": "image", "path": path}]}, data[0]["messages"][1]]
+    rows = proc("llava").prepare(datasets.Dataset.from_dict({**data[:], "messages": [messages]}), tasks.Chat())
+    assert (rows[0]["media_items"][0]["path"], hfpad.Ledger.of(rows).columns_left_out) == (path, ("file_name",))
+
+
+def test_a_task_of_plain_text_and_a_mode_of_datasets_are_refused():
+    with pytest.raises(HfpadError, match="This task reads only text"):
+        proc("llava").prepare(datasets.Dataset.from_dict({"text": ["A pear."], "image": [WIDE]}), tasks.CausalLM())
+    with pytest.raises(HfpadError, match="Column 'image' has mode='L'"):
+        proc("llava").prepare(with_images(WIDE).cast_column("image", datasets.Image(mode="L")), tasks.Chat())
+
+
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="this release of datasets cannot store mixed values")
+def test_a_file_whose_image_is_now_a_path_and_now_a_list(tmp_path):
+    WIDE.save(tmp_path / "a.png")
+    records = [{"messages": [USER, REPLY], "image": cell} for cell in ("a.png", ["a.png", "a.png"], None)]
+    (tmp_path / "data.json").write_text(json.dumps(records))
+    processor = PolicyProcessor(stock_processor("llava"), media_root=tmp_path)
+    rows = processor.prepare(hfpad.read_dataset(tmp_path / "data.json"), tasks.Chat())
+    assert [*map(len, rows["media_items"])] == [1, 2, 0]
 
 
 def test_a_file_on_disk_is_stored_as_its_path(tmp_path):
@@ -159,6 +193,22 @@ def test_every_way_to_give_samples():
         proc("qwen2_audio"), {"messages": [USER, REPLY], "audio": {"array": pcm, "sampling_rate": 8000}}
     )["media_items"]
     assert item["size"] == [2 * len(pcm)]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"audio": {"array": [0.1] * 4000, "sample_rate": 8000}},
+        {"audio": [0.1] * 4000, "sampling_rate": 8000},
+        {"audio": [[0.1] * 4000] * 2, "sr": 8000},
+        {"audios": [{"array": [0.1] * 4000, "sampling_rate": 8000}], "sampling_rate": 44100},
+        {"messages": in_parts({"type": "audio", "audio": np.full(4000, 0.1), "sampling_rate": 8000})},
+    ],
+    ids=["record", "column", "stereo", "both", "part"],
+)
+def test_a_sampling_rate_counts_wherever_it_is_stated(row):
+    [[item]] = rows_of(proc("qwen2_audio"), {"messages": [USER, REPLY], **row})["media_items"]
+    assert item["size"] == [RATE // 2]
 
 
 def test_a_clip_that_the_processor_would_cut_is_refused():

@@ -119,6 +119,7 @@ SHAPES = {
     },
     "Alpaca with a tag": {"instruction": "<image>what is it?", "output": "a pear", "images": [WIDE]},
     "a prompt and a completion": {"prompt": in_parts({"type": "image"})[:1], "completion": [REPLY], "images": [WIDE]},
+    "The Cauldron": {"texts": [{"user": "what is it?", "assistant": "a pear", "source": None}], "images": [WIDE]},
     "an array": {"messages": [USER, REPLY], "image": np.asarray(WIDE).transpose(2, 0, 1) / 255},
 }
 
@@ -129,6 +130,29 @@ def test_each_shape_of_data_gives_the_same_row_and_pixels(shape):
     batch, expected = hfpad.Collator(processor)(rows_of(processor, SHAPES[shape])), EXCHANGES[0]
     for name, value in stock_inputs(stock_processor("qwen2_vl"), expected).items():
         assert batch[name].tolist() == value.tolist()
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "expected"),
+    [
+        ("llava", "<image>\nwhy?", [WIDE, "why?"]),
+        ("llava", "why?\n<image>", ["why?", WIDE]),
+        ("qwen2_vl", "<image>\nwhy?", [WIDE, "\nwhy?"]),
+    ],
+)
+def test_a_tags_line_break_is_not_doubled_by_the_templates(family, text, expected):
+    parts = [
+        {"type": "text", "text": each} if isinstance(each, str) else {"type": "image", "image": each}
+        for each in expected
+    ]
+    made = rows_of(proc(family), {"messages": [{**USER, "content": text}, REPLY], "image": WIDE})
+    assert made["input_ids"] == [stock_ids(family, [{**USER, "content": parts}, conversation([], "", "a pear")[1]])]
+
+
+def test_choices_that_the_question_lacks_are_counted():
+    row = {"question": "which?", "choices": ["a fig", "a pear"], "answer": "B", "image": WIDE}
+    with pytest.warns(HfpadWarning, match="column 'choices'"):
+        rows_of(proc("llava"), row)
 
 
 def test_indices_choose_among_a_columns_images():
@@ -227,6 +251,21 @@ def test_windows_keep_every_image_and_one_that_cannot_fit_is_refused():
     assert [len(items) for items in made["media_items"]] == [1, 2, 1]
     with pytest.raises(HfpadError, match=f"needs {longest} tokens for a single exchange"):
         rows_of(proc("llava", Policy(20)), {"messages": LONG[2:4]})
+
+
+@pytest.mark.parametrize("family", ["llava", "idefics3"])
+def test_each_window_has_the_image_that_its_questions_are_about(family):
+    def chat(*exchanges):
+        return [message for items, n in exchanges for message in conversation(items, f"q{n}?", f"a{n}", inline=True)]
+
+    expected = [chat(([item], n), ([], n + 1)) for item, n in ((WIDE, 0), (WIDE, 2), (TWIN, 4), (TWIN, 6))]
+    whole = chat(*(({0: [WIDE], 4: [TWIN]}.get(n, []), n) for n in range(8)))
+    processor = proc(family, Policy(len(stock_ids(family, expected[0])), windows=Windows(0)))
+    made = rows_of(processor, {"messages": whole})
+    assert made["input_ids"] == [stock_ids(family, each) for each in expected]
+    assert [trained(processor, labels) for labels in made["labels"]] == [f"a{n}</s>a{n + 1}</s>" for n in (0, 2, 4, 6)]
+    first, second, third, fourth = (items[0]["digest"] for items in made["media_items"])
+    assert first == second != third == fourth
 
 
 def test_where_the_template_rewrites_earlier_turns_each_row_has_the_images_before_its_reply():

@@ -82,6 +82,71 @@ def test_rows_that_cannot_share_a_batch_are_trained_and_evaluated_alone(tmp_path
     assert_close(before - all_weights(model), alone("mllama")[1])
 
 
+@pytest.mark.parametrize(
+    ("family", "policy"), [("llava", None), ("qwen2_vl", FREE), ("gemma3", None), ("qwen2_audio", None)]
+)
+def test_smoothed_labels_are_predicted_from_the_token_before(tmp_path, family, policy):
+    """Of these, the stock Trainer shifts only Gemma 3's."""
+    rows, args = prepared(family), arguments(tmp_path, label_smoothing_factor=0.1, per_device_train_batch_size=2)
+    args.gradient_accumulation_steps = 3
+    logits = torch.cat([each[:-1] for each in alone(family)[0]])
+    targets = torch.tensor([label for row in rows["labels"] for label in row[1:]])
+    expected = pytest.approx(torch.nn.functional.cross_entropy(logits, targets, label_smoothing=0.1).item(), rel=1e-5)
+    trainer = hfpad.Trainer(tiny_model(family), args, None, rows, rows, proc(family, policy))
+    assert trainer.evaluate()["eval_loss"] == expected
+    assert trainer.train().training_loss == expected
+
+
+def test_a_part_of_text_alone_adds_nothing_where_only_the_projector_is_trained(tmp_path):
+    model = tiny_model("llava").requires_grad_(False)
+    model.model.multi_modal_projector.requires_grad_(True)
+    is_trained = torch.cat([torch.full((each.numel(),), each.requires_grad) for each in model.parameters()])
+    before, args = all_weights(model), arguments(tmp_path, per_device_train_batch_size=1)
+    hfpad.Trainer(model, args, None, prepared("llava"), processing_class=proc("llava"), global_batch_size=5).train()
+    assert_close(before - all_weights(model), alone("llava")[1] * is_trained)
+
+
+def test_a_collator_that_leaves_the_images_out_is_refused(tmp_path):
+    collator = transformers.DataCollatorForSeq2Seq(stock_processor("llava").tokenizer)
+    with pytest.raises(HfpadError, match="the collator made no pixels"):
+        hfpad.Trainer(tiny_model("llava"), arguments(tmp_path), collator, prepared("llava")).train()
+
+
+def sft_trainer(folder, model, rows, collator=None, **options):
+    trl = pytest.importorskip("trl", minversion="1")
+    options |= {"max_length": None, "bf16": False, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 3}
+    kind = type("SFTTrainer", (hfpad.TrainerMixin, trl.SFTTrainer), {})
+    return kind(model, arguments(folder, trl.SFTConfig, **options), collator, rows, None, stock_processor("llava"))
+
+
+def test_trls_trainer_takes_prepared_rows_with_hfpads_collator(tmp_path):
+    before, options = all_weights(model := tiny_model("llava")), {"dataset_kwargs": {"skip_prepare_dataset": True}}
+    sft_trainer(tmp_path, model, prepared("llava"), hfpad.Collator(proc("llava")), **options).train()
+    assert_close(before - all_weights(model), alone("llava")[1])
+
+
+@pytest.mark.filterwarnings("error::hfpad.HfpadWarning")
+def test_a_loss_is_tried_under_a_collator_that_changes_its_rows(tmp_path):
+    def split(row):
+        return {"prompt": row["messages"][:1], "completion": row["messages"][1:]}
+
+    rows = dataset(EXCHANGES[:4]).map(split, remove_columns="messages")
+    assert sft_trainer(tmp_path, tiny_model("llava"), rows).train().global_step == 1
+
+
+def test_a_run_does_not_resume_on_other_images_with_the_same_ids(tmp_path):
+    def trainer(first):
+        exchanges = [([picture(16, 16, first + row)], "what?", "that") for row in range(2)]
+        args = arguments(tmp_path, per_device_train_batch_size=1, save_strategy="steps", save_steps=1)
+        rows = proc("llava").prepare(dataset(exchanges), hfpad.tasks.Chat())
+        return hfpad.Trainer(tiny_model("llava"), args, None, rows, processing_class=proc("llava"))
+
+    trainer(0).train()
+    assert trainer(0).train(str(tmp_path / "checkpoint-1")).global_step == 2
+    with pytest.raises(HfpadError, match="other data"):
+        trainer(2).train(str(tmp_path / "checkpoint-1"))
+
+
 def test_a_stock_processor_serves_and_a_checkpoint_has_the_policy(tmp_path):
     model, rows = tiny_model("llava"), prepared("llava")
     before = all_weights(model)
@@ -117,6 +182,9 @@ def test_generate_takes_a_stock_processor_and_images_beside_the_chats():
     assert seen[-1] == 3
     assert "get_image_features" not in vars(model.model)
     assert hfpad.generate(model, proc("llava"), chats[0], images=WIDE, **options)["ids"] == expected[0]
+    assert hfpad.generate(model, proc("llava"), chats[0], images=[[WIDE]], **options)["ids"] == expected[0]
+    with pytest.raises(HfpadError, match=r"takes no image\. Pass images"):
+        hfpad.generate(model, proc("llava"), chats, image=images)
     with pytest.raises(HfpadError, match="images has 1 entries for 5 prompts"):
         hfpad.generate(model, proc("llava"), chats, images=[WIDE])
     with pytest.raises(HfpadError, match=r"Row 0 .* which score does not take"):
