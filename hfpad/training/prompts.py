@@ -46,7 +46,7 @@ def _media_of(batch: Mapping[str, torch.Tensor]) -> MoreInputs | None:
     per_token = set(schema.names_per("token")) - {*TOKEN_INPUTS, "labels", *WEIGHT_COLUMNS} | {"token_type_ids"}
 
     def make(rows: Sequence[int], inputs: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-        [own] = [batch] if len(layout.lengths) == 1 else layout.split(batch, [rows])
+        [own] = [batch] if len(layout.lengths) == len(rows) == 1 else layout.split(batch, [rows])
         start, length = int(own["attention_mask"].argmax()), inputs["input_ids"].shape[1]
         made = {name: own[name] for name in schema.names_per("media_item") if name in own}
         made |= {name: own[name][:, start : start + length] for name in per_token & own.keys()}

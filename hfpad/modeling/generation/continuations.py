@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,6 +17,7 @@ from hfpad.errors import RowError
 from hfpad.modeling.facts.batch_parts import Part, Sharing, sharing_at_width, split_batch, strictest
 from hfpad.modeling.facts.model_facts import ModelFacts, unwrap
 from hfpad.modeling.generation.arguments import GenerationOptions, is_stock
+from hfpad.modeling.generation.item_order import Inputs, ItemOrder, Make
 from hfpad.modeling.generation.outputs import FinishReason, Output
 from hfpad.modeling.generation.stateful import IdsWereRead, ProcessorPerPrompt, StatefulArguments, without_ids
 from hfpad.modeling.generation.step_log_probs import StepLogProbs
@@ -26,7 +28,6 @@ from hfpad.modeling.probes.padded_prompts import sharing_in_generation
 from hfpad.modeling.probes.rows import ProbeTokens
 from hfpad.modeling.threads import in_this_thread
 
-Inputs = dict[str, torch.Tensor]
 _Beside = Callable[[Sequence[int], Inputs, int], Mapping[str, Any]]
 """Given some rows of a batch, their ids and mask, and the samples of each: the arguments that are theirs alone."""
 
@@ -38,11 +39,10 @@ class MoreInputs:
     """What some prompts have beside their ids, such as images.
 
     Attributes:
-        make: Given some rows of the batch, and their ids and mask as they will run: their other inputs.
         sharing: Which rows those allow in one call.
     """
 
-    make: Callable[[Sequence[int], Inputs], Mapping[str, Any]] = lambda rows, inputs: {}
+    make: Make
     sharing: Sharing = "any"
 
 
@@ -84,16 +84,17 @@ class Continuations:
         """
         inputs = {name: values for name, values in inputs.items() if name != "position_ids"}  # `generate` makes them.
         found: dict[int, list[Output]] = {}
-        more = more or MoreInputs()
+        items = ItemOrder(more.make) if more else None
 
         def beside(rows: Sequence[int], part: Inputs, samples: int) -> dict[str, Any]:
             own = self._options.for_prompts([numbers[row] for row in rows] if numbers else rows, samples)
-            return {**more.make(rows, part), **own}
+            return {**items.make(rows, part), **own} if items else own
 
-        sharing = strictest(self._sharing_of(inputs["attention_mask"]), more.sharing)
+        sharing = strictest(self._sharing_of(inputs["attention_mask"]), more.sharing if more else "any")
         try:
-            for rows, part in self._in_step(split_batch(inputs, sharing)):
-                found.update(zip(rows, self._within_memory(rows, part, beside, self._options.samples), strict=True))
+            with items.kept_in(unwrap(self._model)) if items else nullcontext():
+                for rows, part in self._in_step(split_batch(inputs, sharing)):
+                    found.update(zip(rows, self._within_memory(rows, part, beside, self._options.samples), strict=True))
         except IdsWereRead:
             self._reads_ids = True
             return self(inputs, more, numbers)
