@@ -172,6 +172,8 @@ def merged(
             is_padded |= any(value is None for value in own)  # A row of text gets a blank item to attend to.
         elif len(singles) == 1:
             values[name] = own[0]
+            if rule and not rule.axis:
+                sizes[name] = np.array([len(values[name])])
         elif rule is None or (rule.pads(entries := rule.entries(own)) and rule.fill is None):
             values[name], is_padded = together()[name], True
         else:

@@ -133,7 +133,8 @@ class Accumulation:
         if self._splitting is None or self._fitting.budget is None:
             return [batch]
         if (plan := self._fitting.plan(batch, self._splitting)) is None:
-            if not self._trainer.global_batch_size:
+            is_one_row = len(getattr(batch, "indices", None) or ()) == 1 and not runs_in_lockstep(self._trainer)
+            if is_one_row or not self._trainer.global_batch_size:
                 return [batch]
             raise HfpadError(
                 "hfpad cannot tell which values of this collator's batches belong to which row, so it cannot split "

@@ -8,16 +8,30 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from accelerate.utils import gather_object, recursively_apply
 from transformers.trainer_utils import EvalLoopOutput
 
 from hfpad.batches.batch import Batch
+from hfpad.collating.collator import Collator
 from hfpad.inference.prepared_rows import Head
 from hfpad.loading.loader import Loader
 from hfpad.modeling.facts.heads import end_in_blanks
 from hfpad.training.labels import noted
 from hfpad.training.ranks import check_same_rows, checksum_of, gather_rows
 from hfpad.training.trainer_loss import TrainerLoss
+
+_OF_MEDIA = [f"{kind}_{what}" for kind in ("image", "video", "audio") for what in ("hidden_states", "outputs")]
+_NOT_PREDICTIONS = [*_OF_MEDIA, "rope_deltas", "attention_mask", "labels", "cache", "past_key_values"]
+
+
+def keys_not_by_row(trainer: transformers.Trainer) -> list[str] | None:
+    """The `ignore_keys` under a `PolicyProcessor`. A tower's outputs are by item, and a batch of text has none."""
+    collator = trainer.data_collator
+    if not isinstance(collator, Collator) or collator.tokenizer is None or not collator.setup.vocabulary.processing:
+        return None
+    own = getattr(getattr(trainer.model, "config", None), "keys_to_ignore_at_inference", ())
+    return [*own, *_NOT_PREDICTIONS]
 
 
 class Evaluation:

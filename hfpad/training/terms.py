@@ -106,7 +106,9 @@ def count_labelled_rows(batch: Inputs, targets: Targets) -> float:
 
 
 def column_sum(batch: Inputs, column: str, first: int = 0) -> float:
-    """The sum of a mask or of weights, from a column on."""
+    """The sum of a mask or of weights, from a column on. A part of a batch may lack the key, as text lacks pixels."""
+    if column not in batch:
+        return 0
     return float((batch[column][:, first:] if first else batch[column]).sum(dtype=_wide(batch[column])))
 
 

@@ -23,7 +23,7 @@ from hfpad.training.by_example import by_example, check_evaluation_sets, checked
 from hfpad.training.class_weights import ClassWeights, weights_by_class
 from hfpad.training.collators import choose_collator, collators_tokenizer
 from hfpad.training.dataloaders import Loaders
-from hfpad.training.evaluation import Evaluation
+from hfpad.training.evaluation import Evaluation, keys_not_by_row
 from hfpad.training.labels import LabelContract, head_to_note
 from hfpad.training.meter import Meter, countable, is_sharing
 from hfpad.training.objective import has_own_loss, head_of, is_overridden
@@ -275,6 +275,7 @@ class TrainerMixin(_Trainer):
         self, model: torch.nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None, **options: Any
     ) -> Any:
         """The stock step, with the batch's own loss, and predictions that its padding has no part in."""
+        ignore_keys = keys_not_by_row(self) if ignore_keys is None else ignore_keys
         step = partial(super().prediction_step, model, inputs, ignore_keys=ignore_keys, **options)
         if self._left_alone:
             return step(prediction_loss_only)
