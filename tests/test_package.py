@@ -8,9 +8,11 @@ import subprocess
 import sys
 from collections import Counter
 from functools import cache
+from importlib.metadata import version
 
 import pytest
 import transformers
+from packaging.version import Version
 
 import hfpad
 from hfpad.data.record import TASKS
@@ -36,6 +38,9 @@ def test_importing_loads_neither_torch_nor_transformers():
 
 
 def test_tokenizing_preparing_and_loading_import_no_model_code():
+    bare = "import sys; from transformers import AutoTokenizer; print('torch._dynamo' in sys.modules)"
+    if Version(version("transformers")) < Version("5.27") and _printed(bare) == "True\n":
+        pytest.skip("this release of transformers imports that with AutoTokenizer itself")
     script = (
         "import sys, datasets, hfpad; hfpad.length_report, hfpad.make_loader;"
         "rows = datasets.Dataset.from_dict({'text': ['Yes']});"
@@ -44,7 +49,11 @@ def test_tokenizing_preparing_and_loading_import_no_model_code():
         "[tok.prepare(rows, hfpad.tasks.Classification()) for tok in tokenizers];"
         "print([name for name in ('torch._dynamo', 'transformers.modeling_utils') if name in sys.modules])"
     )
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
+    assert _printed(script) == "[]\n"
+
+
+def _printed(script):
+    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
 
 
 def test_type_checkers_see_exactly_the_names_that_load():

@@ -253,6 +253,8 @@ def test_exports_as_they_are_saved(name, tmp_path):
 
 @pytest.mark.parametrize("name", ["doccano.jsonl", "prodigy.jsonl", "label_studio.json"])
 def test_exports_that_datasets_loaded(name, tmp_path):
+    if name == "doccano.jsonl" and not hasattr(datasets, "Json"):
+        pytest.skip("this release of datasets cannot load a list of numbers and text")
     data = datasets.Dataset.from_json(str(saved(tmp_path, name, EXPORTS[name])), cache_dir=tmp_path)
     assert decoded(tok().prepare(data, tasks.Spans())) == [SPANS, []]
 
