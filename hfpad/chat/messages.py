@@ -15,6 +15,7 @@ from hfpad.chat.parts import (
     Message,
     has_parts,
     is_media_name,
+    is_media_part,
     is_text_part,
     joined_text,
     present,
@@ -118,6 +119,8 @@ def _read_message(number: int, message: Message) -> Message:
     if not isinstance(role, str):
         raise unknown_role(number, role)
 
+    if role in TOOL_ROLES and isinstance(result := message.get("content"), Mapping):
+        message |= _as_media_result(present(result))
     calls = [message.pop(key, None) for key in ("tool_calls", "function_call")]
     if given in _CALL_ROLES and not any(calls):
         calls = [joined_text(message.pop("content", None))]
@@ -133,6 +136,16 @@ def _read_message(number: int, message: Message) -> Message:
     if role == "assistant":
         _read_reasoning(number, message)
     return message
+
+
+def _as_media_result(result: Message) -> Message:
+    """The keys of a tool's message whose result is one image or clip, or MCP's record of parts with some. Else none."""
+    if is_media_name(result.get("type")):  # A record that only tells of an image, with its title or size, is data.
+        is_pointer = len(result) == 2 and any(key in ("path", "url") or is_media_name(key) for key in result)
+        is_item = is_pointer or not result.keys().isdisjoint(("data", "base64"))
+        return {"content": [result]} if is_item else {}
+    has_media = has_parts({**result, "role": "tool"}) and any(map(is_media_part, result["content"]))
+    return {key: value for key, value in result.items() if key != "role" and value is not False} if has_media else {}
 
 
 def _read_reasoning(number: int, message: Message) -> None:

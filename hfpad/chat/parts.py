@@ -80,7 +80,8 @@ def refuse_media(messages: Iterable[Message]) -> None:
 def media_error(problem: str) -> HfpadError:
     return HfpadError(
         f"{problem}, and a tokenizer reads only text, so the model would never see it. "
-        "Use hfpad.PolicyProcessor with conversations. Or leave out the rows that have media, or take the media out."
+        "Use hfpad.PolicyProcessor with conversations, as for tasks.Chat. Or leave out the rows that have media, or "
+        "take the media out."
     )
 
 

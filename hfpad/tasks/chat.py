@@ -21,6 +21,7 @@ from hfpad.tasks.causal_lm import with_own_labels
 from hfpad.tasks.chat_rows import as_written, conversation_rows
 from hfpad.tasks.companions import (
     CONTEXT,
+    OPTIONS,
     RATINGS,
     REPLIES,
     SETTING,
@@ -127,6 +128,7 @@ class Chat(Task):
             found: Any = next((name for name in known if name in names and name not in task.columns), None)
             task = replace(task, **{key: found}) if getattr(task, key) is None else task
         wanted = {*SETTING, *CONTEXT, *RATINGS, *WEIGHTS, *(REPLIES if task.completion is None else ())}
+        wanted |= {OPTIONS} if holds_lists.get(OPTIONS) else set()
         return replace(task, companions=find_companions(names, wanted, task.columns))
 
     def for_split(self, split: Any) -> Chat:

@@ -9,7 +9,7 @@ import numpy as np
 
 from hfpad.arrays.ragged import Ragged
 from hfpad.chat.conversations import ChatEncoder, EncodedChat, Example, Purpose
-from hfpad.chat.messages import is_conversation, read_messages, read_turns
+from hfpad.chat.messages import from_json, is_conversation, read_messages, read_turns
 from hfpad.chat.parts import Message
 from hfpad.chat.tokenizing import ChatRow
 from hfpad.chat.turns import with_calls_joined
@@ -98,6 +98,12 @@ def holds_conversations(examples: Examples, column: str) -> bool:
     if element is not None:
         return isinstance(element, Mapping) or type(element).__name__ == "Json"
     return is_conversation(next((cell for cell in examples[column] if cell is not None), None))
+
+
+def spells_conversations(examples: Examples, column: str) -> bool:
+    """Whether a column has lists of messages as JSON text, going by its first value that is not None."""
+    first = from_json(next((cell for cell in examples[column] if cell is not None), None))
+    return is_conversation(first) and all(message.keys() & {"role", "from"} for message in first)
 
 
 def rows_to_classify(

@@ -13,10 +13,12 @@ import numpy as np
 
 from hfpad.arrays.ragged import Array
 from hfpad.encoding.encoder import Encoder
+from hfpad.encoding.media_items import items_column
 from hfpad.errors import HfpadError, check_choice, cite
 from hfpad.policies import Policy, Windows
+from hfpad.schema import MEDIA_ITEMS
 from hfpad.tasks.base import Rows, Task
-from hfpad.tasks.chat_rows import holds_conversations, rows_to_classify
+from hfpad.tasks.chat_rows import holds_conversations, rows_to_classify, spells_conversations
 from hfpad.tasks.companions import CONTEXT, SETTING, checked_companions, find_companions
 from hfpad.tasks.examples import Examples
 from hfpad.tasks.label_names import (
@@ -121,12 +123,15 @@ class Classification(Task):
 
     def rows(self, examples: Examples, encoder: Encoder) -> Rows:
         is_chat = holds_conversations(examples, self.text)
+        is_chat |= encoder.vocabulary.processing is not None and spells_conversations(examples, self.text)
         texts = [examples.texts(column) for column in (self.text, self.text_pair) if column is not None and not is_chat]
         labels = None if self.label is None else self._labels(examples, self.label)
         if is_chat:
             rows = rows_to_classify(examples, self.text, self.text_pair, self.companions, encoder)
         else:
             rows = Rows.of(encoder.encode(*map(encoder.tokenize, texts)))
+            if encoder.vocabulary.processing:  # Its rows have this column before any text shows that it is JSON.
+                rows = replace(rows, columns={**rows.columns, MEDIA_ITEMS: items_column([()] * len(rows.source))})
         return rows if labels is None else replace(rows, columns={**rows.columns, "labels": labels[rows.source]})
 
     def _labels(self, examples: Examples, column: str) -> Array:

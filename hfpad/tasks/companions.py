@@ -21,8 +21,10 @@ from hfpad.tasks.label_names import distinct_values
 SYSTEM = ("system", "system_prompt")
 SETTING = ("tools", "functions", "chat_template_kwargs", *SYSTEM)
 """What a chat template takes besides the turns."""
-CONTEXT = ("history", "context", "input", "documents", "choices", "options")
+CONTEXT = ("history", "context", "input", "documents", "choices")
 """Text that may belong in the prompt."""
+OPTIONS = "options"
+"""As a list, the choices of a question. Anything else of that name is not text for the prompt."""
 REPLIES = ("completion", "output", "response", "chosen")
 RATINGS = ("label", "kto_tag")
 WEIGHTS = ("weight", "loss_scale", "sample_weight")
@@ -35,7 +37,7 @@ def checked_companions(names: Any) -> tuple[str, ...]:
     """The `companions` that a user or a record gave, as a tuple."""
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise HfpadError(f"companions must be a list of column names, not {cite(names)}.")
-    known = (*SETTING, *CONTEXT, *REPLIES, *RATINGS, *WEIGHTS, *RATE_KEYS, LOSS_WEIGHT, "loss_mask")
+    known = (*SETTING, *CONTEXT, OPTIONS, *REPLIES, *RATINGS, *WEIGHTS, *RATE_KEYS, LOSS_WEIGHT, "loss_mask")
     if unknown := [name for name in names if name not in known and not is_media_name(name)]:
         raise HfpadError(f"companions has {cite(unknown[0])}, which no task knows by that name. Take it out.")
     return tuple(names)
@@ -112,7 +114,7 @@ class Beside:
         """The names of the cells that were not used, unless the row holds all their text: context, in its prompts."""
 
         def is_held(name: str, cell: Any) -> bool:
-            used = [each for each in messages if each["role"] != "assistant" or name not in CONTEXT[1:]]
+            used = [each for each in messages if each["role"] != "assistant" or name not in (*CONTEXT[1:], OPTIONS)]
             whole = "".join("".join(texts_in([used, tools])).split())
             texts = [*texts_in(from_json(cell) if str(cell).startswith(("[", "{")) else cell)]
             return bool(texts) and all("".join(text.split()) in whole for text in texts)

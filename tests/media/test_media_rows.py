@@ -1,6 +1,7 @@
 """`prepare` under a processor: ids, labels, the shapes of data, and cuts."""
 
 import copy
+import json
 import pickle
 
 import datasets
@@ -149,10 +150,36 @@ def test_a_tags_line_break_is_not_doubled_by_the_templates(family, text, expecte
     assert made["input_ids"] == [stock_ids(family, [{**USER, "content": parts}, conversation([], "", "a pear")[1]])]
 
 
-def test_choices_that_the_question_lacks_are_counted():
-    row = {"question": "which?", "choices": ["a fig", "a pear"], "answer": "B", "image": WIDE}
-    with pytest.warns(HfpadWarning, match="column 'choices'"):
+@pytest.mark.parametrize("name", ["choices", "options"])
+def test_choices_that_the_question_lacks_are_counted(name):
+    row = {"question": "which?", name: ["a fig", "a pear"], "answer": "B", "image": WIDE}
+    with pytest.warns(HfpadWarning, match=f"column '{name}'"):
         rows_of(proc("llava"), row)
+
+
+def test_a_conversation_to_classify_may_be_json_text(tmp_path):
+    WIDE.save(path := str(tmp_path / "a.png"))
+    messages, task = in_parts({"type": "image", "path": path}), tasks.Classification("messages", label="score")
+    messages[1] = conversation([], "", "a pear")[1]
+    cells = (messages, json.dumps(messages), "A pear.")
+    tables = (datasets.Dataset.from_dict({"messages": [cell], "score": [0.5]}) for cell in cells)
+    given, spelt, plain = (proc("llava").prepare(table, task)[0] for table in tables)
+    assert spelt == given
+    assert spelt["input_ids"] == prepared("llava")[0]["input_ids"]
+    assert (
+        hfpad.Collator(proc("llava"))([plain])["input_ids"].tolist()
+        == stock_processor("llava")(text="A pear.")["input_ids"]
+    )
+
+
+def test_a_tools_result_may_be_an_image_or_mcps_record_of_one():
+    def made(result):
+        return rows_of(proc("llava"), {"messages": [USER, REPLY, {"role": "tool", "content": result}, REPLY]})
+
+    part = {"type": "image", "image": WIDE}
+    assert len(made([part])["media_items"][0]) == 1
+    assert made(part) == made({"content": [part], "isError": False}) == made([part])
+    assert made({"type": "image", "url": "a.png", "title": "A pear"})["media_items"] == [[]]
 
 
 def test_indices_choose_among_a_columns_images():

@@ -172,6 +172,55 @@ def test_generate_gives_each_prompt_what_it_gets_alone(family, options):
     assert [result["ids"] for result in results] == [stock_ids(family, model, each, **options) for each in exchanges]
 
 
+@pytest.mark.parametrize("options", [{"do_sample": True}, {"num_beams": 2}], ids=["samples", "beams"])
+@pytest.mark.parametrize("family", ["qwen2_audio", "qwen2_vl", "llava"])
+def test_each_sample_and_beam_has_all_of_its_prompts_items(family, options):
+    first, second = [each[0][0] for each in exchanges_of(family) if each[0]][-2:]
+    model, exchanges = tiny_model(family), [([first, second], "which?"), ([], "and which of them is it?")]
+    chats = [conversation(*exchange, inline=True) for exchange in exchanges]
+    results = hfpad.generate(
+        model, proc(family), chats, max_new_tokens=1, num_return_sequences=2, details=True, **options
+    )
+    for exchange, samples in zip(exchanges, results, strict=True):
+        inputs = stock_inputs(stock_processor(family), exchange, add_generation_prompt=True)
+        expected = model(**inputs).logits[0, -1].log_softmax(-1)[[each["ids"][0] for each in samples]]
+        assert [each["logprobs"][0] for each in samples] == pytest.approx(expected.tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize("family", ["llava", "qwen2_vl", "idefics3", "gemma4", "qwen2_audio"])
+def test_predictions_are_each_rows_logits_whether_or_not_its_batch_has_media(tmp_path, family):
+    args = arguments(tmp_path, per_device_eval_batch_size=1)
+    predictions = hfpad.Trainer(tiny_model(family), args, processing_class=proc(family)).predict(prepared(family))[0]
+    for row, expected in zip(predictions, alone(family)[0], strict=True):
+        assert_close(torch.from_numpy(row[: len(expected)]), expected)
+
+
+@pytest.mark.parametrize("family", ["llava", "qwen2_vl"])
+def test_a_step_may_be_one_row_with_an_image(tmp_path, family):
+    def trained(**options):
+        args, rows = arguments(tmp_path, per_device_train_batch_size=1), prepared(family).select([3])
+        hfpad.Trainer(model := tiny_model(family), args, None, rows, processing_class=proc(family), **options).train()
+        return all_weights(model)
+
+    assert_close(trained(global_batch_size=4), trained())
+
+
+@pytest.mark.filterwarnings("error::hfpad.HfpadWarning")
+def test_a_loss_of_ones_own_is_weighted_where_some_parts_have_no_pixels(tmp_path):
+    class Own(hfpad.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            labels = inputs.pop("labels")
+            return torch.nn.functional.cross_entropy(model(**inputs).logits[:, :-1].mT, labels[:, 1:])
+
+    def trained(kind):
+        args = arguments(tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=3)
+        rows = prepared("qwen2_vl").select([0, 4, 4])
+        kind(model := tiny_model("qwen2_vl"), args, None, rows, processing_class=proc("qwen2_vl")).train()
+        return all_weights(model) - all_weights(tiny_model("qwen2_vl"))
+
+    assert_close(trained(Own), trained(hfpad.Trainer))
+
+
 def test_generate_takes_a_stock_processor_and_images_beside_the_chats():
     model, options = tiny_model("llava"), {"max_new_tokens": 5, "details": True}
     chats, images = [conversation(*each[:2]) for each in EXCHANGES], [each[0] for each in EXCHANGES]
@@ -192,10 +241,11 @@ def test_generate_takes_a_stock_processor_and_images_beside_the_chats():
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "idefics3"])
-def test_predict_with_generate_sees_the_images(tmp_path, family):
+@pytest.mark.parametrize("beams", [1, 2])
+def test_predict_with_generate_sees_the_images(tmp_path, family, beams):
     model = tiny_model(family)
     args = arguments(tmp_path, transformers.Seq2SeqTrainingArguments, predict_with_generate=True)
     trainer = hfpad.Seq2SeqTrainer(model, args, processing_class=proc(family))
-    predictions = trainer.predict(prepared(family), max_new_tokens=5).predictions
+    predictions = trainer.predict(prepared(family), max_new_tokens=5, num_beams=beams).predictions
     for row, exchange in zip(predictions.tolist(), EXCHANGES, strict=True):
-        assert row[: len(expected := stock_ids(family, model, exchange))] == expected
+        assert row[: len(expected := stock_ids(family, model, exchange, num_beams=beams))] == expected

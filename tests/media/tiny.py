@@ -259,6 +259,8 @@ def _model(family):
     options["text_config"] |= {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
     config = transformers.AutoConfig.for_model(family, **options)
     setattr(config, f"{kind}_token_id", item_id)
+    if family.startswith("qwen") and kind == "image":
+        config.vision_start_token_id = tokenizer.convert_tokens_to_ids("<|begin|>")
     if family == "gemma4":
         config.audio_token_id = tokenizer.audio_token_id
     torch.manual_seed(0)
